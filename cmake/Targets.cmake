@@ -1,0 +1,18 @@
+# gradsum_library(NAME FOLDER DEPENDENCY...): one static library of the sources in FOLDER, apart
+# from main.cc.
+function(gradsum_library name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc ${folder}/*.h)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  add_library(${name} STATIC ${sources})
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_compile_options(${name} PRIVATE ${GRADSUM_WARNINGS})
+  target_link_libraries(${name} PUBLIC ${ARGN})
+endfunction()
+
+# gradsum_program(NAME SOURCE DEPENDENCY...)
+function(gradsum_program name source)
+  add_executable(${name} ${source})
+  target_compile_options(${name} PRIVATE ${GRADSUM_WARNINGS})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()

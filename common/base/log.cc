@@ -1,0 +1,45 @@
+#include "common/base/log.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
+
+namespace gradsum {
+
+std::string Printable(absl::string_view text) {
+  std::string printable;
+  for (const char c : text) {
+    if (absl::ascii_iscntrl(c)) {
+      absl::StrAppendFormat(&printable, "\\x%02x", c);
+    } else {
+      printable += c;
+    }
+  }
+  return printable;
+}
+
+void LogInfo(absl::string_view message) {
+  // On a terminal, take over the line that a progress bar may be on. It is redrawn below.
+  std::string text = isatty(STDERR_FILENO) != 0 ? "\r\x1b[K" : "";
+  absl::string_view indent;
+  for (const absl::string_view line : absl::StrSplit(message, '\n', absl::SkipEmpty())) {
+    absl::StrAppend(&text, indent, Printable(line), "\n");
+    indent = "  ";
+  }
+  std::fputs(text.c_str(), stderr);
+}
+
+void LogWarning(absl::string_view message) { LogInfo(absl::StrCat("warning: ", message)); }
+
+int ReportExit(const absl::Status& status) {
+  if (status.ok()) return 0;
+  LogInfo(absl::StrCat("error: ", status.message()));
+  return absl::IsInvalidArgument(status) ? 2 : 1;
+}
+
+}  // namespace gradsum

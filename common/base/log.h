@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include <absl/status/status.h>
+#include <absl/strings/string_view.h>
+
+namespace gradsum {
+
+// Escapes control characters, so that a name or path can't start a line or drive the terminal.
+std::string Printable(absl::string_view text);
+
+// Each writes one message to standard error, whole, from any thread. Control characters are
+// escaped, and further lines of a message are indented so that none can pass for another message.
+void LogInfo(absl::string_view message);
+void LogWarning(absl::string_view message);
+
+// Logs `status` if it is an error, and returns the exit code for it.
+int ReportExit(const absl::Status& status);
+
+}  // namespace gradsum

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "gradsum/v1/job.pb.h"
+
+namespace gradsum {
+
+// Reads a job file, applies `overrides` ("optimizer.lr=3e-4") and fills in every default.
+// Any error is kInvalidArgument and starts with the file and line, or with the override.
+absl::StatusOr<v1::Job> LoadJob(const std::filesystem::path& path,
+                                const std::vector<std::string>& overrides);
+
+// The job as YAML that LoadJob reads back to the same settings.
+std::string JobToYaml(const v1::Job& job);
+
+}  // namespace gradsum

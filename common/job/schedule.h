@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gradsum/v1/job.pb.h"
+
+namespace gradsum {
+
+// The factor on every group's learning rate for the step that follows `step` earlier ones.
+double ScheduleFactor(const v1::Schedule& schedule, int64_t step, int64_t total_steps);
+
+}  // namespace gradsum

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+#include <ATen/core/Tensor.h>
+
+namespace gradsum {
+
+// A plain number, or a tensor with one element.
+class Number {
+ public:
+  template <typename T>
+    requires std::is_arithmetic_v<T>
+  Number(T value) : value_(static_cast<double>(value)) {}   // NOLINT(*-explicit-constructor)
+  Number(at::Tensor tensor) : tensor_(std::move(tensor)) {}  // NOLINT(*-explicit-constructor)
+
+  // Undefined for a plain number.
+  const at::Tensor& tensor() const { return tensor_; }
+  double plain() const { return value_; }
+
+ private:
+  at::Tensor tensor_;
+  double value_ = 0;
+};
+
+// With S and C the sums of `total` and `count` over the whole batch, the value is
+// S / (max(C, floor) + eps). It is 0, with a zero gradient, where that divisor is 0 or C is under
+// `min_count`. Both must be sums over this call's samples. The count carries no gradient.
+struct Mean {
+  Number total;
+  Number count;
+  double weight = 1;
+  double floor = 0;
+  double eps = 0;
+  double min_count = 0;
+
+  // The mean of all elements of `values`.
+  static Mean Of(const at::Tensor& values) { return {values.sum(), values.numel()}; }
+};
+
+// The value is the sum of `total` over the whole batch.
+struct Sum {
+  Number total;
+  double weight = 1;
+};
+
+using Terms = std::map<std::string, std::variant<Mean, Sum>>;
+
+// The loss is the sum of weight × value over `losses`. A name that one call leaves out adds
+// nothing to that term. Calls must agree on a term's settings.
+struct Output {
+  Terms losses;
+  Terms metrics;
+};
+
+}  // namespace gradsum
