@@ -3,9 +3,12 @@
 #include <cstdint>
 #include <functional>
 #include <ostream>
+#include <string>
+#include <vector>
 
 #include <absl/time/time.h>
 
+#include "server/metrics/pace.h"
 #include "server/metrics/record.h"
 
 namespace gradsum {
@@ -29,6 +32,19 @@ class Progress {
   void Clear();
 
  private:
+  void ShowStep(const Record& record, absl::Time now);
+  void ShowEvaluation(const Record& record, absl::Time now);
+  std::vector<std::string> Facts(const Record& step) const;
+
+  std::ostream& out_;
+  Options options_;
+  Pace pace_;
+  // Sums in which a step's weight fades with each later step.
+  double loss_sum_ = 0;
+  double loss_weight_ = 0;
+  int64_t skipped_steps_ = 0;
+  absl::Time last_shown_ = absl::InfinitePast();
+  bool bar_on_screen_ = false;
 };
 
 // Options::columns for standard output.

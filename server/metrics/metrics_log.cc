@@ -1,0 +1,57 @@
+#include "server/metrics/metrics_log.h"
+
+#include <cerrno>
+#include <string>
+
+#include <absl/strings/str_cat.h>
+#include <nlohmann/json.hpp>
+
+namespace gradsum {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string JsonLine(const Record& record, absl::Time now) {
+  Json line;
+  line["split"] = record.evaluation ? "eval" : "train";
+  line["step"] = record.step;
+  line["epoch"] = record.epoch;
+  line["time"] = static_cast<double>(absl::ToUnixMicros(now)) / 1e6;
+  line["samples"] = record.samples;
+  line["workers"] = record.workers;
+  if (!record.evaluation) {
+    line["lr"] = record.lr;
+    line["grad_norm"] = record.grad_norm;
+  }
+  line["loss"] = record.loss;
+  for (const auto& [name, value] : record.losses) line["loss/" + name] = value;
+  for (const auto& [name, value] : record.metrics) line["metric/" + name] = value;
+  if (record.skipped) line["skipped"] = true;
+  // dump writes non-finite numbers as null. Escaping all but ASCII keeps out U+2028 and the like,
+  // at which some readers split lines.
+  return line.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) +
+         '\n';
+}
+
+absl::Status WriteError(const std::filesystem::path& path) {
+  // A stream that had already failed makes no system call, and must not be reported as OK.
+  const int error = errno != 0 ? errno : EIO;
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot write ", path.string()));
+}
+
+}  // namespace
+
+absl::StatusOr<MetricsLog> MetricsLog::Create(const std::filesystem::path& path) {
+  MetricsLog log(path);
+  if (!log.file_) return WriteError(path);
+  return log;
+}
+
+absl::Status MetricsLog::Append(const Record& record, absl::Time now) {
+  const std::string line = JsonLine(record, now);
+  errno = 0;
+  file_ << line << std::flush;
+  return file_ ? absl::OkStatus() : WriteError(path_);
+}
+
+}  // namespace gradsum

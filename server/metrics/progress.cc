@@ -1,0 +1,137 @@
+#include "server/metrics/progress.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include "common/base/log.h"
+
+namespace gradsum {
+namespace {
+
+constexpr absl::Duration kRedrawInterval = absl::Milliseconds(100);
+constexpr absl::Duration kPlainLineInterval = absl::Seconds(10);
+constexpr double kLossKeptPerStep = 0.95;
+constexpr int64_t kMinBarCells = 5;
+constexpr int64_t kMaxBarCells = 30;
+constexpr char kGap[] = "  ";
+constexpr char kEraseToEnd[] = "\x1b[K";
+
+std::string FormatValue(double value) {
+  const double size = std::abs(value);
+  if (size >= 1e6 || (size > 0 && size < 1e-3)) return absl::StrFormat("%.3e", value);
+  return absl::StrFormat("%.4f", value);
+}
+
+std::string FormatRate(double rate) { return absl::StrFormat("%.*f", rate < 10 ? 2 : 0, rate); }
+
+std::string FormatClock(absl::Duration duration) {
+  const int64_t seconds = absl::ToInt64Seconds(duration + absl::Milliseconds(500));
+  if (seconds < 3600) return absl::StrFormat("%d:%02d", seconds / 60, seconds % 60);
+  return absl::StrFormat("%d:%02d:%02d", seconds / 3600, seconds / 60 % 60, seconds % 60);
+}
+
+// The bar gives way first, then whole facts: a number that is cut short would mislead.
+std::string BarLine(std::vector<std::string> facts, double done, int64_t width) {
+  std::string text = absl::StrJoin(facts, kGap);
+  const int64_t cells = std::min(kMaxBarCells, width - std::ssize(text) - 3);
+  if (cells >= kMinBarCells) {
+    const auto filled = static_cast<int64_t>(std::clamp(done, 0.0, 1.0) * cells);
+    return absl::StrCat("[", std::string(filled, '#'), std::string(cells - filled, '-'), "] ",
+                        text);
+  }
+  while (std::ssize(text) > width) {
+    facts.pop_back();
+    text = absl::StrJoin(facts, kGap);
+  }
+  return text;
+}
+
+}  // namespace
+
+Progress::Progress(std::ostream& out, Options options, absl::Time start)
+    : out_(out), options_(std::move(options)), pace_(start) {}
+
+void Progress::Show(const Record& record, absl::Time now) {
+  if (record.evaluation) {
+    ShowEvaluation(record, now);
+  } else {
+    ShowStep(record, now);
+  }
+}
+
+void Progress::Clear() {
+  if (std::exchange(bar_on_screen_, false)) out_ << '\r' << kEraseToEnd << std::flush;
+}
+
+void Progress::ShowStep(const Record& record, absl::Time now) {
+  pace_.AddStep(record.samples, now);
+  if (record.skipped) {
+    ++skipped_steps_;
+  } else if (std::isfinite(record.loss)) {
+    loss_sum_ = kLossKeptPerStep * loss_sum_ + record.loss;
+    loss_weight_ = kLossKeptPerStep * loss_weight_ + 1;
+  }
+
+  const int columns = options_.columns ? options_.columns() : 0;
+  const absl::Duration interval = columns > 0 ? kRedrawInterval : kPlainLineInterval;
+  if (absl::AbsDuration(now - last_shown_) < interval && record.step != options_.total_steps)
+    return;
+  last_shown_ = now;
+
+  bar_on_screen_ = columns > 0;
+  if (bar_on_screen_) {
+    const double done =
+        static_cast<double>(record.step) / std::max<int64_t>(options_.total_steps, 1);
+    // Some terminals wrap as soon as the last column is written.
+    out_ << absl::StrCat("\r", BarLine(Facts(record), done, columns - 1), kEraseToEnd);
+  } else {
+    out_ << absl::StrJoin(Facts(record), kGap) << '\n';
+  }
+  out_.flush();
+}
+
+void Progress::ShowEvaluation(const Record& record, absl::Time now) {
+  pace_.AddEvaluation(now);
+  std::string line = absl::StrFormat("epoch %d/%d  eval  loss %s", record.epoch,
+                                     options_.total_epochs, FormatValue(record.loss));
+  for (const auto& [name, value] : record.metrics) {
+    absl::StrAppend(&line, kGap, Printable(name), " ", FormatValue(value));
+  }
+  absl::StrAppend(&line, kGap, "(", record.samples,
+                  record.samples == 1 ? " sample)\n" : " samples)\n");
+  Clear();
+  out_ << line << std::flush;
+}
+
+std::vector<std::string> Progress::Facts(const Record& step) const {
+  std::vector<std::string> facts = {
+      absl::StrCat("epoch ", step.epoch, "/", options_.total_epochs),
+      absl::StrCat("step ", step.step, "/", options_.total_steps),
+      absl::StrCat("loss ", FormatValue(loss_weight_ > 0 ? loss_sum_ / loss_weight_ : step.loss))};
+  if (const auto rate = pace_.SamplesPerSecond()) {
+    facts.push_back(absl::StrCat(FormatRate(*rate), " samples/s"));
+  }
+  const int64_t steps_left = std::max<int64_t>(options_.total_steps - step.step, 0);
+  const int64_t evaluations_left = std::max<int64_t>(options_.total_epochs - step.epoch + 1, 0);
+  if (const auto left = pace_.TimeFor(steps_left, evaluations_left)) {
+    facts.push_back(absl::StrCat(FormatClock(*left), " left"));
+  }
+  if (skipped_steps_ > 0) facts.push_back(absl::StrCat(skipped_steps_, " skipped"));
+  return facts;
+}
+
+int StdoutColumns() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;
+}
+
+}  // namespace gradsum

@@ -1,0 +1,92 @@
+#include "server/metrics/metrics_log.h"
+
+#include <limits>
+#include <string>
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "tests/support/scratch_dir.h"
+#include "tests/support/status_matchers.h"
+
+namespace gradsum {
+namespace {
+
+using test::FailsWith;
+using test::IsOk;
+using ::testing::EndsWith;
+using ::testing::HasSubstr;
+
+constexpr absl::Time kNow = absl::FromUnixMillis(1'700'000'000'250);
+
+Record Step() {
+  return {.step = 7,
+          .epoch = 2,
+          .samples = 128,
+          .workers = 3,
+          .loss = 0.5,
+          .losses = {{"heat", 0.25}, {"size", 2.5}},
+          .metrics = {{"accuracy", 0.75}},
+          .lr = 0.001,
+          .grad_norm = 1.5};
+}
+
+// Reads while the log is still open, as someone following the run does.
+std::string Logged(const std::vector<Record>& records) {
+  const test::ScratchDir dir;
+  const auto path = dir.Write("metrics.jsonl", "an earlier run\n");
+  absl::StatusOr<MetricsLog> log = MetricsLog::Create(path);
+  for (const Record& record : records) EXPECT_THAT(log.value().Append(record, kNow), IsOk());
+  return test::ReadFile(path);
+}
+
+TEST(MetricsLogTest, WritesAStepAsOneFlatObjectInTheDocumentedOrder) {
+  EXPECT_EQ(Logged({Step()}),
+            R"({"split":"train","step":7,"epoch":2,"time":1700000000.25,"samples":128,)"
+            R"("workers":3,"lr":0.001,"grad_norm":1.5,"loss":0.5,"loss/heat":0.25,)"
+            R"("loss/size":2.5,"metric/accuracy":0.75})"
+            "\n");
+}
+
+TEST(MetricsLogTest, AppendsAnEvaluationWithoutRateOrNorm) {
+  const Record eval = {
+      .evaluation = true, .step = 7, .epoch = 2, .samples = 10, .workers = 1, .loss = 0.5};
+  EXPECT_EQ(Logged({Step(), eval}),
+            Logged({Step()}) +
+                R"({"split":"eval","step":7,"epoch":2,"time":1700000000.25,"samples":10,)"
+                R"("workers":1,"loss":0.5})"
+                "\n");
+}
+
+TEST(MetricsLogTest, MarksASkippedStepAndWritesNonFiniteNumbersAsNull) {
+  Record record = Step();
+  record.skipped = true;
+  record.loss = std::numeric_limits<double>::quiet_NaN();
+  record.grad_norm = std::numeric_limits<double>::infinity();
+  record.losses["heat"] = -std::numeric_limits<double>::infinity();
+  const std::string line = Logged({record});
+  EXPECT_THAT(line, HasSubstr(R"("grad_norm":null,"loss":null,"loss/heat":null,)"));
+  EXPECT_THAT(line, EndsWith(",\"skipped\":true}\n"));
+}
+
+TEST(MetricsLogTest, KeepsAnyNameValidJson) {
+  EXPECT_THAT(Logged({{.metrics = {{"a\"\\\n\x1b é \xff", 1}}}}),
+              HasSubstr(R"("metric/a\"\\\n\u001b \u00e9 \ufffd":1.0})"));
+}
+
+TEST(MetricsLogTest, NamesAFileThatCannotBeCreated) {
+  const test::ScratchDir dir;
+  EXPECT_THAT(MetricsLog::Create(dir.path() / "absent/metrics.jsonl"),
+              FailsWith(absl::StatusCode::kNotFound, "absent/metrics.jsonl"));
+}
+
+TEST(MetricsLogTest, ReportsAFullDiskAndKeepsFailing) {
+  absl::StatusOr<MetricsLog> log = MetricsLog::Create("/dev/full");
+  ASSERT_THAT(log, IsOk());
+  EXPECT_THAT(log->Append(Step(), kNow),
+              FailsWith(absl::StatusCode::kResourceExhausted, "/dev/full: No space left"));
+  EXPECT_FALSE(log->Append(Step(), kNow).ok());
+}
+
+}  // namespace
+}  // namespace gradsum
