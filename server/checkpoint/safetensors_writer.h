@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -20,6 +22,9 @@ class SafetensorsWriter {
   static absl::StatusOr<std::unique_ptr<SafetensorsWriter>> Create(
       const std::filesystem::path& path, const std::vector<v1::TensorSpec>& tensors);
 
+  SafetensorsWriter(const SafetensorsWriter&) = delete;
+  SafetensorsWriter& operator=(const SafetensorsWriter&) = delete;
+
   // Removes an unfinished file.
   ~SafetensorsWriter();
 
@@ -30,6 +35,28 @@ class SafetensorsWriter {
   absl::Status Finish();
 
  private:
+  struct Tensor {
+    std::string name;
+    int64_t bytes = 0;
+    // Where each name's copy starts, from the end of the header.
+    std::vector<int64_t> starts;
+    // [begin, end) of each Write. A mere count would let a repeated piece hide a missing one.
+    std::vector<std::pair<int64_t, int64_t>> written;
+  };
+
+  explicit SafetensorsWriter(const std::filesystem::path& path);
+
+  // Fills tensors_ and returns the bytes that go before the data.
+  absl::StatusOr<std::string> LayOut(const std::vector<v1::TensorSpec>& specs);
+  absl::Status WriteAt(int64_t position, absl::string_view bytes);
+  absl::Status CheckComplete();
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_path_;
+  // Open for as long as the temporary file exists.
+  int file_ = -1;
+  int64_t header_bytes_ = 0;
+  std::vector<Tensor> tensors_;
 };
 
 }  // namespace gradsum
