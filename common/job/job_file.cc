@@ -1,0 +1,117 @@
+#include "common/job/job_file.h"
+
+#include <cstdint>
+#include <limits>
+
+#include <absl/strings/str_cat.h>
+
+#include "common/base/input_error.h"
+#include "common/base/status.h"
+#include "common/job/args_section.h"
+#include "common/job/home.h"
+#include "common/job/optimizer_section.h"
+#include "common/job/overrides.h"
+#include "common/job/scalar.h"
+#include "common/job/schedule_section.h"
+#include "common/job/setting.h"
+#include "common/job/yaml_reader.h"
+
+namespace gradsum {
+namespace {
+
+// Small enough that products with a dataset's size or steps don't overflow.
+constexpr uint64_t kMaxCount = std::numeric_limits<int32_t>::max();
+
+void AllowKeys(Setting& root) {
+  for (const char* key : {"lr", "learning_rate"}) {
+    if (const Setting* misplaced = root.Child(key)) {
+      RefuseAt(misplaced->origin,
+               absl::StrCat("unknown key \"", key, "\"; did you mean \"lr\" under \"optimizer\"?"));
+    }
+  }
+  root.Allow({"task", "args", "batch_size", "epochs", "steps", "seed", "shuffle", "drop_last",
+              "optimizer", "schedule", "clip_grad_norm"});
+}
+
+void ReadLength(const Setting& root, v1::Job& job) {
+  const Setting* epochs = root.Find("epochs");
+  const Setting* steps = root.Find("steps");
+  if (epochs != nullptr && steps != nullptr) {
+    steps->Refuse(absl::StrCat("can't be used with epochs (", epochs->origin, "); keep one"));
+  }
+  if (epochs != nullptr) {
+    job.set_epochs(epochs->Whole(1, kMaxCount));
+  } else if (steps != nullptr) {
+    job.set_steps(steps->Whole(1));
+  } else {
+    RefuseAt(root.origin, "epochs or steps is required, as in `epochs: 5`");
+  }
+}
+
+v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
+  if (root.kind != Setting::Kind::kMap) root.MustBe("a map of `key: value` lines");
+  ApplyOverrides(overrides, root);
+  root.NameChildren();
+  AllowKeys(root);
+  const Setting empty{.kind = Setting::Kind::kMap, .origin = root.origin};
+  const auto section = [&](const char* key) -> const Setting& {
+    const Setting* found = root.Find(key);
+    return found != nullptr ? *found : empty;
+  };
+
+  v1::Job job;
+  job.set_task(root.Require("task", "classify").Text());
+  ReadArgs(section("args"), job);
+  job.set_batch_size(root.Require("batch_size", "128").Whole(1, kMaxCount));
+  ReadLength(root, job);
+  if (const Setting* seed = root.Find("seed")) {
+    job.set_seed(seed->Whole(0, std::numeric_limits<uint64_t>::max()));
+  }
+  job.set_shuffle(true);
+  if (const Setting* shuffle = root.Find("shuffle")) job.set_shuffle(shuffle->Bool());
+  if (const Setting* drop_last = root.Find("drop_last")) job.set_drop_last(drop_last->Bool());
+  *job.mutable_optimizer() = ReadOptimizer(root.Require("optimizer", "adamw"));
+  *job.mutable_schedule() = ReadSchedule(section("schedule"));
+  if (const Setting* clip = root.Find("clip_grad_norm")) {
+    job.set_clip_grad_norm(clip->Real(Range::kNonNegative));
+  }
+  for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
+  return job;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Job> LoadJob(const std::filesystem::path& path,
+                                const std::vector<std::string>& overrides) {
+  const std::filesystem::path file = ExpandHome(path);
+  try {
+    v1::Job job = ReadJob(ReadYamlFile(file), overrides);
+    job.set_folder(std::filesystem::canonical(std::filesystem::absolute(file).parent_path()));
+    return job;
+  } catch (const InputError& error) {
+    return BadInput(error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    return BadInput(Label(file), ": can't find its folder: ", error.code().message());
+  }
+}
+
+std::string JobToYaml(const v1::Job& job) {
+  std::string yaml = absl::StrCat("# Relative paths refer to ", Label(job.folder()), "\n");
+  const auto add = [&](const char* key, const absl::AlphaNum& value) {
+    absl::StrAppend(&yaml, key, ": ", value, "\n");
+  };
+  add("task", FormatString(job.task()));
+  absl::StrAppend(&yaml, "args:", ArgsToYaml(job));
+  add("batch_size", job.batch_size());
+  if (job.epochs() > 0) add("epochs", job.epochs());
+  if (job.steps() > 0) add("steps", job.steps());
+  add("seed", job.seed());
+  add("shuffle", job.shuffle() ? "true" : "false");
+  add("drop_last", job.drop_last() ? "true" : "false");
+  absl::StrAppend(&yaml, "optimizer:\n", OptimizerToYaml(job.optimizer()));
+  absl::StrAppend(&yaml, "schedule:\n", ScheduleToYaml(job.schedule()));
+  add("clip_grad_norm", FormatNumber(job.clip_grad_norm()));
+  return yaml;
+}
+
+}  // namespace gradsum

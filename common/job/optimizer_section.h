@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "common/job/setting.h"
+#include "gradsum/v1/job.pb.h"
+
+namespace gradsum {
+
+// The job's `optimizer` map, with torch.optim's defaults and checks. Throws InputError.
+v1::Optimizer ReadOptimizer(const Setting& section);
+
+// The lines below `optimizer:`.
+std::string OptimizerToYaml(const v1::Optimizer& optimizer);
+
+}  // namespace gradsum
