@@ -50,8 +50,9 @@ v1::Schedule ReadSchedule(const Setting& section) {
   section.Allow({"name", "warmup_steps", "end_factor", "power", "step_size", "gamma"});
   const Decay& decay = ReadDecay(section);
   for (const Setting& entry : section.children) {
-    if (entry.key == "name" || entry.kind == Setting::Kind::kNull || decay.Takes(entry.key))
+    if (entry.key == "name" || entry.kind == Setting::Kind::kNull || decay.Takes(entry.key)) {
       continue;
+    }
     entry.Refuse(absl::StrCat("is not a setting of the ", decay.name, " schedule, which takes ",
                               absl::StrJoin(decay.keys, ", ")));
   }

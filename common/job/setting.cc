@@ -48,7 +48,8 @@ void RefuseAt(const std::string& origin, const std::string& problem) {
 
 std::string Excerpt(const std::string& text) {
   size_t length = std::min<size_t>(text.size(), 80);
-  while (length < text.size() && (text[length] & 0xc0) == 0x80) ++length;  // a whole character
+  // Cut between characters, not inside one.
+  while (length < text.size() && (static_cast<uint8_t>(text[length]) & 0xc0U) == 0x80U) ++length;
   return absl::StrCat("\"", Printable(text.substr(0, length)), length < text.size() ? "..." : "",
                       "\"");
 }

@@ -14,7 +14,7 @@ using Kind = Setting::Kind;
 constexpr size_t kMaxDepth = 32;
 constexpr size_t kMaxKeyBytes = 256;
 // Room for about 100,000 values.
-constexpr size_t kMaxTreeBytes = size_t{24} << 20;
+constexpr size_t kMaxTreeBytes = size_t{24} * 1024 * 1024;
 
 // Adds the entries that `map` lacks, from the map or list of maps after `<<`.
 void Merge(Setting source, Setting& map, std::set<std::string>& keys) {

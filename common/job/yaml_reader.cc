@@ -25,7 +25,7 @@ namespace {
 
 using OriginOf = std::function<std::string(int)>;
 
-constexpr size_t kMaxFileBytes = size_t{1} << 20;
+constexpr size_t kMaxFileBytes = size_t{1024} * 1024;
 
 std::string ReadBytes(const std::filesystem::path& path, const std::string& label) {
   std::ifstream file(path, std::ios::binary);

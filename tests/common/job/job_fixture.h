@@ -14,6 +14,7 @@
 namespace gradsum::test {
 
 // Four lines, so whatever a test appends starts on line 5.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): tests join it to literals with +.
 inline const std::string kMinimalJob = "task: t\nbatch_size: 8\nepochs: 2\noptimizer: sgd\n";
 
 // Runs each test in a scratch folder, which is also its home folder.

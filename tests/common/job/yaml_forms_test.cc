@@ -82,7 +82,7 @@ TEST_F(YamlFormsTest, RefusesWhatIsNotAJobFile) {
   EXPECT_THAT(Error(""), StartsWith("job.yaml: the job file is empty"));
   EXPECT_THAT(Error("# nothing\n"), StartsWith("job.yaml: the job file is empty"));
   EXPECT_THAT(Error("- task: t\n"), HasSubstr("must be a map"));
-  EXPECT_THAT(Error(kMinimalJob + std::string(1 << 20, '#')), HasSubstr("over 1 MiB"));
+  EXPECT_THAT(Error(kMinimalJob + std::string(1024 * 1024, '#')), HasSubstr("over 1 MiB"));
   constexpr auto kBadInput = absl::StatusCode::kInvalidArgument;
   EXPECT_THAT(LoadJob("absent.yaml", {}),
               FailsWith(kBadInput, "absent.yaml: can't read the job file: No such file"));
