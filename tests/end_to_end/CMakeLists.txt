@@ -1,0 +1,27 @@
+# problems/ holds the models and data: all that the test tasks and the reference have in common.
+gradsum_library(gradsum_test_problems problems gradsum_torch)
+gradsum_library(gradsum_test_tasks tasks gradsum_task gradsum_test_problems)
+gradsum_program(gradsum_with_test_tasks tasks/main.cc gradsum_cli gradsum_test_tasks)
+
+gradsum_library(gradsum_test_harness harness gradsum_test_support nlohmann_json::nlohmann_json)
+set_source_files_properties(harness/testbed.cc PROPERTIES COMPILE_DEFINITIONS
+  "GRADSUM_PROGRAM=\"$<TARGET_FILE:gradsum>\";\
+SERVER_PROGRAM=\"$<TARGET_FILE:server>\";\
+WORKER_PROGRAM=\"$<TARGET_FILE:worker>\";\
+TEST_GRADSUM_PROGRAM=\"$<TARGET_FILE:gradsum_with_test_tasks>\"")
+gradsum_library(gradsum_test_reference reference gradsum_test_harness gradsum_test_problems)
+
+file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
+gradsum_program(end_to_end_test "${sources}" gradsum_test_reference GTest::gmock_main)
+set_source_files_properties(usage_test.cc PROPERTIES
+  COMPILE_DEFINITIONS EXPECTED_VERSION="${PROJECT_VERSION}")
+set_target_properties(end_to_end_test PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_dependencies(end_to_end_test gradsum gradsum_with_test_tasks server worker)
+
+# The timeout is above the tests' own deadlines, which say what they were waiting for.
+set(discovery NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+gtest_discover_tests(end_to_end_test ${discovery} TEST_FILTER "-Gpu*"
+  PROPERTIES TIMEOUT 240 LABELS end_to_end)
+gtest_discover_tests(end_to_end_test ${discovery} TEST_FILTER "Gpu*"
+  PROPERTIES TIMEOUT 240 LABELS gpu)

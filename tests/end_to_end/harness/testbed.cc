@@ -1,0 +1,92 @@
+#include "tests/end_to_end/harness/testbed.h"
+
+#include <algorithm>
+#include <sstream>
+#include <stdexcept>
+
+namespace gradsum::test {
+
+const char* const kGradsum = GRADSUM_PROGRAM;
+const char* const kServer = SERVER_PROGRAM;
+const char* const kWorker = WORKER_PROGRAM;
+const char* const kTestGradsum = TEST_GRADSUM_PROGRAM;
+
+std::filesystem::path Testbed::WriteJob(const Job& job) const {
+  return dir_.Write("job.yaml", ToYaml(job));
+}
+
+Process& Testbed::Start(const Args& command, const Process::Options& options) {
+  return processes_.emplace_back(command, options);
+}
+
+Process& Testbed::StartTrain(const Job& job, const Args& flags, const Process::Options& options) {
+  return Start(
+      Concat({kTestGradsum, "train", WriteJob(job), "--out", out(), "--threads", "1"}, flags),
+      options);
+}
+
+Process& Testbed::StartTrain(const Job& job, const Layout& layout) {
+  using std::to_string;
+  return StartTrain(job, Args{"--workers", to_string(layout.workers),        //
+                              "--cpus", to_string(layout.devices),           //
+                              "--shards", to_string(layout.shards),          //
+                              "--chunk-size", to_string(layout.chunk_size),  //
+                              "--bucket-size", to_string(layout.bucket_size)});
+}
+
+Results Testbed::Train(const Job& job, const Layout& layout) {
+  const int exit_code = StartTrain(job, layout).Wait();
+  if (exit_code != 0) throw std::runtime_error("train exited " + std::to_string(exit_code));
+  return ReadResults(out());
+}
+
+Process& Testbed::StartServer(const Job& job, const Args& flags) {
+  Process& server = Start(Concat({kTestGradsum, "server", WriteJob(job), "--out", out(), "--listen",
+                                  kAnyPort, "--chunk-size", "64"},
+                                 flags));
+  address_ = AwaitAddress(server);
+  return server;
+}
+
+Process& Testbed::StartShard() {
+  return Start({kTestGradsum, "server", "--join", address_, "--listen", kAnyPort});
+}
+
+Process& Testbed::StartWorker(const Args& flags, const Environment& environment) {
+  return Start(Concat({kTestGradsum, "worker", "--server", address_, "--threads", "1",
+                       "--bucket-size", "64"},
+                      flags),
+               {.environment = environment});
+}
+
+std::string Testbed::AwaitAddress(Process& server) const {
+  std::string address;
+  server.Await("the server's address", [&] {
+    std::istringstream(ReadFile(out() / "address")) >> address;
+    return !address.empty();
+  });
+  return address;
+}
+
+void Testbed::AwaitRecords(Process& server, int64_t count) const {
+  server.Await("record " + std::to_string(count), [&] {
+    return std::ranges::count(ReadFile(out() / "metrics.jsonl"), '\n') >= count;
+  });
+}
+
+void Testbed::AwaitGate(Process& process) const {
+  process.Await("a task reaching the gate", [&] { return gate().Reached(); });
+}
+
+Environment WithKnob(const std::string& name, int64_t value) {
+  return {{kKnobVariablePrefix + name, std::to_string(value)}};
+}
+
+bool ShowsStackTrace(const Process& process) {
+  const std::string output = process.Stdout() + process.Stderr();
+  return std::ranges::any_of(
+      Args{"frame #", "Exception raised from", "CapturedTraceback", "terminate called"},
+      [&](const std::string& mark) { return output.find(mark) != std::string::npos; });
+}
+
+}  // namespace gradsum::test

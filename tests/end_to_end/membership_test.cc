@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <vector>
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "tests/end_to_end/harness/proc.h"
+#include "tests/end_to_end/harness/reserved_port.h"
+#include "tests/end_to_end/harness/testbed.h"
+#include "tests/end_to_end/reference/reference.h"
+
+namespace gradsum::test {
+namespace {
+
+using testing::ContainsRegex;
+using testing::HasSubstr;
+
+const Args kOneCpu = {"--cpus", "1"};
+
+// Crawls for a minute, unless the gate opens. Workers are let in between steps, so a test of
+// joining can't hold the job still.
+Job CrawlingJob() {
+  return {.args = {.gate_from = 0, .gate_ms = 500},
+          .steps = 120,
+          .optimizer = {{"name", "sgd"}, {"lr", "0.01"}, {"momentum", "0.5"}}};
+}
+
+TEST(MembershipTest, KilledWorkersShareIsRedoneByTheOthers) {
+  const Job job;
+  Testbed bed;
+  Process& server = bed.StartServer(job, {"--shards", "2", "--min-workers", "2"});
+  Process& shard = bed.StartShard();
+  Process& survivor = bed.StartWorker(kOneCpu);
+  Process& victim = bed.StartWorker(kOneCpu, WithKnob("gate_from", 16));
+  bed.AwaitGate(victim);
+  victim.Kill();
+
+  ASSERT_EQ(server.Wait(), 0);
+  EXPECT_EQ(shard.Wait(), 0);
+  EXPECT_EQ(survivor.Wait(), 0);
+  const Results results = ReadResults(bed.out());
+  EXPECT_THAT(results.Column("workers"), testing::ElementsAre(2, 2, 1, 1, 1, 1));
+  EXPECT_TRUE(EqualToRounding(results, TrainOnOneDevice(job)));
+}
+
+TEST(MembershipTest, DeviceProcessesDieWithTheirWorker) {
+  Testbed bed;
+  bed.StartServer({.args = {.gate_from = 16}});
+  Process& worker = bed.StartWorker({"--cpus", "2"});
+  // Devices that are busy in the task's code can't notice a closed pipe.
+  bed.AwaitGate(worker);
+  const std::vector<pid_t> tree = ProcessTree(worker.pid());
+  ASSERT_GT(tree.size(), 1);
+
+  worker.Kill();
+  WaitUntil("the devices to die", [&] { return std::ranges::none_of(tree, IsAlive); });
+}
+
+TEST(MembershipTest, LateWorkerJoinsWithTheCurrentWeightsAndBuffers) {
+  Testbed bed;
+  Process& server = bed.StartServer(CrawlingJob());
+  Process& first = bed.StartWorker(kOneCpu);
+  bed.AwaitRecords(server, 2);
+  Process& late = bed.StartWorker({"--cpus", "2"});
+  late.Await("a step on two workers",
+             [&] { return ReadRecords(bed.out()).back()["workers"] == 2; });
+  bed.gate().Open();
+
+  ASSERT_EQ(server.Wait(), 0);
+  EXPECT_EQ(first.Wait(), 0);
+  EXPECT_EQ(late.Wait(), 0);
+  EXPECT_TRUE(EqualToRounding(ReadResults(bed.out()), TrainOnOneDevice(CrawlingJob())));
+}
+
+TEST(MembershipTest, WorkersWithAnotherModelOrDataAreRefusedAndTheJobGoesOn) {
+  Testbed bed;
+  Process& server = bed.StartServer(CrawlingJob());
+  Process& first = bed.StartWorker(kOneCpu);
+  bed.AwaitRecords(server, 1);
+  Process& other_model = bed.StartWorker(kOneCpu, WithKnob("table_size", 21));
+  Process& other_length = bed.StartWorker(kOneCpu, WithKnob("samples", 777));
+  Process& other_contents = bed.StartWorker(kOneCpu, WithKnob("fingerprint", 2));
+
+  EXPECT_EQ(other_model.Wait(), 2);
+  EXPECT_THAT(other_model.Stderr(), HasSubstr("table"));
+  EXPECT_EQ(other_length.Wait(), 2);
+  EXPECT_THAT(other_length.Stderr(), HasSubstr("777"));
+  EXPECT_EQ(other_contents.Wait(), 2);
+  EXPECT_THAT(other_contents.Stderr(), ContainsRegex("fingerprint|content"));
+
+  bed.gate().Open();
+  ASSERT_EQ(server.Wait(), 0);
+  EXPECT_EQ(first.Wait(), 0);
+  const Results results = ReadResults(bed.out());
+  EXPECT_THAT(results.Column("workers"), testing::Each(1));
+  EXPECT_TRUE(EqualToRounding(results, TrainOnOneDevice(CrawlingJob())));
+}
+
+TEST(MembershipTest, WorkerAndShardGiveUpOnAServerThatNeverStarts) {
+  const ReservedPort port;
+  Testbed bed;
+  for (Process* process :
+       {&bed.Start({kWorker, "--server", port.address(), "--cpus", "1", "--connect-timeout", "1"}),
+        &bed.Start(
+            {kServer, "--join", port.address(), "--listen", kAnyPort, "--connect-timeout", "1"})}) {
+    EXPECT_EQ(process->Wait(), 1);
+    EXPECT_THAT(process->Stderr(), HasSubstr(port.address()));
+  }
+}
+
+TEST(MembershipTest, SecondServerOnTheSamePortFailsAndLeavesTheFirstAlone) {
+  Testbed bed;
+  Process& first = bed.StartServer({});
+  const std::string address = bed.AwaitAddress(first);
+  Testbed other;
+  Process& second = other.Start(
+      {kTestGradsum, "server", other.WriteJob({}), "--out", other.out(), "--listen", address});
+
+  EXPECT_THAT(second.Wait(), testing::AnyOf(1, 2));
+  EXPECT_THAT(second.Stderr(), HasSubstr(address));
+  EXPECT_EQ(bed.StartWorker(kOneCpu).Wait(), 0);
+  EXPECT_EQ(first.Wait(), 0);
+}
+
+}  // namespace
+}  // namespace gradsum::test
