@@ -83,8 +83,8 @@ void Progress::ShowStep(const Record& record, absl::Time now) {
 
   const int columns = options_.columns ? options_.columns() : 0;
   const absl::Duration interval = columns > 0 ? kRedrawInterval : kPlainLineInterval;
-  if (absl::AbsDuration(now - last_shown_) < interval && record.step != options_.total_steps)
-    return;
+  const bool is_last = record.step == options_.total_steps;
+  if (!is_last && absl::AbsDuration(now - last_shown_) < interval) return;
   last_shown_ = now;
 
   bar_on_screen_ = columns > 0;

@@ -34,7 +34,7 @@ v1::TensorSpec Spec(const std::vector<std::string>& names, v1::Dtype dtype,
 // Leaves `file` at the start of the data.
 nlohmann::json ReadHeader(std::ifstream& file) {
   uint64_t length = 0;
-  for (int i = 0; i < 8; ++i) length |= static_cast<uint64_t>(file.get()) << (8 * i);
+  for (unsigned i = 0; i < 8; ++i) length |= static_cast<uint64_t>(file.get()) << (8 * i);
   EXPECT_EQ(length % 8, 0);
   std::string text(length, '\0');
   file.read(text.data(), std::ssize(text));
@@ -80,7 +80,7 @@ TEST_F(SafetensorsWriterTest, StoresMixedTiedEmptyAndScalarTensorsAligned) {
 }
 
 TEST_F(SafetensorsWriterTest, WritesBeyondFourGibibytes) {
-  constexpr int64_t kBig = int64_t{5} << 30;
+  constexpr int64_t kBig = int64_t{5} * 1024 * 1024 * 1024;
   const auto writer = Create({Spec({"big"}, v1::DTYPE_U8, {kBig}), Spec({"z"}, v1::DTYPE_U8, {1})});
   ASSERT_THAT(writer->Write(0, kBig - 1, "a"), IsOk());
   ASSERT_THAT(writer->Write(1, 0, "b"), IsOk());
