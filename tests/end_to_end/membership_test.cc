@@ -15,8 +15,6 @@ namespace {
 using testing::ContainsRegex;
 using testing::HasSubstr;
 
-const Args kOneCpu = {"--cpus", "1"};
-
 // Crawls for a minute, unless the gate opens. Workers are let in between steps, so a test of
 // joining can't hold the job still.
 Job CrawlingJob() {
@@ -30,8 +28,8 @@ TEST(MembershipTest, KilledWorkersShareIsRedoneByTheOthers) {
   Testbed bed;
   Process& server = bed.StartServer(job, {"--shards", "2", "--min-workers", "2"});
   Process& shard = bed.StartShard();
-  Process& survivor = bed.StartWorker(kOneCpu);
-  Process& victim = bed.StartWorker(kOneCpu, WithKnob("gate_from", 16));
+  Process& survivor = bed.StartWorker({"--cpus", "1"});
+  Process& victim = bed.StartWorker({"--cpus", "1"}, WithKnob("gate_from", 16));
   bed.AwaitGate(victim);
   victim.Kill();
 
@@ -59,7 +57,7 @@ TEST(MembershipTest, DeviceProcessesDieWithTheirWorker) {
 TEST(MembershipTest, LateWorkerJoinsWithTheCurrentWeightsAndBuffers) {
   Testbed bed;
   Process& server = bed.StartServer(CrawlingJob());
-  Process& first = bed.StartWorker(kOneCpu);
+  Process& first = bed.StartWorker({"--cpus", "1"});
   bed.AwaitRecords(server, 2);
   Process& late = bed.StartWorker({"--cpus", "2"});
   late.Await("a step on two workers",
@@ -75,11 +73,11 @@ TEST(MembershipTest, LateWorkerJoinsWithTheCurrentWeightsAndBuffers) {
 TEST(MembershipTest, WorkersWithAnotherModelOrDataAreRefusedAndTheJobGoesOn) {
   Testbed bed;
   Process& server = bed.StartServer(CrawlingJob());
-  Process& first = bed.StartWorker(kOneCpu);
+  Process& first = bed.StartWorker({"--cpus", "1"});
   bed.AwaitRecords(server, 1);
-  Process& other_model = bed.StartWorker(kOneCpu, WithKnob("table_size", 21));
-  Process& other_length = bed.StartWorker(kOneCpu, WithKnob("samples", 777));
-  Process& other_contents = bed.StartWorker(kOneCpu, WithKnob("fingerprint", 2));
+  Process& other_model = bed.StartWorker({"--cpus", "1"}, WithKnob("table_size", 21));
+  Process& other_length = bed.StartWorker({"--cpus", "1"}, WithKnob("samples", 777));
+  Process& other_contents = bed.StartWorker({"--cpus", "1"}, WithKnob("fingerprint", 2));
 
   EXPECT_EQ(other_model.Wait(), 2);
   EXPECT_THAT(other_model.Stderr(), HasSubstr("table"));
@@ -118,7 +116,7 @@ TEST(MembershipTest, SecondServerOnTheSamePortFailsAndLeavesTheFirstAlone) {
 
   EXPECT_THAT(second.Wait(), testing::AnyOf(1, 2));
   EXPECT_THAT(second.Stderr(), HasSubstr(address));
-  EXPECT_EQ(bed.StartWorker(kOneCpu).Wait(), 0);
+  EXPECT_EQ(bed.StartWorker({"--cpus", "1"}).Wait(), 0);
   EXPECT_EQ(first.Wait(), 0);
 }
 

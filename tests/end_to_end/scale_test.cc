@@ -13,7 +13,7 @@ namespace gradsum::test {
 namespace {
 
 TEST(ScaleTest, TwentyMebibyteTensorTrainsAtTheDefaultSizes) {
-  const Job job = {.args = {.table_size = (20 << 20) / sizeof(float)},
+  const Job job = {.args = {.table_size = 20 * 1024 * 1024 / sizeof(float)},
                    .steps = 3,
                    .optimizer = {{"name", "adam"}, {"lr", "1e-3"}, {"eps", "1e-5"}}};
   Testbed bed;

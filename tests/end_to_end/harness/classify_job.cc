@@ -12,8 +12,8 @@ constexpr int kClasses = 4;
 
 std::string IdxHeader(std::initializer_list<int> shape) {
   std::string header = {0, 0, 8, static_cast<char>(shape.size())};
-  for (const int size : shape) {
-    for (const int shift : {24, 16, 8, 0}) header.push_back(static_cast<char>(size >> shift));
+  for (const unsigned size : shape) {
+    for (const unsigned shift : {24, 16, 8, 0}) header.push_back(static_cast<char>(size >> shift));
   }
   return header;
 }

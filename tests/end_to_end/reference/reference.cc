@@ -111,8 +111,9 @@ class Trainer {
       for (size_t i = 0; i < buffers.size(); ++i) buffers[i].copy_(buffers_before[i]);
       return record;
     }
-    if (job_.clip_grad_norm > 0)
+    if (job_.clip_grad_norm > 0) {
       torch::nn::utils::clip_grad_norm_(parameters_, job_.clip_grad_norm);
+    }
     for (const Group& group : groups_) {
       group.optimizer->param_groups()[0].options().set_lr(group.lr * lr_factor);
       group.optimizer->step();
