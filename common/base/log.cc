@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 
 #include <absl/strings/ascii.h>
@@ -10,6 +11,13 @@
 #include <absl/strings/str_split.h>
 
 namespace gradsum {
+namespace {
+
+constexpr char kFromServer[] = "gradsum/from-server";
+
+std::atomic<bool> server_logs = false;
+
+}  // namespace
 
 std::string Printable(absl::string_view text) {
   std::string printable;
@@ -36,10 +44,21 @@ void LogInfo(absl::string_view message) {
 
 void LogWarning(absl::string_view message) { LogInfo(absl::StrCat("warning: ", message)); }
 
+void LogStatus(absl::string_view message) {
+  if (!server_logs) LogInfo(message);
+}
+
+void LeaveLoggingToServer() { server_logs = true; }
+
+absl::Status MarkAsFromServer(absl::Status status) {
+  status.SetPayload(kFromServer, {});
+  return status;
+}
+
 int ReportExit(const absl::Status& status) {
   if (status.ok()) return 0;
-  LogInfo(absl::StrCat("error: ", status.message()));
-  return absl::IsInvalidArgument(status) ? 2 : 1;
+  (status.GetPayload(kFromServer) ? LogStatus : LogInfo)(absl::StrCat("error: ", status.message()));
+  return absl::IsInvalidArgument(status) ? kBadInputExitCode : 1;
 }
 
 }  // namespace gradsum

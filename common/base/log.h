@@ -15,6 +15,16 @@ std::string Printable(absl::string_view text);
 void LogInfo(absl::string_view message);
 void LogWarning(absl::string_view message);
 
+// Like LogInfo, for what a process says about its own part in the job.
+void LogStatus(absl::string_view message);
+
+// For a process that shares its output with the server, which says it all: turns off LogStatus,
+// and errors that were marked as coming from the server.
+void LeaveLoggingToServer();
+absl::Status MarkAsFromServer(absl::Status status);
+
+inline constexpr int kBadInputExitCode = 2;
+
 // Logs `status` if it is an error, and returns the exit code for it.
 int ReportExit(const absl::Status& status);
 

@@ -96,7 +96,7 @@ absl::StatusOr<v1::Job> LoadJob(const std::filesystem::path& path,
 }
 
 std::string JobToYaml(const v1::Job& job) {
-  std::string yaml = absl::StrCat("# Relative paths refer to ", Label(job.folder()), "\n");
+  std::string yaml = absl::StrCat(kWrittenJobMark, Label(job.folder()), "\n");
   const auto add = [&](const char* key, const absl::AlphaNum& value) {
     absl::StrAppend(&yaml, key, ": ", value, "\n");
   };

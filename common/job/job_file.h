@@ -15,6 +15,9 @@ namespace gradsum {
 absl::StatusOr<v1::Job> LoadJob(const std::filesystem::path& path,
                                 const std::vector<std::string>& overrides);
 
+// How the text from JobToYaml starts.
+inline constexpr char kWrittenJobMark[] = "# Relative paths refer to ";
+
 // The job as YAML that LoadJob reads back to the same settings.
 std::string JobToYaml(const v1::Job& job);
 

@@ -1,0 +1,28 @@
+#include "common/base/process_setup.h"
+
+#include <malloc.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include <absl/synchronization/mutex.h>
+
+namespace gradsum {
+
+void SetUpProcess() {
+  // A closed pipe, as after `| head`, must not end a job.
+  std::signal(SIGPIPE, SIG_IGN);
+
+  // Distributions build Abseil with assertions, which puts a global lock behind every mutex.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+
+  // Every step frees and allocates the same activations and network buffers. Left to itself,
+  // malloc returns them to the kernel each time and faults them in again.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+
+  // gRPC's errors reach the user as our own messages.
+  setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
+}
+
+}  // namespace gradsum

@@ -1,0 +1,101 @@
+#include "common/layout/layout.h"
+
+#include <algorithm>
+
+#include "common/base/status.h"
+#include "common/layout/tensor_spec.h"
+
+namespace gradsum {
+namespace {
+
+// Far beyond any model, and far enough below 2^63 that byte offsets can't overflow.
+constexpr double kMaxElements = 1e13;
+
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+absl::Status CheckSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+  double total = 0;
+  for (const v1::TensorSpec& spec : specs) {
+    double elements = 1;
+    for (const int64_t extent : spec.shape()) {
+      if (extent < 0) return absl::OutOfRangeError("a tensor has a negative size");
+      elements *= static_cast<double>(std::max<int64_t>(extent, 1));
+    }
+    total += elements;
+    if (total > kMaxElements) return absl::OutOfRangeError("the model is too large");
+    if (spec.names().empty() || ElementBytes(spec.dtype()) == 0) {
+      return absl::OutOfRangeError("a tensor has no name or no known type");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Layout> Layout::Create(const v1::Partition& partition) {
+  if (partition.shards() < 1 || partition.chunk_size() < 1 ||
+      partition.chunk_size() > kMaxChunkSize) {
+    return absl::OutOfRangeError("the shard count or chunk size is out of range");
+  }
+  GRADSUM_RETURN_IF_ERROR(CheckSpecs(partition.schema().parameters()));
+  GRADSUM_RETURN_IF_ERROR(CheckSpecs(partition.schema().kept()));
+  Layout layout;
+  layout.shards_ = partition.shards();
+  layout.chunk_size_ = partition.chunk_size();
+  for (const v1::TensorSpec& spec : partition.schema().parameters()) {
+    layout.offsets_.push_back(layout.size() + ElementCount(spec));
+  }
+  return layout;
+}
+
+Extent Layout::Tensor(int tensor) const {
+  return {offsets_[tensor], offsets_[tensor + 1] - offsets_[tensor]};
+}
+
+Extent Layout::Chunk(int64_t chunk) const {
+  const int64_t begin = chunk * chunk_size_;
+  return {begin, std::min(chunk_size_, size() - begin)};
+}
+
+int Layout::ShardsInUse() const { return static_cast<int>(std::min<int64_t>(shards_, chunks())); }
+
+std::vector<Segment> Layout::Segments(Extent extent) const {
+  std::vector<Segment> segments;
+  auto tensor =
+      static_cast<int>(std::ranges::upper_bound(offsets_, extent.begin) - offsets_.begin() - 1);
+  for (; tensor < tensors() && offsets_[tensor] < extent.end(); ++tensor) {
+    const int64_t begin = std::max(offsets_[tensor], extent.begin);
+    const int64_t end = std::min(offsets_[tensor + 1], extent.end());
+    if (end == begin) continue;
+    segments.push_back({tensor, begin - offsets_[tensor], begin - extent.begin, end - begin});
+  }
+  return segments;
+}
+
+std::vector<Extent> Layout::Buckets(int64_t bucket_size) const {
+  const int64_t stride = std::max<int64_t>(bucket_size / chunk_size_, 1) * chunk_size_;
+  std::vector<Extent> buckets;
+  for (int64_t begin = 0; begin < size(); begin += stride) {
+    buckets.push_back({begin, std::min(stride, size() - begin)});
+  }
+  return buckets;
+}
+
+absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shards,
+                                              int64_t max_chunk_size) {
+  v1::Partition partition;
+  *partition.mutable_schema() = schema;
+  partition.set_shards(shards);
+  partition.set_chunk_size(max_chunk_size);
+  GRADSUM_ASSIGN_OR_RETURN(const Layout coarse, Layout::Create(partition));
+  if (coarse.size() == 0) {
+    return BadInput("the model has no parameter that requires a gradient");
+  }
+  constexpr int64_t kCacheLine = 16;
+  const int64_t chunks = DivideUp(coarse.chunks(), shards) * shards;
+  const int64_t even = DivideUp(DivideUp(coarse.size(), chunks), kCacheLine) * kCacheLine;
+  partition.set_chunk_size(std::min(even, max_chunk_size));
+  return partition;
+}
+
+}  // namespace gradsum

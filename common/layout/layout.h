@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "common/layout/extent.h"
+#include "gradsum/v1/model.pb.h"
+
+namespace gradsum {
+
+// The part of one tensor that lies in an extent.
+struct Segment {
+  int tensor = 0;
+  int64_t offset_in_tensor = 0;
+  int64_t offset_in_extent = 0;
+  int64_t size = 0;
+
+  bool operator==(const Segment&) const = default;
+};
+
+// Parameters lie end to end in one flat array, in the schema's order. The array is cut into equal
+// chunks, which are dealt to the shards in turn. So a huge tensor spans all shards, and a gradient
+// that is produced from the front keeps every shard's link busy from the start.
+class Layout {
+ public:
+  static constexpr int64_t kMaxChunkSize = int64_t{1} << 23;
+
+  // Refuses a partition whose sizes are negative or would overflow.
+  static absl::StatusOr<Layout> Create(const v1::Partition& partition);
+
+  int64_t size() const { return offsets_.back(); }
+  int tensors() const { return static_cast<int>(offsets_.size()) - 1; }
+  Extent Tensor(int tensor) const;
+
+  int64_t chunk_size() const { return chunk_size_; }
+  int64_t chunks() const { return (size() + chunk_size_ - 1) / chunk_size_; }
+  Extent Chunk(int64_t chunk) const;
+
+  // Chunk c is the (c / shards)th of shard (c % shards). A tiny model leaves some shards empty.
+  int shards() const { return shards_; }
+  int ShardOf(int64_t chunk) const { return static_cast<int>(chunk % shards_); }
+  int64_t PlaceInShard(int64_t chunk) const { return chunk / shards_; }
+  int64_t ChunksOn(int shard) const { return (chunks() - shard + shards_ - 1) / shards_; }
+  int ShardsInUse() const;
+
+  // In order. Tensors with no elements have no segments.
+  std::vector<Segment> Segments(Extent extent) const;
+
+  // Cuts the array into runs of whole chunks of about `bucket_size` floats.
+  std::vector<Extent> Buckets(int64_t bucket_size) const;
+
+ private:
+  Layout() = default;
+
+  std::vector<int64_t> offsets_ = {0};
+  int64_t chunk_size_ = 1;
+  int shards_ = 1;
+};
+
+// Partitions `schema` into chunks of at most `max_chunk_size` that load the shards evenly.
+absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shards,
+                                              int64_t max_chunk_size);
+
+}  // namespace gradsum

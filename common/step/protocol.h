@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <absl/status/status.h>
+
+#include "gradsum/v1/step.pb.h"
+
+namespace gradsum {
+
+// Raised whenever processes of two builds could misunderstand each other.
+inline constexpr int kProtocolVersion = 1;
+
+inline v1::Outcome ToOutcome(const absl::Status& status) {
+  v1::Outcome outcome;
+  outcome.set_code(static_cast<int>(status.code()));
+  outcome.set_message(std::string(status.message()));
+  return outcome;
+}
+
+inline absl::Status ToStatus(const v1::Outcome& outcome) {
+  return {static_cast<absl::StatusCode>(outcome.code()), outcome.message()};
+}
+
+// Cuts a kept tensor into messages that are small enough not to hold up a control stream.
+inline std::vector<v1::KeptPiece> CutIntoPieces(int tensor, const std::string& bytes) {
+  constexpr size_t kPieceBytes = 1 << 20;
+  std::vector<v1::KeptPiece> pieces;
+  for (size_t offset = 0; offset < bytes.size(); offset += kPieceBytes) {
+    v1::KeptPiece& piece = pieces.emplace_back();
+    piece.set_tensor(tensor);
+    piece.set_offset(static_cast<int64_t>(offset));
+    piece.set_data(bytes.substr(offset, kPieceBytes));
+  }
+  return pieces;
+}
+
+}  // namespace gradsum

@@ -1,0 +1,98 @@
+#include "common/step/tally.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <string>
+
+#include <absl/strings/str_format.h>
+
+#include "common/base/status.h"
+
+namespace gradsum {
+namespace {
+
+using TermList = google::protobuf::RepeatedPtrField<v1::Term>;
+
+std::string Settings(const v1::Term& term) {
+  if (term.is_sum()) return absl::StrFormat("Sum(weight=%.9g)", term.weight());
+  return absl::StrFormat("Mean(weight=%.9g, floor=%.9g, eps=%.9g, min_count=%.9g)", term.weight(),
+                         term.floor(), term.eps(), term.min_count());
+}
+
+bool SameSettings(const v1::Term& a, const v1::Term& b) {
+  return a.is_sum() == b.is_sum() && a.weight() == b.weight() && a.floor() == b.floor() &&
+         a.eps() == b.eps() && a.min_count() == b.min_count();
+}
+
+absl::Status AddTerms(const char* kind, TermList& sum, const TermList& share) {
+  for (const v1::Term& term : share) {
+    const auto same = std::find_if(sum.begin(), sum.end(),
+                                   [&](const v1::Term& t) { return t.name() == term.name(); });
+    if (same == sum.end()) {
+      *sum.Add() = term;
+    } else if (SameSettings(*same, term)) {
+      same->set_total(same->total() + term.total());
+      same->set_count(same->count() + term.count());
+    } else {
+      return BadInput(kind, " \"", term.name(), "\" is ", Settings(*same),
+                      " in one call of step and ", Settings(term),
+                      " in another; its settings can't depend on the samples");
+    }
+  }
+  return absl::OkStatus();
+}
+
+void NoteDivergentBuffers(v1::Report& sum, const v1::Report& share) {
+  std::set<int> divergent(sum.divergent_buffers().begin(), sum.divergent_buffers().end());
+  divergent.insert(share.divergent_buffers().begin(), share.divergent_buffers().end());
+  std::map<int, const std::string*> unmatched;
+  for (const v1::KeptPiece& buffer : sum.buffers()) unmatched[buffer.tensor()] = &buffer.data();
+  for (const v1::KeptPiece& buffer : share.buffers()) {
+    const auto first = unmatched.extract(buffer.tensor());
+    if (first.empty() || *first.mapped() != buffer.data()) divergent.insert(buffer.tensor());
+  }
+  for (const auto& [tensor, data] : unmatched) divergent.insert(tensor);
+  sum.mutable_divergent_buffers()->Assign(divergent.begin(), divergent.end());
+}
+
+}  // namespace
+
+double TermScale(const v1::Term& term, double count) {
+  if (term.is_sum()) return 1;
+  const double divisor = std::max(count, term.floor()) + term.eps();
+  return divisor == 0 || count < term.min_count() ? 0 : 1 / divisor;
+}
+
+double TermValue(const v1::Term& term) {
+  if (term.is_sum()) return term.total();
+  if (TermScale(term, term.count()) == 0) return 0;
+  // A division, so that 7 of 10 is logged as 0.7 exactly.
+  return term.total() / (std::max(term.count(), term.floor()) + term.eps());
+}
+
+double TotalLoss(const v1::Report& report) {
+  double loss = 0;
+  for (const v1::Term& term : report.losses()) loss += term.weight() * TermValue(term);
+  return loss;
+}
+
+void AddCounts(v1::Counts& sum, const v1::Counts& share) {
+  sum.set_attempt(share.attempt());
+  for (const auto& [name, count] : share.counts()) (*sum.mutable_counts())[name] += count;
+}
+
+absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
+  if (sum.samples() == 0) {
+    sum = share;
+    return absl::OkStatus();
+  }
+  if (share.samples() == 0) return absl::OkStatus();
+  sum.set_samples(sum.samples() + share.samples());
+  sum.set_redo(sum.redo() || share.redo());
+  NoteDivergentBuffers(sum, share);
+  GRADSUM_RETURN_IF_ERROR(AddTerms("loss", *sum.mutable_losses(), share.losses()));
+  return AddTerms("metric", *sum.mutable_metrics(), share.metrics());
+}
+
+}  // namespace gradsum

@@ -1,0 +1,84 @@
+#include "common/wire/channel.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include <absl/strings/str_cat.h>
+#include <absl/time/clock.h>
+#include <grpcpp/channel.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/server_builder.h>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+
+namespace gradsum {
+namespace {
+
+std::vector<std::pair<const char*, int>> SettingsOfBothEnds(absl::Duration keepalive) {
+  const int interval = static_cast<int>(absl::ToInt64Milliseconds(keepalive));
+  return {
+      {GRPC_ARG_KEEPALIVE_TIME_MS, interval},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * interval},
+      {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
+      // A stream may be silent for as long as the slowest worker computes.
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+      {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
+  };
+}
+
+}  // namespace
+
+std::shared_ptr<grpc::Channel> MakeChannel(const Address& address, absl::Duration keepalive) {
+  grpc::ChannelArguments arguments;
+  for (const auto& [key, value] : SettingsOfBothEnds(keepalive)) arguments.SetInt(key, value);
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // Otherwise channels to one address share a connection, and control waits behind tensors.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // The retry layer would hold on to sent chunks.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // Processes start in any order, and a name may not resolve until its pod exists.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  return grpc::CreateCustomChannel("dns:///" + address.ToString(),
+                                   grpc::InsecureChannelCredentials(), arguments);
+}
+
+absl::Status AwaitConnection(grpc::Channel& channel, const Address& address, absl::Duration timeout,
+                             const std::atomic<bool>& cancelled) {
+  const absl::Time deadline = absl::Now() + timeout;
+  while (!cancelled && absl::Now() < deadline) {
+    const absl::Time next_look = std::min(deadline, absl::Now() + absl::Milliseconds(200));
+    if (channel.WaitForConnected(absl::ToChronoTime(next_look))) return absl::OkStatus();
+  }
+  return absl::UnavailableError(absl::StrCat("nothing answered at ", address.ToString(), " within ",
+                                             absl::FormatDuration(timeout)));
+}
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> DialCoordinator(const Address& address,
+                                                               absl::Duration timeout) {
+  std::shared_ptr<grpc::Channel> channel = MakeChannel(address);
+  const std::atomic<bool> never = false;
+  const absl::Duration patience = std::min(timeout, absl::Seconds(1));
+  if (AwaitConnection(*channel, address, patience, never).ok()) return channel;
+  LogInfo(absl::StrCat("waiting for a server at ", address.ToString()));
+  if (AwaitConnection(*channel, address, timeout - patience, never).ok()) return channel;
+  return absl::UnavailableError(absl::StrCat(
+      "no server answered at ", address.ToString(), " within ", absl::FormatDuration(timeout),
+      "; check that it is running and that its --listen address can be reached from here"));
+}
+
+void ConfigureServer(grpc::ServerBuilder& builder, absl::Duration keepalive) {
+  for (const auto& [key, value] : SettingsOfBothEnds(keepalive)) {
+    builder.AddChannelArgument(key, value);
+  }
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // Otherwise a second server would bind the same port and take half of the workers.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+}
+
+}  // namespace gradsum

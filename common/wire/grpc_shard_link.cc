@@ -1,0 +1,140 @@
+#include "common/wire/grpc_shard_link.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include "common/base/status.h"
+#include "common/wire/channel.h"
+#include "common/wire/client_stream.h"
+#include "common/wire/frame.h"
+
+namespace gradsum {
+namespace {
+
+// Equal, small windows make the flows that share a link advance together. A chunk is updated only
+// when its last share arrives, so a flow that runs ahead takes bandwidth from the one that matters.
+constexpr int64_t kStreamWindowBytes = 1 << 20;
+
+// The shard is already listening, so a longer silence means a wrong address or a firewall.
+constexpr absl::Duration kConnectTimeout = absl::Seconds(20);
+
+class GrpcShardLink final : public ShardLink {
+ public:
+  GrpcShardLink(const Address& address, Layout layout, int shard, std::shared_ptr<const void> owner)
+      : address_(address),
+        layout_(std::move(layout)),
+        shard_(shard),
+        owner_(std::move(owner)),
+        push_(MakeChannel(address)),
+        pull_(MakeChannel(address)) {}
+
+  absl::Status Push(v1::PushHeader header, absl::Span<const float> values) override {
+    if (push_status_.ok()) push_status_ = Named(Send(header, values));
+    return push_status_;
+  }
+
+  absl::StatusOr<bool> Pull(uint64_t version, ChunkSink& sink) override {
+    bool whole = false;
+    if (pull_status_.ok()) pull_status_ = Named(Fetch(version, sink, whole));
+    GRADSUM_RETURN_IF_ERROR(pull_status_);
+    return whole;
+  }
+
+  void Close() override {
+    closed_ = true;
+    push_.Close();
+    pull_.Close();
+  }
+
+ private:
+  absl::Status Named(const absl::Status& status) const {
+    if (status.ok()) return status;
+    return WithContext(status, "shard ", shard_, " at ", address_.ToString());
+  }
+
+  template <typename Stream>
+  absl::Status StartOnce(Stream& stream, const char* method) {
+    if (stream.started()) return absl::OkStatus();
+    const absl::Status status =
+        AwaitConnection(stream.channel(), address_, kConnectTimeout, closed_);
+    if (!status.ok()) {
+      return absl::UnavailableError(
+          absl::StrCat(status.message(), "; check that shard's --listen and --advertise"));
+    }
+    stream.Start(method);
+    return absl::OkStatus();
+  }
+
+  absl::Status Send(v1::PushHeader& header, absl::Span<const float> values) {
+    GRADSUM_RETURN_IF_ERROR(StartOnce(push_, kPushMethod));
+    const int64_t window = PushWindow(layout_.chunk_size(), header.shares());
+    while (sent_ - taken_ >= window && asked_ > taken_) {
+      v1::PushResponse response;
+      if (!push_.Read(response)) return push_.Ending();
+      taken_ = response.taken();
+    }
+    ++sent_;
+    if (2 * (sent_ - asked_) >= window) {
+      header.set_acknowledge(true);
+      asked_ = sent_;
+    }
+    return push_.Write(MakeFrame(header, values, owner_)) ? absl::OkStatus() : push_.Ending();
+  }
+
+  absl::Status Fetch(uint64_t version, ChunkSink& sink, bool& whole) {
+    GRADSUM_RETURN_IF_ERROR(StartOnce(pull_, kPullMethod));
+    v1::PullRequest request;
+    request.set_version(version);
+    if (!pull_.Write(request)) return pull_.Ending();
+    for (int64_t chunk = shard_; chunk < layout_.chunks(); chunk += layout_.shards()) {
+      grpc::ByteBuffer frame;
+      if (!pull_.Read(frame)) return pull_.Ending();
+      FrameReader reader(frame);
+      v1::PullHeader header;
+      GRADSUM_RETURN_IF_ERROR(reader.ReadHeader(header));
+      if (header.version() != version || header.chunk() != chunk) {
+        return absl::DataLossError("it sent a chunk that was not asked for");
+      }
+      if (header.superseded()) return absl::OkStatus();
+      GRADSUM_RETURN_IF_ERROR(
+          reader.ReadValues(absl::MakeSpan(sink.PlaceFor(chunk), layout_.Chunk(chunk).size)));
+      GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));
+    }
+    whole = true;
+    return absl::OkStatus();
+  }
+
+  const Address address_;
+  const Layout layout_;
+  const int shard_;
+  const std::shared_ptr<const void> owner_;
+  std::atomic<bool> closed_ = false;
+
+  // The pushing thread's. The counts are of chunks since the stream began.
+  ClientStream<v1::PushResponse, grpc::ByteBuffer> push_;
+  absl::Status push_status_;
+  int64_t sent_ = 0;
+  int64_t asked_ = 0;
+  int64_t taken_ = 0;
+
+  // The pulling thread's.
+  ClientStream<grpc::ByteBuffer, v1::PullRequest> pull_;
+  absl::Status pull_status_;
+};
+
+}  // namespace
+
+int64_t PushWindow(int64_t chunk_size, int shares) {
+  const int64_t bytes = std::min(kStreamWindowBytes, kShardBufferBytes / std::max(shares, 1));
+  return std::max<int64_t>(bytes / (chunk_size * int64_t{sizeof(float)}), 1);
+}
+
+std::unique_ptr<ShardLink> MakeGrpcShardLink(const Address& address, const Layout& layout,
+                                             int shard, std::shared_ptr<const void> owner) {
+  return std::make_unique<GrpcShardLink>(address, layout, shard, std::move(owner));
+}
+
+}  // namespace gradsum

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include <absl/status/statusor.h>
+#include <absl/types/span.h>
+
+#include "gradsum/v1/shard.pb.h"
+
+namespace gradsum {
+
+// Where pulled weights go.
+class ChunkSink {
+ public:
+  virtual ~ChunkSink() = default;
+
+  // Room for the chunk's values.
+  virtual float* PlaceFor(int64_t chunk) = 0;
+  virtual absl::Status Filled(int64_t chunk) = 0;
+};
+
+// The transport between a worker and one shard. One thread may push while another pulls.
+//
+// Values are in host memory, except that a shard in the worker's own process takes and gives them
+// on the shard's device.
+class ShardLink {
+ public:
+  virtual ~ShardLink() = default;
+
+  // Sends one chunk. An attempt's chunks go in order. Blocks while the shard is behind. `values`
+  // may still be read afterwards, until the attempt is committed or dropped.
+  virtual absl::Status Push(v1::PushHeader header, absl::Span<const float> values) = 0;
+
+  // Fetches the shard's chunks of `version`, each as soon as it exists. Returns false if the
+  // version was dropped or replaced before all had come.
+  virtual absl::StatusOr<bool> Pull(uint64_t version, ChunkSink& sink) = 0;
+
+  // Releases blocked calls, for good. Any thread may call it.
+  virtual void Close() = 0;
+};
+
+}  // namespace gradsum
