@@ -1,0 +1,66 @@
+#include "server/checkpoint/model_file.h"
+
+#include <vector>
+
+#include "common/base/status.h"
+#include "common/layout/tensor_spec.h"
+#include "common/tensor/dtype.h"
+#include "common/tensor/guard.h"
+#include "common/tensor/wrap.h"
+#include "server/checkpoint/safetensors_writer.h"
+
+namespace gradsum {
+namespace {
+
+class FileSink final : public ChunkSink {
+ public:
+  FileSink(const v1::Schema& schema, const Layout& layout, SafetensorsWriter& writer)
+      : schema_(schema), layout_(layout), writer_(writer), values_(layout.chunk_size()) {}
+
+  float* PlaceFor(int64_t /*chunk*/) override { return values_.data(); }
+
+  absl::Status Filled(int64_t chunk) override {
+    return Guard([&] {
+      for (const Segment& segment : layout_.Segments(layout_.Chunk(chunk))) {
+        const v1::Dtype dtype = schema_.parameters(segment.tensor).dtype();
+        const at::Tensor piece =
+            WrapFloats(absl::MakeSpan(values_).subspan(segment.offset_in_extent, segment.size))
+                .to(ToScalarType(dtype));
+        ThrowIfError(
+            writer_.Write(segment.tensor, segment.offset_in_tensor * ElementBytes(dtype),
+                          {static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()}));
+      }
+    });
+  }
+
+ private:
+  const v1::Schema& schema_;
+  const Layout& layout_;
+  SafetensorsWriter& writer_;
+  std::vector<float> values_;
+};
+
+}  // namespace
+
+absl::Status WriteModelFile(const std::filesystem::path& path, const ModelSource& source) {
+  GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(source.partition));
+  const v1::Schema& schema = source.partition.schema();
+  std::vector<v1::TensorSpec> tensors(schema.parameters().begin(), schema.parameters().end());
+  tensors.insert(tensors.end(), schema.kept().begin(), schema.kept().end());
+  GRADSUM_ASSIGN_OR_RETURN(const auto writer, SafetensorsWriter::Create(path, tensors));
+
+  FileSink sink(schema, layout, *writer);
+  for (int shard = 0; shard < layout.ShardsInUse(); ++shard) {
+    GRADSUM_ASSIGN_OR_RETURN(const bool whole,
+                             source.link_to(layout, shard)->Pull(source.version, sink));
+    if (!whole) {
+      return absl::DataLossError(absl::StrCat("shard ", shard, " lacks the final weights"));
+    }
+  }
+  for (int i = 0; i < schema.kept_size(); ++i) {
+    GRADSUM_RETURN_IF_ERROR(writer->Write(schema.parameters_size() + i, 0, source.kept_bytes(i)));
+  }
+  return writer->Finish();
+}
+
+}  // namespace gradsum

@@ -1,0 +1,67 @@
+#include "server/coordinator/attempt.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/step/tally.h"
+
+namespace gradsum {
+
+Attempt::Attempt(uint64_t id, Kind kind, std::vector<MemberId> workers, int shards)
+    : id_(id),
+      kind_(kind),
+      workers_(std::move(workers)),
+      shards_(kind == Kind::kEvaluate ? 0 : shards) {}
+
+bool Attempt::Involves(MemberId worker) const {
+  return std::ranges::binary_search(workers_, worker);
+}
+
+std::optional<v1::Counts> Attempt::Add(MemberId worker, const v1::Counts& counts) {
+  if (counts.attempt() != id_ || !Involves(worker) || !counts_.emplace(worker, counts).second ||
+      counts_.size() < workers_.size()) {
+    return std::nullopt;
+  }
+  v1::Counts total;
+  for (const auto& [member, share] : counts_) AddCounts(total, share);
+  return total;
+}
+
+std::optional<double> Attempt::Add(MemberId shard, const v1::Summed& summed) {
+  if (summed.attempt() != id_ || !summed_.emplace(shard, summed.squared_norm()).second ||
+      summed_.size() != shards_) {
+    return std::nullopt;
+  }
+  return GradientNorm();
+}
+
+void Attempt::Add(MemberId worker, const v1::Report& report) {
+  if (report.attempt() == id_ && Involves(worker)) reports_.emplace(worker, report);
+}
+
+void Attempt::Add(MemberId shard, const v1::Updated& updated) {
+  if (updated.attempt() == id_) updated_.emplace(shard, updated.squared_norm());
+}
+
+bool Attempt::Complete() const {
+  // A gradient that isn't finite is never clipped, so its shards never update.
+  return reports_.size() == workers_.size() &&
+         (updated_.size() == shards_ ||
+          (summed_.size() == shards_ && !std::isfinite(GradientNorm())));
+}
+
+absl::StatusOr<v1::Report> Attempt::TotalReport() const {
+  v1::Report total;
+  for (const auto& [worker, share] : reports_) GRADSUM_RETURN_IF_ERROR(AddReport(total, share));
+  return total;
+}
+
+double Attempt::GradientNorm() const {
+  double squared = 0;
+  for (const auto& [shard, part] : summed_.empty() ? updated_ : summed_) squared += part;
+  return std::sqrt(squared);
+}
+
+}  // namespace gradsum

@@ -1,0 +1,210 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/job/schedule.h"
+#include "common/layout/layout.h"
+#include "common/step/shares.h"
+#include "common/step/tally.h"
+#include "server/coordinator/coordinator.h"
+
+namespace gradsum {
+namespace {
+
+using Kind = Attempt::Kind;
+
+// As torch.nn.utils.clip_grad_norm_.
+double ClipScale(double max_norm, double norm) { return std::min(1.0, max_norm / (norm + 1e-6)); }
+
+Record ToRecord(const v1::Report& report) {
+  Record record{.samples = report.samples(), .loss = TotalLoss(report)};
+  for (const v1::Term& term : report.losses()) record.losses[term.name()] = TermValue(term);
+  for (const v1::Term& term : report.metrics()) record.metrics[term.name()] = TermValue(term);
+  return record;
+}
+
+std::string WhatIsNotFinite(const Record& record) {
+  for (const auto& [name, value] : record.losses) {
+    if (!std::isfinite(value)) return absl::StrCat("loss \"", name, "\" is ", value);
+  }
+  return absl::StrCat("the gradient's norm is ", record.grad_norm);
+}
+
+}  // namespace
+
+void Coordinator::Advance() {
+  if (phase_ < Phase::kSaving && attempt_ && attempt_->Complete()) {
+    const Attempt attempt = *std::move(attempt_);
+    attempt_.reset();
+    if (const absl::Status status = FinishAttempt(attempt); !status.ok()) Stop(status);
+  }
+  if (phase_ >= Phase::kSaving || attempt_) return;
+  if (phase_ == Phase::kTraining && steps_ == plan_.total_steps() && !evaluation_due_) {
+    phase_ = Phase::kSaving;
+    commands_.emplace_back(SaveModel{version_, WorkerSetup()});
+    return;
+  }
+  const std::vector<MemberId> workers = roster_.ReadyWorkers();
+  if (workers.empty()) return;
+  if (version_ == 0) return StartUpload(workers.front());
+  if (phase_ == Phase::kGathering) {
+    if (std::ssize(workers) < options_.min_workers) return;
+    BeginTraining(workers);
+  }
+  StartAttempt(workers);
+}
+
+void Coordinator::BeginTraining(const std::vector<MemberId>& workers) {
+  phase_ = Phase::kTraining;
+  Say(absl::StrCat("training ", Counted(Layout::Create(partition_)->size(), "parameter"), " for ",
+                   Counted(plan_.total_steps(), "step"), " on ",
+                   Counted(roster_.DevicesOf(workers), "device"), " in ",
+                   Counted(std::ssize(workers), "worker"), ", with ",
+                   Counted(options_.shards, "shard")));
+  if (const int hosts = roster_.HostsOf(workers); hosts > options_.shards) {
+    Say(absl::StrCat("note: ", hosts, " hosts share the links of ",
+                     Counted(options_.shards, "shard"), ". If the network limits the step, this ",
+                     "can be slower than all-reduce; run one shard for each worker"));
+  }
+  commands_.emplace_back(TrainingBegins{plan_.total_steps(), plan_.total_epochs()});
+}
+
+void Coordinator::StartUpload(MemberId source) {
+  attempt_.emplace(++last_attempt_, Kind::kUpload, std::vector{source}, shards_in_use_);
+  kept_ = KeptStore(roster_.workers.at(source).description, last_attempt_);
+  ToWorker(source).mutable_upload()->set_attempt(last_attempt_);
+}
+
+void Coordinator::StartAttempt(const std::vector<MemberId>& workers) {
+  const int devices = roster_.DevicesOf(workers);
+  v1::Assignment assignment;
+  assignment.set_attempt(++last_attempt_);
+  assignment.set_base(version_);
+  assignment.set_step(steps_);
+  assignment.set_evaluate(evaluation_due_);
+  v1::Range whole = plan_.Batch(steps_);
+  v1::Range next = plan_.Batch(steps_ + 1);
+  if (evaluation_due_) {
+    next = std::exchange(whole, {});
+    whole.set_end(evaluation_size_);
+    // What a device takes in training is known to fit its memory.
+    assignment.set_pass_size(SizeOf(ShareOf(plan_.Batch(0), devices, 0)));
+  } else {
+    assignment.set_lr_factor(ScheduleFactor(job_.schedule(), steps_, plan_.total_steps()));
+  }
+
+  // Shares only shrink along the list, so the workers that sit out are at its end.
+  std::vector<MemberId> busy;
+  for (int first = 0; busy.size() < workers.size() && first < SizeOf(whole);) {
+    busy.push_back(workers[busy.size()]);
+    first += roster_.workers.at(busy.back()).devices;
+  }
+  assignment.set_shares(static_cast<int>(busy.size()));
+  int first_device = 0;
+  for (const MemberId id : busy) {
+    WorkerSeat& worker = roster_.workers.at(id);
+    if (!worker.holdings) worker.holdings = kept_.HoldingsOf(worker.description);
+    for (v1::KeptPiece& piece : kept_.CatchUp(*worker.holdings)) {
+      *ToWorker(id).mutable_piece() = std::move(piece);
+    }
+    *assignment.mutable_range() = ShareOf(whole, devices, first_device, worker.devices);
+    *assignment.mutable_next() = ShareOf(next, devices, first_device, worker.devices);
+    *ToWorker(id).mutable_assignment() = assignment;
+    assignment.set_rank(assignment.rank() + 1);
+    first_device += worker.devices;
+  }
+  attempt_.emplace(last_attempt_, evaluation_due_ ? Kind::kEvaluate : Kind::kTrain, std::move(busy),
+                   shards_in_use_);
+}
+
+void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
+  if (!attempt_ || !attempt_->Involves(worker)) return;
+  if (request.has_piece() && attempt_->kind() == Kind::kUpload) {
+    if (const absl::Status status = kept_.Append(request.piece()); !status.ok()) {
+      Dismiss(worker, status);
+    }
+  } else if (request.has_counts()) {
+    if (const std::optional<v1::Counts> total = attempt_->Add(worker, request.counts())) {
+      for (const MemberId id : attempt_->workers()) *ToWorker(id).mutable_counts() = *total;
+    }
+  } else if (request.has_report()) {
+    if (request.report().redo() && request.report().attempt() == attempt_->id()) {
+      return DropAttempt();
+    }
+    attempt_->Add(worker, request.report());
+  }
+}
+
+void Coordinator::OnAnswer(MemberId shard, const v1::ServeRequest& request) {
+  if (!attempt_) return;
+  if (request.has_updated()) attempt_->Add(shard, request.updated());
+  if (!request.has_summed()) return;
+  const std::optional<double> norm = attempt_->Add(shard, request.summed());
+  if (!norm || !std::isfinite(*norm)) return;
+  for (const auto& [id, seat] : roster_.shards) {
+    v1::Clip& clip = *ToShard(id).mutable_clip();
+    clip.set_attempt(attempt_->id());
+    clip.set_scale(ClipScale(job_.clip_grad_norm(), *norm));
+  }
+}
+
+void Coordinator::DropAttempt() {
+  if (!attempt_) return;
+  for (const MemberId id : attempt_->workers()) {
+    if (roster_.workers.contains(id)) ToWorker(id).mutable_drop()->set_attempt(attempt_->id());
+  }
+  attempt_.reset();
+}
+
+absl::Status Coordinator::FinishAttempt(const Attempt& attempt) {
+  if (attempt.kind() == Kind::kUpload) {
+    if (!kept_.Whole()) return absl::DataLossError("the upload of the model was incomplete");
+    version_ = attempt.id();
+    return absl::OkStatus();
+  }
+  GRADSUM_ASSIGN_OR_RETURN(const v1::Report report, attempt.TotalReport());
+  if (attempt.kind() == Kind::kTrain) ++steps_;
+  Record record = ToRecord(report);
+  record.step = steps_;
+  record.epoch = plan_.Batch(steps_ - 1).epoch() + 1;
+  record.workers = static_cast<int>(attempt.workers().size());
+  if (attempt.kind() == Kind::kTrain) return FinishStep(attempt, report, std::move(record));
+  record.evaluation = true;
+  commands_.emplace_back(std::move(record));
+  evaluation_due_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& report,
+                                     Record record) {
+  evaluation_due_ = evaluation_size_ > 0 && plan_.EvaluatesAfter(steps_);
+  record.lr = job_.optimizer().defaults().lr() * report.lr_factor();
+  record.grad_norm = attempt.GradientNorm();
+  record.skipped = !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
+  commands_.emplace_back(record);
+  if (record.skipped) {
+    if (++skips_in_a_row_ == 1) {
+      Warn(absl::StrCat("skipped step ", steps_, ": ", WhatIsNotFinite(record)));
+    }
+    if (skips_in_a_row_ < kMaxSkips) return absl::OkStatus();
+    return absl::AbortedError(absl::StrCat(
+        kMaxSkips, " steps in a row were not finite. In step ", steps_, ", ",
+        WhatIsNotFinite(record), ". Try a lower lr or clip_grad_norm, and check the data"));
+  }
+
+  GRADSUM_RETURN_IF_ERROR(kept_.Commit(report));
+  version_ = attempt.id();
+  skips_in_a_row_ = 0;
+  for (const int buffer : report.divergent_buffers()) {
+    if (buffer < 0 || buffer >= partition_.schema().kept_size()) continue;
+    if (!buffers_warned_of_.insert(buffer).second) continue;
+    Warn(absl::StrCat("forward changes the buffer \"", partition_.schema().kept(buffer).names(0),
+                      "\" differently on different devices, so the result may differ from one ",
+                      "device's. It keeps the first share's value"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradsum

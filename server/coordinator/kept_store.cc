@@ -1,0 +1,78 @@
+#include "server/coordinator/kept_store.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "common/layout/tensor_spec.h"
+#include "common/step/protocol.h"
+
+namespace gradsum {
+namespace {
+
+uint64_t HashOf(const v1::Description& description, int tensor) {
+  return tensor < description.kept_hashes_size() ? description.kept_hashes(tensor) : 0;
+}
+
+}  // namespace
+
+KeptStore::KeptStore(const v1::Description& source, uint64_t attempt)
+    : buffers_(std::min(source.schema().buffers(), source.schema().kept_size())), upload_(attempt) {
+  for (int i = 0; i < source.schema().kept_size(); ++i) {
+    tensors_.push_back({.size = static_cast<size_t>(ByteCount(source.schema().kept(i))),
+                        .uploaded_hash = HashOf(source, i),
+                        .set_by = attempt});
+  }
+}
+
+absl::Status KeptStore::Append(const v1::KeptPiece& piece) {
+  if (piece.tensor() < 0 || std::cmp_greater_equal(piece.tensor(), tensors_.size())) {
+    return absl::OutOfRangeError("it uploaded an unknown tensor");
+  }
+  Tensor& tensor = tensors_[piece.tensor()];
+  if (std::cmp_not_equal(piece.offset(), tensor.bytes.size()) ||
+      piece.data().size() > tensor.size - tensor.bytes.size()) {
+    return absl::OutOfRangeError("it uploaded a piece that doesn't fit its tensor");
+  }
+  tensor.bytes += piece.data();
+  return absl::OkStatus();
+}
+
+bool KeptStore::Whole() const {
+  return std::ranges::all_of(tensors_, [](const Tensor& t) { return t.bytes.size() == t.size; });
+}
+
+absl::Status KeptStore::Commit(const v1::Report& report) {
+  for (const v1::KeptPiece& buffer : report.buffers()) {
+    if (buffer.tensor() < 0 || buffer.tensor() >= buffers_ ||
+        buffer.data().size() != tensors_[buffer.tensor()].size) {
+      return absl::OutOfRangeError("a worker reported a buffer that the model doesn't have");
+    }
+  }
+  for (const v1::KeptPiece& buffer : report.buffers()) {
+    tensors_[buffer.tensor()].bytes = buffer.data();
+    tensors_[buffer.tensor()].set_by = report.attempt();
+  }
+  return absl::OkStatus();
+}
+
+KeptStore::Holdings KeptStore::HoldingsOf(const v1::Description& worker) const {
+  Holdings holdings;
+  for (const Tensor& tensor : tensors_) {
+    const uint64_t hash = HashOf(worker, static_cast<int>(holdings.size()));
+    holdings.push_back(hash != 0 && hash == tensor.uploaded_hash ? upload_ : 0);
+  }
+  return holdings;
+}
+
+std::vector<v1::KeptPiece> KeptStore::CatchUp(Holdings& holdings) const {
+  std::vector<v1::KeptPiece> pieces;
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (std::exchange(holdings[i], tensors_[i].set_by) == tensors_[i].set_by) continue;
+    std::ranges::move(CutIntoPieces(static_cast<int>(i), tensors_[i].bytes),
+                      std::back_inserter(pieces));
+  }
+  return pieces;
+}
+
+}  // namespace gradsum

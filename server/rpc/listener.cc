@@ -1,0 +1,47 @@
+#include "server/rpc/listener.h"
+
+#include <chrono>
+#include <utility>
+
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include "common/base/status.h"
+
+namespace gradsum {
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
+    const Address& address, std::vector<std::shared_ptr<grpc::Service>> services,
+    absl::Duration keepalive) {
+  std::unique_ptr<Listener> listener(new Listener);
+  listener->address_ = address;
+  listener->services_ = std::move(services);
+  // gRPC is content to bind one of a name's addresses, so a second server would get ::1.
+  if (address.host == "localhost") listener->address_.host = "127.0.0.1";
+
+  grpc::ServerBuilder builder;
+  ConfigureServer(builder, keepalive);
+  for (const auto& service : listener->services_) builder.RegisterService(service.get());
+  builder.AddListeningPort(listener->address_.ToString(), grpc::InsecureServerCredentials(),
+                           &listener->address_.port);
+  listener->server_ = builder.BuildAndStart();
+  if (!listener->server_) {
+    return absl::UnavailableError(absl::StrCat(
+        "can't listen on ", address.ToString(),
+        ": the port is in use, or the address is not one of this host's; choose another --listen"));
+  }
+  return listener;
+}
+
+Listener::~Listener() {
+  if (server_) server_->Shutdown(std::chrono::system_clock::now());
+}
+
+std::shared_ptr<grpc::Channel> Listener::InProcessChannel() const {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  return server_->InProcessChannel(arguments);
+}
+
+}  // namespace gradsum

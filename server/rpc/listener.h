@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "common/wire/channel.h"
+
+namespace grpc {
+class Server;
+class Service;
+}  // namespace grpc
+
+namespace gradsum {
+
+// A gRPC server on one address.
+class Listener {
+ public:
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(
+      const Address& address, std::vector<std::shared_ptr<grpc::Service>> services,
+      absl::Duration keepalive = kKeepalive);
+
+  // Cancels all calls and waits for their handlers, which must not be blocked on anything else.
+  ~Listener();
+
+  // With the port that was picked, if 0 was asked for.
+  const Address& address() const { return address_; }
+
+  // Reaches the services with no socket.
+  std::shared_ptr<grpc::Channel> InProcessChannel() const;
+
+ private:
+  Listener() = default;
+
+  Address address_;
+  std::vector<std::shared_ptr<grpc::Service>> services_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace gradsum

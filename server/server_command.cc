@@ -1,0 +1,97 @@
+#include "server/server_command.h"
+
+#include <memory>
+
+#include <CLI/CLI.hpp>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/job/home.h"
+#include "common/job/job_file.h"
+#include "common/layout/layout.h"
+#include "common/tensor/compute_threads.h"
+#include "server/joined_shard.h"
+
+namespace gradsum {
+namespace {
+
+struct ServerFlags {
+  JobFlags job;
+  std::optional<int64_t> min_workers;
+  std::optional<std::string> listen;
+  std::optional<std::string> join;
+  std::optional<std::string> advertise;
+  double connect_timeout = 0;
+};
+
+absl::Status Coordinate(const ServerFlags& flags) {
+  GRADSUM_ASSIGN_OR_RETURN(JobServer::Options options, flags.job.ToOptions());
+  GRADSUM_ASSIGN_OR_RETURN(options.listen,
+                           ParseAddressFlag("--listen", flags.listen.value_or("127.0.0.1:7100")));
+  options.coordinator.min_workers = static_cast<int>(flags.min_workers.value_or(1));
+  GRADSUM_ASSIGN_OR_RETURN(const auto server, JobServer::Start(options));
+  LogInfo(absl::StrCat("listening on ", server->address().ToString()));
+  return server->RunToEnd();
+}
+
+absl::Status Join(const std::string& coordinator, const ServerFlags& flags) {
+  JoinOptions options{.connect_timeout = absl::Seconds(flags.connect_timeout)};
+  GRADSUM_ASSIGN_OR_RETURN(options.coordinator, ParsePeerFlag("--join", coordinator));
+  if (flags.listen) {
+    GRADSUM_ASSIGN_OR_RETURN(options.listen, ParseAddressFlag("--listen", *flags.listen));
+  }
+  if (flags.advertise) {
+    GRADSUM_ASSIGN_OR_RETURN(options.advertise, ParseAddressFlag("--advertise", *flags.advertise));
+  }
+  return RunJoinedShard(options);
+}
+
+}  // namespace
+
+void JobFlags::AddTo(CLI::App& app) {
+  app.add_option("JOB", job, "The job file")->type_name("");
+  app.add_option("OVERRIDES", overrides, "Changes to it, such as optimizer.lr=3e-4")
+      ->type_name("KEY=VALUE");
+  app.add_option("--out", out, "The folder for the results (required)")->type_name("DIR");
+  AddCount(app, "--shards", shards, 4096, "How many shards hold the weights. Default: 1");
+  AddCount(app, "--chunk-size", chunk_size, Layout::kMaxChunkSize,
+           "The most floats in one message to or from a shard");
+}
+
+absl::StatusOr<JobServer::Options> JobFlags::ToOptions() const {
+  if (!job) return BadInput("a job file is required; see --help");
+  if (!out || out->empty()) return BadInput("--out DIR is required; see --help");
+  JobServer::Options options{.out = ExpandHome(*out), .listen = {.host = "127.0.0.1"}};
+  GRADSUM_ASSIGN_OR_RETURN(options.job, LoadJob(*job, overrides));
+  options.coordinator.shards = static_cast<int>(shards.value_or(1));
+  options.coordinator.max_chunk_size = chunk_size.value_or(options.coordinator.max_chunk_size);
+  return options;
+}
+
+Action DefineServerCommand(CLI::App& app) {
+  app.description(
+      "With JOB: coordinates the job and holds its first shard. With --join: holds one more.");
+  auto flags = std::make_shared<ServerFlags>();
+  flags->job.AddTo(app);
+  AddCount(app, "--min-workers", flags->min_workers, 1 << 16,
+           "Start once this many workers are ready. Default: 1");
+  app.add_option("--listen", flags->listen,
+                 "Where to listen. Default: 127.0.0.1:7100, or with --join a free port")
+      ->type_name("HOST:PORT");
+  CLI::Option* join = app.add_option("--join", flags->join, "The server of the job to join")
+                          ->type_name("HOST:PORT");
+  for (const char* other : {"JOB", "--out", "--shards", "--chunk-size", "--min-workers"}) {
+    join->excludes(app.get_option(other));
+  }
+  app.add_option("--advertise", flags->advertise, "Where workers find this shard")
+      ->type_name("HOST:PORT")
+      ->needs(join);
+  AddConnectTimeout(app, flags->connect_timeout)->needs(join);
+  return [flags] {
+    // Each worker's stream sums and updates on a thread of its own.
+    UseComputeThreads(1);
+    return flags->join ? Join(*flags->join, *flags) : Coordinate(*flags);
+  };
+}
+
+}  // namespace gradsum

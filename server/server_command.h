@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "common/flags/command.h"
+#include "server/job_server.h"
+
+namespace gradsum {
+
+// The arguments that `server` and `gradsum train` share.
+struct JobFlags {
+  std::optional<std::string> job;
+  std::vector<std::string> overrides;
+  std::optional<std::string> out;
+  std::optional<int64_t> shards;
+  std::optional<int64_t> chunk_size;
+
+  void AddTo(CLI::App& app);
+
+  // Reads the job file. The server listens on a free loopback port.
+  absl::StatusOr<JobServer::Options> ToOptions() const;
+};
+
+// Makes `app` the server command.
+Action DefineServerCommand(CLI::App& app);
+
+}  // namespace gradsum

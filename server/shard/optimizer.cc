@@ -1,0 +1,113 @@
+#include "server/shard/optimizer.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include <ATen/ops/_fused_adagrad.h>
+#include <ATen/ops/_fused_adam.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/scalar_tensor.h>
+
+namespace gradsum {
+namespace {
+
+std::vector<std::string> StateNames(v1::Algorithm algorithm, const v1::Hyperparameters& settings) {
+  std::vector<std::string> names;
+  if (algorithm == v1::ALGORITHM_ADAM || algorithm == v1::ALGORITHM_ADAMW) {
+    names = {"exp_avg", "exp_avg_sq"};
+  }
+  if (algorithm == v1::ALGORITHM_RMSPROP) names = {"square_avg"};
+  if (algorithm == v1::ALGORITHM_ADAGRAD) names = {"sum"};
+  if (settings.amsgrad()) names.emplace_back("max_exp_avg_sq");
+  if (settings.momentum() != 0) names.emplace_back("momentum_buffer");
+  if (settings.centered()) names.emplace_back("grad_avg");
+  return names;
+}
+
+at::TensorList StateIf(bool wanted, const Slices& slices, const std::string& name) {
+  return wanted ? slices.state.at(name) : at::TensorList();
+}
+
+std::vector<at::Tensor> StepTensors(int64_t step, const Slices& slices) {
+  return {slices.weights.size(), at::scalar_tensor(step, slices.weights[0].options())};
+}
+
+void Adam(bool decoupled, const v1::Hyperparameters& s, double lr, int64_t step,
+          const Slices& slices) {
+  const auto call = [&](auto fused) {
+    fused(slices.weights, slices.gradients, slices.state.at("exp_avg"),
+          slices.state.at("exp_avg_sq"), StateIf(s.amsgrad(), slices, "max_exp_avg_sq"),
+          StepTensors(step, slices), lr, s.beta1(), s.beta2(), s.weight_decay(), s.eps(),
+          s.amsgrad(), s.maximize());
+  };
+  if (decoupled) {
+    call([](const auto&... arguments) { at::_fused_adamw_(arguments...); });
+  } else {
+    call([](const auto&... arguments) { at::_fused_adam_(arguments...); });
+  }
+}
+
+// ATen has no fused kernel for this one.
+void RmsProp(const v1::Hyperparameters& s, double lr, const Slices& slices) {
+  for (size_t i = 0; i < slices.weights.size(); ++i) {
+    const at::Tensor& weights = slices.weights[i];
+    at::Tensor gradient = s.maximize() ? slices.gradients[i].neg() : slices.gradients[i];
+    if (s.weight_decay() != 0) gradient = gradient.add(weights, s.weight_decay());
+    at::Tensor variance = slices.state.at("square_avg")[i];
+    variance.mul_(s.alpha()).addcmul_(gradient, gradient, 1 - s.alpha());
+    if (s.centered()) {
+      const at::Tensor& mean = slices.state.at("grad_avg")[i].lerp_(gradient, 1 - s.alpha());
+      variance = variance.addcmul(mean, mean, -1);
+    }
+    const at::Tensor divisor = variance.sqrt().add_(s.eps());
+    if (s.momentum() != 0) {
+      const at::Tensor& velocity = slices.state.at("momentum_buffer")[i];
+      weights.add_(velocity.mul_(s.momentum()).addcdiv_(gradient, divisor), -lr);
+    } else {
+      weights.addcdiv_(gradient, divisor, -lr);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> StateNames(const v1::Optimizer& optimizer) {
+  std::vector<std::string> names = StateNames(optimizer.algorithm(), optimizer.defaults());
+  for (const v1::ParameterGroup& group : optimizer.groups()) {
+    for (const std::string& name : StateNames(optimizer.algorithm(), group.settings())) {
+      if (std::ranges::count(names, name) == 0) names.push_back(name);
+    }
+  }
+  return names;
+}
+
+double InitialState(const v1::Hyperparameters& settings) {
+  return settings.initial_accumulator_value();
+}
+
+void ApplyOptimizer(v1::Algorithm algorithm, const v1::Hyperparameters& settings, double lr_factor,
+                    int64_t step, const Slices& slices) {
+  const double lr = settings.lr() * lr_factor;
+  switch (algorithm) {
+    case v1::ALGORITHM_SGD:
+      return at::_fused_sgd_(slices.weights, slices.gradients,
+                             StateIf(settings.momentum() != 0, slices, "momentum_buffer"),
+                             settings.weight_decay(), settings.momentum(), lr, settings.dampening(),
+                             settings.nesterov(), settings.maximize(),
+                             /*is_first_step=*/step == 1 && settings.momentum() != 0);
+    case v1::ALGORITHM_ADAM:
+    case v1::ALGORITHM_ADAMW:
+      return Adam(algorithm == v1::ALGORITHM_ADAMW, settings, lr, step, slices);
+    case v1::ALGORITHM_RMSPROP:
+      return RmsProp(settings, lr, slices);
+    case v1::ALGORITHM_ADAGRAD:
+      return at::_fused_adagrad_(slices.weights, slices.gradients, slices.state.at("sum"),
+                                 StepTensors(step, slices), lr, settings.lr_decay(),
+                                 settings.weight_decay(), settings.eps(), settings.maximize());
+    default:
+      throw std::invalid_argument("the job names no known optimizer");
+  }
+}
+
+}  // namespace gradsum

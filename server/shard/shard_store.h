@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+#include <absl/types/span.h>
+
+#include "common/layout/layout.h"
+#include "gradsum/v1/coordinator.pb.h"
+
+namespace gradsum {
+
+// A shard's tensors: two slots of weights and optimizer state, and one gradient. They are allocated
+// once, as fp32 on one device, where all values passed in or out must lie too.
+//
+// Calls for different chunks may run at the same time. Methods throw as LibTorch does.
+class ShardStore {
+ public:
+  ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::Device device);
+
+  // Stores starting weights, with a fresh optimizer state.
+  void Initialize(int slot, int64_t chunk, absl::Span<const float> weights);
+
+  // Adds to the chunk's gradient, or for the `first` share replaces it.
+  void Accumulate(int64_t chunk, absl::Span<const float> values, bool first);
+  absl::Span<const float> Gradient(int64_t chunk) const;
+  void ScaleGradient(int64_t chunk, double scale);
+
+  // Notes a chunk's part of SquaredNorm, without waiting for the device.
+  void Measure(int64_t chunk, absl::Span<const float> gradient);
+  double SquaredNorm() const;
+
+  // Makes the chunk in `slot` the other slot's after one step. A segment whose byte in `used` is 0
+  // is carried over unchanged, step count included.
+  void Update(int slot, int64_t chunk, absl::Span<const float> gradient, const std::string& used,
+              double lr_factor);
+
+  absl::Span<const float> Weights(int slot, int64_t chunk) const;
+  void CopyWeights(int slot, int64_t chunk, float* destination, bool on_host) const;
+
+ private:
+  struct Version {
+    // [1 + state arrays, chunk size]: the weights, then the state, side by side for the cache.
+    at::Tensor block;
+    // Per segment: its part of each of the block's rows, and how many steps it has taken.
+    std::vector<std::vector<at::Tensor>> views;
+    std::vector<int64_t> steps;
+  };
+  struct Chunk {
+    std::vector<Segment> segments;
+    std::vector<const v1::Hyperparameters*> settings;
+    std::array<Version, 2> versions;
+    at::Tensor gradient;
+    at::Tensor squared_norm;
+  };
+
+  Chunk& At(int64_t chunk) { return chunks_[chunk / shards_]; }
+  const Chunk& At(int64_t chunk) const { return chunks_[chunk / shards_]; }
+
+  const v1::Optimizer optimizer_;
+  const std::vector<std::string> state_names_;
+  const c10::Device device_;
+  const int shards_;
+  at::Tensor squared_norms_;
+  std::vector<Chunk> chunks_;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include <absl/status/status.h>
+#include <absl/synchronization/mutex.h>
+
+#include "common/wire/control_stream.h"
+#include "server/shard/shard.h"
+
+namespace gradsum {
+
+// A shard's side of the conversation with the coordinator. Thread-safe.
+class ShardMember {
+ public:
+  // `gpu` is the CUDA device to keep the shard on, or -1 for the CPU.
+  explicit ShardMember(int gpu) : gpu_(gpu) {}
+
+  // Joins the job and serves it to the end, then closes the shard. Returns how the job ended.
+  absl::Status Run(std::unique_ptr<ServeStream> stream, v1::ShardHello hello);
+
+  // Null until the coordinator has set it up.
+  std::shared_ptr<Shard> shard();
+
+ private:
+  absl::Status Serve(ServeStream& stream);
+  void SetUp(const v1::ShardSetup& setup);
+  void Send(const v1::ServeRequest& request);
+
+  const int gpu_;
+  absl::Mutex mutex_;
+  std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
+  // Null outside Run.
+  ServeStream* stream_ ABSL_GUARDED_BY(mutex_) = nullptr;
+};
+
+}  // namespace gradsum
