@@ -5,6 +5,6 @@
 namespace gradsum {
 
 // The `gradsum` command, able to run `tasks` beside the built-in ones. Returns the exit code.
-int GradsumMain(int argc, char** argv, TaskRegistry tasks = {});
+int GradsumMain(int argc, char** argv, const TaskRegistry& tasks = {});
 
 }  // namespace gradsum

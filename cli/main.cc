@@ -1,1 +1,3 @@
-int main() {}
+#include "cli/gradsum_main.h"
+
+int main(int argc, char** argv) { return gradsum::GradsumMain(argc, argv); }

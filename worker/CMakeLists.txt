@@ -4,4 +4,17 @@ gradsum_library(gradsum_devices devices gradsum_layout gradsum_tensor ${CMAKE_DL
 gradsum_library(gradsum_replica step gradsum_devices gradsum_step gradsum_task PkgConfig::xxhash)
 gradsum_library(gradsum_hub hub gradsum_devices gradsum_step gradsum_wire)
 gradsum_library(gradsum_worker . gradsum_classify gradsum_flags gradsum_hub gradsum_replica)
+
+if(TARGET gradsum_torch_cuda)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS devices/cuda/*.cc)
+  add_library(gradsum_cuda MODULE ${cuda_sources})
+  target_include_directories(gradsum_cuda PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(gradsum_cuda PRIVATE ${GRADSUM_WARNINGS})
+  target_link_libraries(gradsum_cuda PRIVATE gradsum_torch_cuda absl::statusor)
+  target_link_options(gradsum_cuda PRIVATE LINKER:--no-undefined)
+  # Every program with devices looks for it at run time.
+  add_dependencies(gradsum_devices gradsum_cuda)
+  target_link_options(gradsum_devices INTERFACE LINKER:-rpath,${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+endif()
+
 gradsum_program(worker main.cc gradsum_worker)

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "worker/devices/group_port.h"
+
+namespace gradsum {
+
+// One device's handle on the devices of its worker. All of them must make the same calls in the
+// same order, with or without samples. One thread at a time. Methods throw as LibTorch does.
+class DeviceGroup : public GroupPort {
+ public:
+  // This device's flat gradient, free to be overwritten. Call it once per attempt.
+  virtual at::Tensor BeginGradient() = 0;
+
+  // Hands over a bucket of it, without waiting for the other devices. Buckets go in order.
+  virtual void Contribute(int /*bucket*/) {}
+
+  // Gives `load` the staged weights, flat and on this device, for the length of the call.
+  virtual void LoadWeights(const std::function<void(const at::Tensor&)>& load) = 0;
+};
+
+struct GroupSpec {
+  // Of the flat array, in floats.
+  int64_t size = 0;
+  std::vector<Extent> buckets;
+  int rank = 0;
+  int devices = 1;
+  // The first device's Backend::MakeRendezvous.
+  std::string rendezvous;
+};
+
+// One kind of device.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual c10::Device device() const = 0;
+
+  // What several devices need to find each other. It holds for as long as this object lives.
+  virtual std::string MakeRendezvous() = 0;
+
+  // A group whose port is in host memory.
+  virtual std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) = 0;
+};
+
+// `gpu` is a CUDA device, which becomes the calling thread's current one, or -1 for the CPU.
+std::unique_ptr<Backend> OpenBackend(int gpu);
+
+// The group of a worker's only device, whose port is on that device.
+std::shared_ptr<DeviceGroup> MakeLoneGroup(int64_t size, c10::Device device);
+
+}  // namespace gradsum

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <variant>
+
+#include <absl/status/status.h>
+
+#include "common/base/blocking_queue.h"
+#include "gradsum/v1/coordinator.pb.h"
+#include "gradsum/v1/device.pb.h"
+#include "worker/devices/group_port.h"
+
+namespace gradsum {
+
+// Everything that a hub waits for comes through one queue, so that no wait can miss bad news.
+
+struct FromDevice {
+  int rank = 0;
+  v1::DeviceEvent event;
+};
+
+// Every shard has answered the pull of `version`.
+struct PullEnded {
+  uint64_t version = 0;
+  bool whole = false;
+};
+
+// A device's process or a shard is gone.
+struct Trouble {
+  absl::Status status;
+};
+
+struct CoordinatorLost {};
+
+using HubEvent = std::variant<v1::WorkResponse, FromDevice, std::shared_ptr<GroupPort>, PullEnded,
+                              Trouble, CoordinatorLost>;
+using HubInbox = BlockingQueue<HubEvent>;
+
+}  // namespace gradsum

@@ -1,0 +1,157 @@
+#include "worker/hub/hub.h"
+
+#include <unistd.h>
+
+#include <climits>
+#include <utility>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/step/agreement.h"
+#include "common/step/protocol.h"
+#include "common/wire/grpc_shard_link.h"
+
+namespace gradsum {
+
+Hub::Hub(HubOptions options, std::unique_ptr<WorkStream> coordinator, Team& team)
+    : options_(std::move(options)), coordinator_(std::move(coordinator)), team_(team) {
+  reader_ = std::jthread([this] {
+    for (v1::WorkResponse order; coordinator_->Read(order);) team_.inbox().Push(std::move(order));
+    team_.inbox().Push(CoordinatorLost{});
+  });
+}
+
+Hub::~Hub() {
+  coordinator_->Close();
+  team_.Dismiss();
+}
+
+absl::Status Hub::Run() {
+  char host[HOST_NAME_MAX + 1] = {};
+  gethostname(host, HOST_NAME_MAX);
+  v1::WorkRequest request;
+  v1::WorkerHello& hello = *request.mutable_hello();
+  hello.set_protocol(kProtocolVersion);
+  hello.set_host(host);
+  for (int rank = 0; rank < team_.size(); ++rank) hello.add_devices(team_.Name(rank));
+  coordinator_->Write(request);
+
+  const absl::Status status = Serve();
+  if (!ending_) {
+    // The coordinator has the last word: the job may be over, which would explain a lost shard.
+    *(task_failed_ ? request.mutable_failure() : request.mutable_leaving()) = ToOutcome(status);
+    coordinator_->Write(request);
+  }
+  while (!ending_) Pump().IgnoreError();
+  return *ending_;
+}
+
+absl::Status Hub::Serve() {
+  while (true) {
+    while (orders_.empty()) GRADSUM_RETURN_IF_ERROR(Pump().status());
+    v1::WorkResponse order = std::move(orders_.front());
+    orders_.pop_front();
+    if (order.has_job()) {
+      GRADSUM_RETURN_IF_ERROR(Load(order.job()));
+    } else if (order.has_setup()) {
+      GRADSUM_RETURN_IF_ERROR(SetUp(order.setup()));
+    } else if (order.has_upload()) {
+      GRADSUM_RETURN_IF_ERROR(Upload(order.upload().attempt()));
+    } else if (order.has_assignment()) {
+      GRADSUM_RETURN_IF_ERROR(Work(order.assignment()));
+    } else if (order.has_piece()) {
+      v1::DeviceOrder piece;
+      *piece.mutable_piece() = std::move(*order.mutable_piece());
+      team_.SendToAll(piece);
+    }
+  }
+}
+
+absl::StatusOr<std::optional<FromDevice>> Hub::Pump() {
+  HubEvent event = team_.inbox().Pop().value_or(CoordinatorLost{});
+  if (auto* answer = std::get_if<FromDevice>(&event)) {
+    if (!answer->event.has_failure()) return std::move(*answer);
+    task_failed_ = true;
+    return WithContext(ToStatus(answer->event.failure()), team_.Name(answer->rank));
+  }
+  if (const auto* trouble = std::get_if<Trouble>(&event)) return trouble->status;
+  if (const auto* pulled = std::get_if<PullEnded>(&event)) pulled_ = *pulled;
+  if (auto* port = std::get_if<std::shared_ptr<GroupPort>>(&event)) port_ = std::move(*port);
+  if (std::holds_alternative<CoordinatorLost>(event)) {
+    ending_ = absl::UnavailableError(
+        absl::StrCat("lost the connection to the server at ", options_.server.ToString()));
+  }
+  if (auto* order = std::get_if<v1::WorkResponse>(&event)) {
+    if (order->has_stop()) ending_ = MarkAsFromServer(ToStatus(order->stop()));
+    orders_.push_back(std::move(*order));
+  }
+  if (ending_) return absl::CancelledError();
+  return std::nullopt;
+}
+
+absl::StatusOr<std::vector<v1::DeviceEvent>> Hub::Ask(
+    const std::function<v1::DeviceOrder(int)>& order) {
+  for (int rank = 0; rank < team_.size(); ++rank) team_.Send(rank, order(rank));
+  std::vector<v1::DeviceEvent> answers(team_.size());
+  for (int awaited = team_.size(); awaited > 0;) {
+    GRADSUM_ASSIGN_OR_RETURN(std::optional<FromDevice> answer, Pump());
+    if (!answer) continue;
+    answers[answer->rank] = std::move(answer->event);
+    --awaited;
+  }
+  return answers;
+}
+
+absl::Status Hub::Load(v1::Job job) {
+  if (options_.root) job.set_folder(options_.root->string());
+  const auto order = [&](int rank) {
+    v1::DeviceOrder load;
+    *load.mutable_load()->mutable_job() = job;
+    load.mutable_load()->set_gpu(team_.gpu(rank));
+    load.mutable_load()->set_threads(options_.threads);
+    load.mutable_load()->set_rank(rank);
+    load.mutable_load()->set_devices(team_.size());
+    return load;
+  };
+  GRADSUM_ASSIGN_OR_RETURN(const std::vector<v1::DeviceEvent> answers, Ask(order));
+  rendezvous_ = answers[0].loaded().rendezvous();
+
+  v1::WorkRequest request;
+  v1::Description& worker = *request.mutable_loaded() = answers[0].loaded().description();
+  for (int rank = 1; rank < team_.size(); ++rank) {
+    const v1::Description& device = answers[rank].loaded().description();
+    GRADSUM_RETURN_IF_ERROR(WithContext(CheckAgreement(worker, device), team_.Name(rank)));
+    for (int i = 0; i < worker.kept_hashes_size(); ++i) {
+      if (device.kept_hashes(i) != worker.kept_hashes(i)) worker.set_kept_hashes(i, 0);
+    }
+  }
+  coordinator_->Write(request);
+  return absl::OkStatus();
+}
+
+absl::Status Hub::SetUp(const v1::WorkerSetup& setup) {
+  GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(setup.partition()));
+  v1::DeviceOrder order;
+  *order.mutable_setup()->mutable_partition() = setup.partition();
+  order.mutable_setup()->set_bucket_size(options_.bucket_size);
+  order.mutable_setup()->set_rendezvous(rendezvous_);
+  order.mutable_setup()->set_shard_on_device(options_.shard_on_device);
+  GRADSUM_RETURN_IF_ERROR(Ask([&](int /*rank*/) { return order; }).status());
+
+  std::vector<std::unique_ptr<ShardLink>> links;
+  for (int shard = 0; shard < layout.ShardsInUse(); ++shard) {
+    const v1::Endpoint& endpoint = setup.shards(shard);
+    links.push_back(
+        endpoint.port() == 0 && options_.link_to_own_shard
+            ? options_.link_to_own_shard()
+            : MakeGrpcShardLink(Resolve(endpoint, options_.server), layout, shard, port_));
+  }
+  transfers_ = std::make_unique<Transfers>(layout, layout.Buckets(options_.bucket_size), port_,
+                                           std::move(links), team_.inbox());
+  v1::WorkRequest request;
+  request.mutable_done();
+  coordinator_->Write(request);
+  return absl::OkStatus();
+}
+
+}  // namespace gradsum

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "common/wire/address.h"
+#include "common/wire/control_stream.h"
+#include "worker/hub/round.h"
+#include "worker/hub/team.h"
+#include "worker/hub/transfers.h"
+
+namespace gradsum {
+
+struct HubOptions {
+  Address server;
+  // Takes the place of the job file's folder.
+  std::optional<std::filesystem::path> root;
+  // Per device.
+  int threads = 1;
+  // In floats.
+  int64_t bucket_size = 1 << 20;
+  // Set where the server is in this process: a link to its shard.
+  std::function<std::unique_ptr<ShardLink>()> link_to_own_shard;
+  // That shard is the only one, and is on the worker's only device.
+  bool shard_on_device = false;
+};
+
+// Makes a worker's devices one member of the job: splits the coordinator's orders among them,
+// joins their answers, and has their gradients pushed and their weights pulled.
+class Hub {
+ public:
+  Hub(HubOptions options, std::unique_ptr<WorkStream> coordinator, Team& team);
+  ~Hub();
+
+  // Takes part until the job ends or this worker has to leave.
+  absl::Status Run();
+
+ private:
+  absl::Status Serve();
+  absl::Status Load(v1::Job job);
+  absl::Status SetUp(const v1::WorkerSetup& setup);
+  absl::Status Upload(uint64_t attempt);
+  absl::Status Work(const v1::Assignment& assignment);
+  absl::StatusOr<bool> Stage(uint64_t version);
+  absl::Status Collect(Round round, const v1::PushHeader& header);
+
+  // Waits for one event and deals with it, unless it is a device's answer, which is returned.
+  // Orders are set aside in `orders_`. An error means that the worker must stop.
+  absl::StatusOr<std::optional<FromDevice>> Pump();
+  absl::StatusOr<std::vector<v1::DeviceEvent>> Ask(
+      const std::function<v1::DeviceOrder(int)>& order);
+
+  const HubOptions options_;
+  const std::unique_ptr<WorkStream> coordinator_;
+  Team& team_;
+  std::jthread reader_;
+
+  std::deque<v1::WorkResponse> orders_;
+  // How the coordinator ended this worker's part, or that it is gone.
+  std::optional<absl::Status> ending_;
+  bool task_failed_ = false;
+
+  std::string rendezvous_;
+  std::shared_ptr<GroupPort> port_;
+  std::unique_ptr<Transfers> transfers_;
+  // The versions that the devices hold, that was pulled last, and whose pull ended last.
+  uint64_t loaded_ = 0;
+  uint64_t pulling_ = 0;
+  PullEnded pulled_;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,34 @@
+#include "worker/hub/round.h"
+
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/step/tally.h"
+
+namespace gradsum {
+
+std::optional<v1::Counts> Round::Add(int rank, const v1::Counts& counts) {
+  counts_[rank] = counts;
+  if (std::ssize(counts_) < busy_) return std::nullopt;
+  v1::Counts total;
+  for (const auto& [device, share] : counts_) AddCounts(total, share);
+  return total;
+}
+
+std::optional<v1::BucketReady> Round::Add(const v1::BucketReady& bucket) {
+  OpenBucket& open = buckets_.try_emplace(bucket.bucket(), OpenBucket{bucket}).first->second;
+  for (size_t i = 0; i < bucket.used().size(); ++i) {
+    (*open.joined.mutable_used())[i] |= bucket.used()[i];
+  }
+  if (++open.devices < devices_) return std::nullopt;
+  return std::move(buckets_.extract(bucket.bucket()).mapped().joined);
+}
+
+absl::StatusOr<v1::Report> Round::TotalReport() const {
+  v1::Report total;
+  for (const auto& [device, share] : reports_) GRADSUM_RETURN_IF_ERROR(AddReport(total, share));
+  total.set_attempt(attempt_);
+  return total;
+}
+
+}  // namespace gradsum

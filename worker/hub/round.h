@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include <absl/status/statusor.h>
+
+#include "gradsum/v1/device.pb.h"
+
+namespace gradsum {
+
+// Joins what a worker's devices say in one attempt into what the worker says as one member. Sums
+// are taken in the devices' order.
+class Round {
+ public:
+  // The first `busy` devices have samples.
+  Round(uint64_t attempt, int devices, int busy)
+      : attempt_(attempt), devices_(devices), busy_(busy) {}
+
+  int busy() const { return busy_; }
+
+  // Each returns the worker's own once the last device has spoken.
+  std::optional<v1::Counts> Add(int rank, const v1::Counts& counts);
+  std::optional<v1::BucketReady> Add(const v1::BucketReady& bucket);
+
+  void Add(int rank, const v1::Report& report) { reports_[rank] = report; }
+  bool Finished() const { return std::ssize(reports_) == devices_; }
+  absl::StatusOr<v1::Report> TotalReport() const;
+
+ private:
+  struct OpenBucket {
+    v1::BucketReady joined;
+    int devices = 0;
+  };
+
+  uint64_t attempt_;
+  int devices_;
+  int busy_;
+  std::map<int, v1::Counts> counts_;
+  std::map<int, OpenBucket> buckets_;
+  std::map<int, v1::Report> reports_;
+};
+
+}  // namespace gradsum

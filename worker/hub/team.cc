@@ -1,0 +1,72 @@
+#include "worker/hub/team.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include <absl/time/clock.h>
+
+#include "common/base/status.h"
+
+namespace gradsum {
+namespace {
+
+// How long a child gets to exit once its stream has ended, before it is killed.
+constexpr absl::Duration kExitTime = absl::Seconds(2);
+
+}  // namespace
+
+bool Team::FirstDevice::Read(v1::DeviceOrder& order) {
+  std::optional<v1::DeviceOrder> next = orders.Pop();
+  if (next) order = *std::move(next);
+  return next.has_value();
+}
+
+absl::StatusOr<std::unique_ptr<Team>> Team::Start(const Devices& devices,
+                                                  std::vector<std::string> command) {
+  std::unique_ptr<Team> team(new Team(devices));
+  command.emplace_back(kDeviceFlag);
+  for (int rank = 1; rank < team->size(); ++rank) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+      return absl::InternalError(absl::StrCat("can't make a socket pair: ", strerror(errno)));
+    }
+    const UniqueFd theirs(ends[1]);
+    auto child = std::make_unique<Child>();
+    child->stream = MakeStreamToDevice(UniqueFd(ends[0]));
+    GRADSUM_ASSIGN_OR_RETURN(child->process, ChildProcess::Start(command, theirs.get()));
+    child->reader = std::jthread(&Team::Listen, team.get(), rank, std::ref(*child));
+    team->children_.push_back(std::move(child));
+  }
+  return team;
+}
+
+Team::~Team() { Dismiss(); }
+
+void Team::Listen(int rank, Child& child) {
+  for (v1::DeviceEvent event; child.stream->Read(event);) inbox_.Push(FromDevice{rank, event});
+  const std::optional<absl::Status> ending = child.process->WaitUntil(absl::Now() + kExitTime);
+  const absl::string_view how = ending && !ending->ok() ? ending->message() : "its process left";
+  inbox_.Push(Trouble{absl::AbortedError(absl::StrCat("lost ", Name(rank), ": ", how))});
+}
+
+void Team::Send(int rank, const v1::DeviceOrder& order) {
+  if (rank == 0) {
+    first_.orders.Push(order);
+  } else {
+    children_[rank - 1]->stream->Write(order);
+  }
+}
+
+void Team::SendToAll(const v1::DeviceOrder& order) {
+  for (int rank = 0; rank < size(); ++rank) Send(rank, order);
+}
+
+void Team::Dismiss() {
+  first_.Close();
+  for (const auto& child : children_) child->stream->Close();
+}
+
+}  // namespace gradsum

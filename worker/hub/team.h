@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "common/base/child_process.h"
+#include "worker/devices/device_choice.h"
+#include "worker/devices/device_stream.h"
+#include "worker/hub/events.h"
+
+namespace gradsum {
+
+// A worker's devices. The first runs in this process, and each other in a child process, because
+// threads would share the random generators. Whatever they say lands in the inbox.
+class Team {
+ public:
+  // The hidden flag that makes `command` run one device, on ChildProcess::kInheritedFd.
+  static constexpr char kDeviceFlag[] = "--device-process";
+
+  // Call it on the main thread.
+  static absl::StatusOr<std::unique_ptr<Team>> Start(const Devices& devices,
+                                                     std::vector<std::string> command);
+  ~Team();
+
+  int size() const { return static_cast<int>(devices_.size()); }
+  int gpu(int rank) const { return devices_[rank]; }
+  std::string Name(int rank) const { return DeviceName(devices_[rank], rank); }
+
+  HubInbox& inbox() { return inbox_; }
+  // What the first device reads and writes.
+  StreamToHub& first_device() { return first_; }
+
+  // A failure to send shows up in the inbox.
+  void Send(int rank, const v1::DeviceOrder& order);
+  void SendToAll(const v1::DeviceOrder& order);
+
+  // Ends every device's stream. Any thread may call it.
+  void Dismiss();
+
+ private:
+  class FirstDevice final : public StreamToHub {
+   public:
+    explicit FirstDevice(HubInbox& inbox) : inbox_(inbox) {}
+    bool Read(v1::DeviceOrder& order) override;
+    bool Write(const v1::DeviceEvent& event) override { return inbox_.Push(FromDevice{0, event}); }
+    void Close() override { orders.Close(); }
+
+    BlockingQueue<v1::DeviceOrder> orders;
+
+   private:
+    HubInbox& inbox_;
+  };
+  struct Child {
+    std::unique_ptr<ChildProcess> process;
+    std::unique_ptr<StreamToDevice> stream;
+    std::jthread reader;
+  };
+
+  explicit Team(Devices devices) : devices_(std::move(devices)) {}
+  void Listen(int rank, Child& child);
+
+  const Devices devices_;
+  HubInbox inbox_;
+  FirstDevice first_{inbox_};
+  // From rank 1.
+  std::vector<std::unique_ptr<Child>> children_;
+};
+
+}  // namespace gradsum

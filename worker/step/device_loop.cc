@@ -1,0 +1,88 @@
+#include "worker/step/device_loop.h"
+
+#include "common/base/status.h"
+#include "common/step/protocol.h"
+#include "common/tensor/compute_threads.h"
+#include "common/tensor/guard.h"
+#include "worker/step/trainer.h"
+
+namespace gradsum {
+namespace {
+
+class Device {
+ public:
+  Device(StreamToHub& hub, const TaskRegistry& tasks,
+         const std::function<void(std::shared_ptr<GroupPort>)>& on_port)
+      : hub_(hub), tasks_(tasks), on_port_(on_port) {}
+
+  void Obey(const v1::DeviceOrder& order) {
+    v1::DeviceEvent answer;
+    if (order.has_load()) {
+      *answer.mutable_loaded() = Load(order.load());
+    } else if (order.has_setup()) {
+      SetUp(order.setup());
+      answer.mutable_done();
+    } else if (order.has_upload()) {
+      trainer_->Upload(spec_.rank == 0);
+      answer.mutable_report();
+    } else if (order.has_work()) {
+      *answer.mutable_report() = trainer_->Work(order.work());
+    } else {
+      return trainer_->Receive(order.piece());
+    }
+    hub_.Write(answer);
+  }
+
+ private:
+  v1::DeviceLoaded Load(const v1::DeviceLoad& load) {
+    spec_.rank = load.rank();
+    spec_.devices = load.devices();
+    backend_ = OpenBackend(load.gpu());
+    UseComputeThreads(load.threads());
+    trainer_ = std::make_unique<Trainer>(load.job(), tasks_, backend_->device(), hub_);
+    v1::DeviceLoaded loaded;
+    *loaded.mutable_description() = trainer_->Describe();
+    if (spec_.rank == 0 && spec_.devices > 1) loaded.set_rendezvous(backend_->MakeRendezvous());
+    return loaded;
+  }
+
+  void SetUp(const v1::DeviceSetup& setup) {
+    const absl::StatusOr<Layout> layout = Layout::Create(setup.partition());
+    ThrowIfError(layout.status());
+    spec_.size = layout->size();
+    spec_.buckets = layout->Buckets(setup.bucket_size());
+    spec_.rendezvous = setup.rendezvous();
+    const std::shared_ptr<DeviceGroup> group = setup.shard_on_device()
+                                                   ? MakeLoneGroup(spec_.size, backend_->device())
+                                                   : backend_->Join(spec_);
+    trainer_->Attach(setup.partition(), *layout, spec_, group);
+    if (on_port_) on_port_(group);
+  }
+
+  StreamToHub& hub_;
+  const TaskRegistry& tasks_;
+  const std::function<void(std::shared_ptr<GroupPort>)>& on_port_;
+  GroupSpec spec_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Trainer> trainer_;
+};
+
+}  // namespace
+
+void RunDevice(StreamToHub& hub, const TaskRegistry& tasks,
+               const std::function<void(std::shared_ptr<GroupPort>)>& on_port) {
+  Device device(hub, tasks, on_port);
+  bool failed = false;
+  for (v1::DeviceOrder order; hub.Read(order);) {
+    // After a failure the device only waits for the end, so the hub hears of no second cause.
+    if (failed) continue;
+    const absl::Status status = Guard([&] { device.Obey(order); });
+    if (status.ok()) continue;
+    failed = true;
+    v1::DeviceEvent event;
+    *event.mutable_failure() = ToOutcome(status);
+    hub.Write(event);
+  }
+}
+
+}  // namespace gradsum

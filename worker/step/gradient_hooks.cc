@@ -1,0 +1,51 @@
+#include "worker/step/gradient_hooks.h"
+
+#include <cstdint>
+#include <utility>
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+namespace gradsum {
+namespace {
+
+namespace autograd = torch::autograd;
+
+class Hook final : public autograd::FunctionPostHook {
+ public:
+  explicit Hook(std::function<void()> call) : call_(std::move(call)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    call_();
+    return outputs;
+  }
+
+ private:
+  const std::function<void()> call_;
+};
+
+}  // namespace
+
+struct GradientHooks::Installed {
+  // A parameter holds its accumulator only weakly, and the hook would go with it.
+  decltype(autograd::impl::grad_accumulator(std::declval<at::Tensor>())) accumulator;
+  uintptr_t key = 0;
+};
+
+GradientHooks::GradientHooks(const std::vector<at::Tensor>& parameters,
+                             std::function<void(int)> on_gradient)
+    : on_gradient_(std::move(on_gradient)) {
+  for (int i = 0; i < std::ssize(parameters); ++i) {
+    Installed& hook = installed_.emplace_back();
+    hook.accumulator = autograd::impl::grad_accumulator(parameters[i]);
+    hook.key =
+        hook.accumulator->add_post_hook(std::make_unique<Hook>([this, i] { on_gradient_(i); }));
+  }
+}
+
+GradientHooks::~GradientHooks() {
+  for (const Installed& hook : installed_) hook.accumulator->del_post_hook(hook.key);
+}
+
+}  // namespace gradsum

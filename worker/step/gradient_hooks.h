@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace gradsum {
+
+// Calls back, with a parameter's index, each time backward has added to its gradient. The call
+// comes on autograd's thread, which on a GPU is not the one that called backward.
+class GradientHooks {
+ public:
+  GradientHooks(const std::vector<at::Tensor>& parameters, std::function<void(int)> on_gradient);
+  ~GradientHooks();
+
+ private:
+  struct Installed;
+
+  const std::function<void(int)> on_gradient_;
+  std::vector<Installed> installed_;
+};
+
+}  // namespace gradsum

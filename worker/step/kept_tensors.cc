@@ -1,0 +1,91 @@
+#include "worker/step/kept_tensors.h"
+
+#include <utility>
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
+#include <xxhash.h>
+
+#include "common/base/input_error.h"
+
+namespace gradsum {
+namespace {
+
+at::Tensor AsBytes(const at::Tensor& tensor) {
+  return tensor.detach().contiguous().as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
+std::string ToString(const at::Tensor& bytes) {
+  if (bytes.numel() == 0) return {};
+  const at::Tensor on_host = bytes.cpu();
+  return {static_cast<const char*>(on_host.const_data_ptr()), on_host.nbytes()};
+}
+
+}  // namespace
+
+KeptTensors::KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema)
+    : tensors_(std::move(tensors)) {
+  for (int i = 0; i < schema.buffers(); ++i) {
+    const std::string bytes = Bytes(i);
+    buffers_.push_back({schema.kept(i).names(0), bytes, bytes});
+  }
+}
+
+std::string KeptTensors::Bytes(int tensor) const { return ToString(AsBytes(tensors_[tensor])); }
+
+uint64_t KeptTensors::Hash(int tensor) const {
+  const std::string bytes = Bytes(tensor);
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
+
+void KeptTensors::Receive(const v1::KeptPiece& piece) {
+  arriving_ += piece.data();
+  if (arriving_.size() < tensors_.at(piece.tensor()).nbytes()) return;
+  std::string bytes = std::exchange(arriving_, {});
+  if (std::cmp_less(piece.tensor(), buffers_.size())) {
+    buffers_[piece.tensor()].committed = std::move(bytes);
+  } else {
+    Write(piece.tensor(), bytes);
+  }
+}
+
+void KeptTensors::Restore() {
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (buffers_[i].actual == buffers_[i].committed) continue;
+    Write(static_cast<int>(i), buffers_[i].committed);
+    buffers_[i].actual = buffers_[i].committed;
+  }
+}
+
+void KeptTensors::NoteChanges(v1::Report& report) {
+  if (buffers_.empty()) return;
+  // Bytes are compared because kernels such as BatchNorm's don't bump a tensor's version. They
+  // are joined first so that a GPU is waited for once.
+  std::vector<at::Tensor> parts;
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (tensors_[i].nbytes() != buffers_[i].committed.size()) {
+      throw InputError("forward changed the size of the buffer \"" + buffers_[i].name + "\"");
+    }
+    parts.push_back(AsBytes(tensors_[i]));
+  }
+  const std::string all = ToString(at::cat(parts));
+  size_t offset = 0;
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    Buffer& buffer = buffers_[i];
+    buffer.actual.assign(all, offset, buffer.committed.size());
+    offset += buffer.committed.size();
+    if (buffer.actual == buffer.committed) continue;
+    v1::KeptPiece& piece = *report.add_buffers();
+    piece.set_tensor(static_cast<int>(i));
+    piece.set_data(buffer.actual);
+  }
+}
+
+void KeptTensors::Write(int tensor, const std::string& bytes) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor& target = tensors_[tensor];
+  target.copy_(at::from_blob(const_cast<char*>(bytes.data()), target.sizes(), target.dtype()));
+}
+
+}  // namespace gradsum

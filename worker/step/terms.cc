@@ -1,0 +1,149 @@
+#include "worker/step/terms.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include <ATen/ops/stack.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include "common/base/input_error.h"
+#include "common/step/tally.h"
+
+namespace gradsum {
+namespace {
+
+using Term = Terms::mapped_type;
+
+const at::Tensor& CheckedTensor(const std::string& name, const Number& number) {
+  const at::Tensor& tensor = number.tensor();
+  if (tensor.defined() && tensor.numel() != 1) {
+    throw InputError(absl::StrCat(
+        "\"", name, "\" has a total or count of shape [", absl::StrJoin(tensor.sizes(), ", "),
+        "], but each must be one number; sum it, or write Mean::Of(values)"));
+  }
+  return tensor;
+}
+
+const Number& TotalOf(const Term& term) {
+  return std::visit([](const auto& either) -> const Number& { return either.total; }, term);
+}
+
+v1::Term SettingsOf(const std::string& name, const Term& term) {
+  v1::Term settings;
+  settings.set_name(name);
+  settings.set_weight(std::visit([](const auto& either) { return either.weight; }, term));
+  if (const Mean* mean = std::get_if<Mean>(&term)) {
+    settings.set_floor(mean->floor);
+    settings.set_eps(mean->eps);
+    settings.set_min_count(mean->min_count);
+  } else {
+    settings.set_is_sum(true);
+  }
+  return settings;
+}
+
+// Reads many numbers with one transfer from the device.
+class NumberReader {
+ public:
+  void Add(const std::string& name, const Number& number) {
+    const at::Tensor& tensor = CheckedTensor(name, number);
+    if (tensor.defined() && !tensor.is_cpu()) {
+      places_.push_back(values_.size());
+      on_device_.push_back(tensor.detach().reshape({}).to(at::kDouble));
+    }
+    values_.push_back(tensor.defined() && tensor.is_cpu() ? tensor.item<double>() : number.plain());
+  }
+
+  // In the order they were added.
+  double Next() {
+    if (!on_device_.empty()) {
+      const at::Tensor read = at::stack(std::exchange(on_device_, {})).cpu();
+      for (size_t i = 0; i < places_.size(); ++i) {
+        values_[places_[i]] = read.const_data_ptr<double>()[i];
+      }
+    }
+    return values_[next_++];
+  }
+
+ private:
+  std::vector<double> values_;
+  std::vector<size_t> places_;
+  std::vector<at::Tensor> on_device_;
+  size_t next_ = 0;
+};
+
+}  // namespace
+
+CountsByName ReadCounts(const Output& output) {
+  NumberReader reader;
+  CountsByName counts;
+  for (const auto& [name, term] : output.losses) {
+    if (const Mean* mean = std::get_if<Mean>(&term)) {
+      reader.Add(name, mean->count);
+      counts[name] = 0;
+    }
+  }
+  for (auto& [name, count] : counts) count = reader.Next();
+  return counts;
+}
+
+at::Tensor ShareOfLoss(const Output& output, const v1::Counts& batch) {
+  at::Tensor loss;
+  for (const auto& [name, term] : output.losses) {
+    const at::Tensor& total = CheckedTensor(name, TotalOf(term));
+    if (!total.defined() || !total.requires_grad()) continue;
+    const auto count = batch.counts().find(name);
+    const v1::Term settings = SettingsOf(name, term);
+    const double scale = TermScale(settings, count == batch.counts().end() ? 0 : count->second);
+    const at::Tensor part = total.reshape({}).mul(settings.weight() * scale);
+    loss = loss.defined() ? loss.add(part) : part;
+  }
+  return loss;
+}
+
+v1::Report ReadReport(const Output& output) {
+  v1::Report report;
+  NumberReader reader;
+  const auto list = [&](const Terms& terms, auto& listed) {
+    for (const auto& [name, term] : terms) {
+      *listed.Add() = SettingsOf(name, term);
+      reader.Add(name, TotalOf(term));
+      const Mean* mean = std::get_if<Mean>(&term);
+      reader.Add(name, mean != nullptr ? mean->count : 0);
+    }
+  };
+  list(output.losses, *report.mutable_losses());
+  list(output.metrics, *report.mutable_metrics());
+  for (auto* terms : {report.mutable_losses(), report.mutable_metrics()}) {
+    for (v1::Term& term : *terms) {
+      term.set_total(reader.Next());
+      term.set_count(reader.Next());
+    }
+  }
+  return report;
+}
+
+void CheckCounts(const CountsByName& announced, const v1::Report& report) {
+  // Name -> what Counts and Step said. A name that one leaves out counts as 0 there.
+  std::map<std::string, std::pair<double, double>> said;
+  for (const auto& [name, count] : announced) said[name].first = count;
+  for (const v1::Term& term : report.losses()) {
+    if (term.is_sum()) {
+      said.erase(term.name());
+    } else {
+      said[term.name()].second = term.count();
+    }
+  }
+  for (const auto& [name, counts] : said) {
+    const auto [before, after] = counts;
+    // Weighted counts are sums of floats, which the CPU and a GPU round differently.
+    if (std::abs(before - after) > 1e-5 * std::max(std::abs(before), std::abs(after))) {
+      throw InputError(absl::StrCat("the task's Counts gives loss \"", name, "\" a count of ",
+                                    before, ", but its Step gives ", after));
+    }
+  }
+}
+
+}  // namespace gradsum

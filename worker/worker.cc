@@ -1,0 +1,48 @@
+#include "worker/worker.h"
+
+#include <fcntl.h>
+
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include <absl/synchronization/notification.h>
+
+#include "common/base/log.h"
+#include "worker/step/device_loop.h"
+
+namespace gradsum {
+namespace {
+
+// A device may be deep in a forward pass or a collective that nothing can interrupt.
+constexpr absl::Duration kTimeToStop = absl::Seconds(15);
+
+}  // namespace
+
+absl::Status RunWorker(const HubOptions& options, std::unique_ptr<WorkStream> coordinator,
+                       Team& team, const TaskRegistry& tasks) {
+  absl::Status status;
+  absl::Notification stopped;
+  std::jthread watchdog;
+  std::jthread hub_thread([&] {
+    Hub hub(options, std::move(coordinator), team);
+    status = hub.Run();
+    watchdog = std::jthread([&] {
+      if (!stopped.WaitForNotificationWithTimeout(kTimeToStop)) std::_Exit(ReportExit(status));
+    });
+  });
+  RunDevice(team.first_device(), tasks,
+            [&](std::shared_ptr<GroupPort> port) { team.inbox().Push(std::move(port)); });
+  hub_thread.join();
+  stopped.Notify();
+  watchdog.join();
+  return status;
+}
+
+void RunDeviceProcess(const TaskRegistry& tasks) {
+  // A program that the task starts must not keep the stream open after this one has died.
+  fcntl(ChildProcess::kInheritedFd, F_SETFD, FD_CLOEXEC);
+  RunDevice(*MakeStreamToHub(UniqueFd(ChildProcess::kInheritedFd)), tasks);
+}
+
+}  // namespace gradsum

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/flags/command.h"
+#include "worker/task/registry.h"
+
+namespace gradsum {
+
+// The flags that `worker` and `gradsum train` share.
+struct DeviceFlags {
+  std::optional<std::string> gpus;
+  std::optional<int64_t> cpus;
+  std::optional<int64_t> threads;
+  std::optional<int64_t> bucket_size;
+
+  void AddTo(CLI::App& app);
+
+  // --threads, or else an equal part of the cores for each of `devices`.
+  int ThreadsEach(int devices) const;
+};
+
+// Makes `app` the worker command. `self` is the command line that starts it again.
+Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks, std::vector<std::string> self);
+
+// `tasks` and the built-in ones.
+TaskRegistry WithBuiltInTasks(const TaskRegistry& tasks);
+
+// The `worker` program, able to run `tasks` beside the built-in ones. Returns the exit code.
+int WorkerMain(int argc, char** argv, const TaskRegistry& tasks = {});
+
+}  // namespace gradsum
