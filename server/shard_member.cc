@@ -4,6 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/step/protocol.h"
+#include "common/tensor/compute_threads.h"
 
 namespace gradsum {
 
@@ -40,6 +41,7 @@ absl::Status ShardMember::Serve(ServeStream& stream) {
 }
 
 void ShardMember::SetUp(const v1::ShardSetup& setup) {
+  KeepOperationsOnThisThread();
   auto shard = Shard::Create(setup, gpu_, [this](const auto& report) { Send(report); });
   v1::ServeRequest answer;
   if (shard.ok()) {

@@ -10,9 +10,6 @@ gradsum_library(gradsum_test_support support gradsum_base GTest::gmock)
 function(gradsum_test folder)
   string(REPLACE "/" "_" name ${folder}_test)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
-  if(NOT sources) # SKELETON
-    return() # SKELETON
-  endif() # SKELETON
   gradsum_program(${name} "${sources}" gradsum_test_support GTest::gmock_main ${ARGN})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
@@ -22,14 +19,24 @@ gradsum_test(common/base gradsum_base)
 gradsum_test(common/job gradsum_job)
 gradsum_test(common/layout gradsum_layout)
 gradsum_test(common/step gradsum_step)
+gradsum_test(common/tensor gradsum_tensor)
 gradsum_test(common/wire gradsum_wire)
 gradsum_test(server/checkpoint gradsum_checkpoint)
 gradsum_test(server/coordinator gradsum_coordinator)
 gradsum_test(server/metrics gradsum_metrics)
-gradsum_test(server/rpc gradsum_rpc gradsum_shard)
+gradsum_test(server/rpc gradsum_rpc)
 gradsum_test(server/shard gradsum_shard)
 gradsum_test(worker/devices gradsum_devices)
 gradsum_test(worker/step gradsum_replica)
 gradsum_test(worker/task gradsum_task)
 gradsum_test(worker/tasks/classify gradsum_classify)
 add_subdirectory(end_to_end)
+
+# The optimizers' reference is torch.optim itself.
+find_program(GRADSUM_PYTHON python3 HINTS ${PROJECT_SOURCE_DIR}/.venv/bin REQUIRED)
+set_source_files_properties(server/shard/optimizer_test.cc PROPERTIES COMPILE_DEFINITIONS
+  "PYTHON_WITH_TORCH=\"${GRADSUM_PYTHON}\";\
+REFERENCE_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/server/shard/torch_optim_reference.py\"")
+if(TARGET gradsum_cuda)
+  target_compile_definitions(worker_devices_test PRIVATE HAS_CUDA_LIBRARY)
+endif()

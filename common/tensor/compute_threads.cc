@@ -1,17 +1,23 @@
 #include "common/tensor/compute_threads.h"
 
+#include <mutex>
 #include <thread>
 
 #include <ATen/Parallel.h>
 
 namespace gradsum {
 
-void UseComputeThreads(int threads) {
-  // OpenMP's count is per thread, and a thread takes the last count that any thread set when it
-  // first runs an operation. Without the second setting, each would start a full team of its own.
-  at::internal::lazy_init_num_threads();
-  at::set_num_threads(threads);
-  std::thread([] { at::set_num_threads(1); }).join();
+void UseComputeThreads(int threads) { at::set_num_threads(threads); }
+
+void KeepOperationsOnThisThread() {
+  // set_num_threads sets the caller's count, and also the default that other threads take on their
+  // first operation. So a throwaway thread has to put the default back.
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const int others = at::get_num_threads();
+  if (others == 1) return;
+  at::set_num_threads(1);
+  std::thread([others] { at::set_num_threads(others); }).join();
 }
 
 }  // namespace gradsum

@@ -2,8 +2,11 @@
 
 namespace gradsum {
 
-// Lets LibTorch spread the calling thread's operations over `threads` cores, and keeps those of
-// all other threads (loading, summing, updating) on the thread itself.
+// Lets LibTorch spread each operation over `threads` cores.
 void UseComputeThreads(int threads);
+
+// Exempts the calling thread. One that loads, sums or updates beside the model would otherwise
+// start a team of its own, whose idle members spin on the model's cores.
+void KeepOperationsOnThisThread();
 
 }  // namespace gradsum

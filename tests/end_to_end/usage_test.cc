@@ -91,7 +91,7 @@ TEST_F(UsageTest, SameGpuTwiceIsRefused) {
 
 TEST_F(UsageTest, MissingGpuIsExplainedWithoutWaitingForTheServer) {
   const ReservedPort port;
-  const auto explains = ContainsRegex("CUDA_VISIBLE_DEVICES|GPU support");
+  const auto explains = ContainsRegex("CUDA_VISIBLE_DEVICES|GPU support|no NVIDIA driver");
   EXPECT_THAT(Refusal(Train({"--gpus", "99"})), explains);
   EXPECT_THAT(Refusal({kWorker, "--server", port.address(), "--gpus", "99"}), explains);
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
 
 namespace gradsum {
@@ -52,6 +53,7 @@ void Transfers::AbandonPushes() {
 }
 
 void Transfers::RunPushes(int shard, Lane& lane) {
+  KeepOperationsOnThisThread();
   while (std::optional<PushJob> job = lane.pushes.Pop()) {
     if (absl::Status status = PushChunks(shard, *lane.link, *job); !status.ok()) {
       inbox_.Push(Trouble{std::move(status)});
@@ -85,6 +87,7 @@ void Transfers::Pull(uint64_t version) {
 }
 
 void Transfers::RunPulls(Lane& lane) {
+  KeepOperationsOnThisThread();
   while (const std::optional<uint64_t> version = lane.pulls.Pop()) {
     const absl::StatusOr<bool> whole = lane.link->Pull(*version, *this);
     if (!whole.ok()) {

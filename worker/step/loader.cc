@@ -11,6 +11,7 @@
 #include "common/base/status.h"
 #include "common/job/sample_order.h"
 #include "common/step/shares.h"
+#include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
 
 namespace gradsum {
@@ -34,6 +35,7 @@ Loader::Loader(v1::Job job, Task& task, c10::Device device)
       datasets_{task.Data(Split::kTrain), task.Data(Split::kEval)} {
   if (!datasets_[0]) throw InputError("the task has no training set");
   thread_ = std::jthread([this] {
+    KeepOperationsOnThisThread();
     while (auto request = requests_.Pop()) (*request)();
   });
 }

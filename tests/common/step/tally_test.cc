@@ -1,0 +1,67 @@
+#include "common/step/tally.h"
+
+#include "common/step/shares.h"
+#include "tests/support/protos.h"
+#include "tests/support/status_matchers.h"
+
+namespace gradsum {
+namespace {
+
+using test::Proto;
+using testing::ElementsAre;
+
+v1::Report Added(std::initializer_list<const char*> shares) {
+  v1::Report sum;
+  for (const char* share : shares)
+    EXPECT_THAT(AddReport(sum, Proto<v1::Report>(share)), test::IsOk());
+  return sum;
+}
+
+TEST(Tally, AMeanDividesByTheWholeBatchsCount) {
+  EXPECT_DOUBLE_EQ(TotalLoss(Added({"samples: 1 losses {name: 'a' weight: 1 total: 10 count: 1}",
+                                    "samples: 9 losses {name: 'a' weight: 1 total: 18 count: 9}"})),
+                   2.8);
+}
+
+TEST(Tally, ATermThatAShareLeavesOutGetsNothingFromIt) {
+  const v1::Report sum = Added({"samples: 2 losses {name: 'a' weight: 1 total: 4 count: 2}", "",
+                                "samples: 3 losses {name: 'b' weight: 0.5 total: 6 count: 1}"
+                                "           losses {name: 'c' weight: 2 total: 7 is_sum: true}"});
+  EXPECT_EQ(sum.samples(), 5);
+  EXPECT_DOUBLE_EQ(TotalLoss(sum), 2 + 3 + 14);
+}
+
+TEST(Tally, FloorEpsAndMinCountApplyToTheSum) {
+  EXPECT_DOUBLE_EQ(TermValue(Proto<v1::Term>("total: 6 count: 0 floor: 2 eps: 1")), 2);
+  EXPECT_DOUBLE_EQ(TermValue(Proto<v1::Term>("total: 6 count: 3 min_count: 3")), 2);
+  EXPECT_EQ(TermValue(Proto<v1::Term>("total: 6 count: 2 min_count: 3")), 0);
+  EXPECT_EQ(TermValue(Proto<v1::Term>("total: 6 count: 0")), 0);
+}
+
+TEST(Tally, SharesThatDisagreeOnASettingAreAnError) {
+  v1::Report sum = Proto<v1::Report>("samples: 1 losses {name: 'a' weight: 1}");
+  EXPECT_THAT(AddReport(sum, Proto<v1::Report>("samples: 1 losses {name: 'a' weight: 2}")),
+              test::FailsWith(absl::StatusCode::kInvalidArgument, "loss \"a\""));
+}
+
+TEST(Tally, ABufferKeepsTheFirstSharesValueAndADifferenceIsNoted) {
+  const v1::Report sum = Added(
+      {"samples: 1 buffers {tensor: 0 data: 'x'} buffers {tensor: 1 data: 'y'} buffers {tensor: 2}",
+       "samples: 1 buffers {tensor: 0 data: 'x'} buffers {tensor: 1 data: 'z'} buffers {tensor: "
+       "3}"});
+  EXPECT_EQ(sum.buffers(1).data(), "y");
+  EXPECT_THAT(sum.divergent_buffers(), ElementsAre(1, 2, 3));
+}
+
+TEST(ShareOf, CutsAsTensorSplitDoesAlsoInTwoStages) {
+  const auto batch = Proto<v1::Range>("begin: 100 end: 111");
+  const std::vector<int64_t> ends = {103, 105, 107, 109, 111};
+  for (int device = 0; device < 5; ++device)
+    EXPECT_EQ(ShareOf(batch, 5, device).end(), ends[device]);
+  EXPECT_EQ(ShareOf(ShareOf(batch, 5, 0, 2), 2, 0).end(), 103);
+  EXPECT_EQ(ShareOf(ShareOf(batch, 5, 2, 3), 3, 1).end(), 109);
+  EXPECT_EQ(SizeOf(ShareOf(Proto<v1::Range>("end: 2"), 3, 2)), 0);
+}
+
+}  // namespace
+}  // namespace gradsum

@@ -1,0 +1,109 @@
+#include "server/shard/shard.h"
+
+#include "server/shard/local_shard_link.h"
+#include "tests/support/sgd_shard.h"
+#include "tests/support/status_matchers.h"
+
+namespace gradsum {
+namespace {
+
+using test::Header;
+using test::IsOk;
+using testing::ElementsAre;
+using testing::FloatEq;
+
+// Two weights, a chunk each, that start as 10 and 20 in version 1.
+class ShardTest : public testing::Test {
+ protected:
+  void Start(bool clips = false) {
+    shard =
+        test::MakeSgdShard(2, 1, [this](const auto& report) { reports.push_back(report); }, clips);
+    Push(1, 0, {10, 20});
+    reports.clear();
+  }
+
+  void Push(int attempt, int base, const std::vector<float>& values, int rank = 0, int shares = 1) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      ASSERT_THAT(shard->Push(Header(attempt, base, i, rank, shares), {&values[i], 1}), IsOk());
+    }
+  }
+
+  // Empty if the version is gone.
+  std::vector<float> Pull(int version) const {
+    test::VectorSink sink(2, 1);
+    return *MakeLocalShardLink(shard, true)->Pull(version, sink) ? sink.values
+                                                                 : std::vector<float>();
+  }
+
+  std::shared_ptr<Shard> shard;
+  std::vector<v1::ServeRequest> reports;
+};
+
+TEST_F(ShardTest, SumsTheSharesIntoTheNextVersionAndKeepsTheCurrentOne) {
+  Start();
+  Push(2, 1, {1, 1}, 1, 2);
+  EXPECT_TRUE(reports.empty());
+  Push(2, 1, {2, 3}, 0, 2);
+  EXPECT_EQ(reports.at(0).updated().squared_norm(), 25);
+  EXPECT_THAT(Pull(2), ElementsAre(7, 16));
+  EXPECT_THAT(Pull(1), ElementsAre(10, 20));
+}
+
+TEST_F(ShardTest, AChunkCanBePulledBeforeTheRestIsPushed) {
+  Start();
+  Push(2, 1, {4});
+  EXPECT_THAT(shard->Weights(shard->AwaitChunk(2, 0, false).value_or(0), 0), ElementsAre(6));
+}
+
+TEST_F(ShardTest, NamingAVersionAsTheBaseCommitsIt) {
+  Start();
+  Push(2, 1, {1, 1});
+  Push(3, 2, {1, 1});
+  EXPECT_THAT(Pull(3), ElementsAre(8, 18));
+  EXPECT_TRUE(Pull(1).empty());
+}
+
+TEST_F(ShardTest, ADroppedAttemptLeavesNoTrace) {
+  Start();
+  Push(2, 1, {NAN, 5});
+  Push(3, 1, {100}, 0, 2);
+  Push(4, 1, {1, 2});
+  Push(3, 1, {100, 100}, 1, 2);
+  EXPECT_THAT(Pull(4), ElementsAre(9, 18));
+  EXPECT_TRUE(Pull(2).empty());
+}
+
+TEST_F(ShardTest, AReplayedPushCountsOnce) {
+  Start();
+  Push(2, 1, {1, 1}, 0, 2);
+  Push(2, 1, {1, 1}, 0, 2);
+  EXPECT_TRUE(reports.empty());
+  Push(2, 1, {1, 1}, 1, 2);
+  EXPECT_THAT(Pull(2), ElementsAre(8, 18));
+}
+
+TEST_F(ShardTest, WithClippingItUpdatesOnceTheScaleIsKnown) {
+  Start(/*clips=*/true);
+  Push(2, 1, {3, 4});
+  ASSERT_EQ(reports.size(), 1);
+  EXPECT_EQ(reports[0].summed().squared_norm(), 25);
+  for (int i = 0; i < 2; ++i) shard->Clip(test::Proto<v1::Clip>("attempt: 2 scale: 0.2"));
+  EXPECT_THAT(Pull(2), ElementsAre(FloatEq(10 - 0.6), FloatEq(20 - 0.8)));
+}
+
+TEST_F(ShardTest, AMalformedPushIsRefusedAndChangesNothing) {
+  Start();
+  Push(2, 1, {1});
+  const std::vector<float> one = {1};
+  for (const v1::PushHeader& header :
+       {Header(2, 1, 2), Header(2, 1, -1), Header(2, 1, 1, 1), Header(2, 1, 1, 0, 2),
+        Header(9, 7, 0), Header(9, 2, 0), Header(9, 0, 0), Header(9, 1, 1)}) {
+    EXPECT_FALSE(shard->Push(header, one).ok()) << header.DebugString();
+  }
+  EXPECT_FALSE(shard->Push(Header(2, 1, 1), {1, 2}).ok());
+  ASSERT_THAT(shard->Push(Header(2, 1, 1), one), IsOk());
+  EXPECT_THAT(Pull(2), ElementsAre(9, 19));
+}
+
+}  // namespace
+}  // namespace gradsum

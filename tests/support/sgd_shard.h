@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/wire/shard_link.h"
+#include "server/shard/shard.h"
+#include "tests/support/protos.h"
+
+namespace gradsum::test {
+
+// The only shard of one tensor, trained by SGD with a learning rate of 1.
+inline std::shared_ptr<Shard> MakeSgdShard(int64_t size, int64_t chunk_size,
+                                           Shard::Reporter reporter, bool clips = false) {
+  auto setup = Proto<v1::ShardSetup>("optimizer {algorithm: ALGORITHM_SGD defaults {lr: 1}}");
+  *setup.mutable_partition() = FlatPartition({size}, 1, chunk_size);
+  setup.set_clips(clips);
+  return *Shard::Create(setup, -1, std::move(reporter));
+}
+
+inline v1::PushHeader Header(int attempt, int base, int64_t chunk, int rank = 0, int shares = 1) {
+  return Proto<v1::PushHeader>("attempt: ", attempt, " base: ", base, " chunk: ", chunk,
+                               " rank: ", rank, " shares: ", shares, " lr_factor: 1 used: '\\1'");
+}
+
+struct VectorSink final : ChunkSink {
+  VectorSink(int64_t size, int64_t chunk_size) : values(size), chunk_size(chunk_size) {}
+  float* PlaceFor(int64_t chunk) override { return &values[chunk * chunk_size]; }
+  absl::Status Filled(int64_t /*chunk*/) override {
+    ++filled;
+    return absl::OkStatus();
+  }
+
+  std::vector<float> values;
+  int64_t chunk_size;
+  std::atomic<int> filled = 0;
+};
+
+}  // namespace gradsum::test

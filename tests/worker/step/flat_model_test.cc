@@ -1,0 +1,72 @@
+#include "worker/step/flat_model.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
+#include <gmock/gmock.h>
+
+#include "tests/support/protos.h"
+#include "worker/step/backward_order.h"
+
+namespace gradsum {
+namespace {
+
+using testing::ElementsAre;
+
+at::Tensor Parameter() { return at::ones({2}).requires_grad_(); }
+
+// Three parameters with a bucket each.
+class FlatModelTest : public testing::Test {
+ protected:
+  std::vector<float> Gradient() const {
+    const auto values = group->Sum(0, {0, 6});
+    return {values.begin(), values.end()};
+  }
+
+  const std::vector<at::Tensor> p = {Parameter(), Parameter(), Parameter()};
+  const Layout layout = *Layout::Create(test::FlatPartition({2, 2, 2}, 1, 2));
+  const std::shared_ptr<DeviceGroup> group = MakeLoneGroup(6, c10::kCPU);
+  FlatModel flat{p, layout, layout.Buckets(2), group};
+};
+
+TEST_F(FlatModelTest, HandsOverABucketWhileBackwardGoesOn) {
+  const at::Tensor loss = p[2].mul(3).mul(p[1]).mul(p[0]).sum();
+  std::vector<bool> last_layer_done;
+  bool reached = false;
+  p[2].register_hook([&](const at::Tensor&) { reached = true; });
+  EXPECT_TRUE(flat.Backward(loss, [&](const auto&) { last_layer_done.push_back(reached); }));
+  EXPECT_THAT(last_layer_done, ElementsAre(false, false, true));
+  EXPECT_THAT(Gradient(), testing::Each(3));
+}
+
+TEST_F(FlatModelTest, TellsAZeroGradientFromNone) {
+  flat.Backward(p[1].sum(), [](const auto&) {});
+  std::string used;
+  flat.Backward(p[0].mul(0).add(p[2]).sum(), [&](const auto& bucket) { used += bucket.used(); });
+  EXPECT_THAT(used, ElementsAre(1, 0, 1));
+  EXPECT_THAT(Gradient(), ElementsAre(0, 0, 0, 0, 1, 1));
+}
+
+TEST(FlatModel, KeepsAParametersStridesAndTypeOutOfTheFlatArray) {
+  const at::Tensor transposed = at::ones({3, 2}, at::kDouble).t().requires_grad_();
+  const Layout layout = *Layout::Create(test::FlatPartition({6}, 1, 6));
+  const std::shared_ptr<DeviceGroup> group = MakeLoneGroup(6, c10::kCPU);
+  FlatModel flat({transposed}, layout, layout.Buckets(6), group);
+  for (int i = 0; i < 6; ++i) group->staging()[i] = static_cast<float>(i);
+  flat.LoadWeights();
+  EXPECT_TRUE(transposed.equal(at::arange(6, at::kDouble).view({2, 3})));
+  EXPECT_FALSE(transposed.is_contiguous());
+  flat.Backward(transposed.square().sum(), [](const auto&) {});
+  EXPECT_THAT(group->Sum(0, {0, 6}), ElementsAre(0, 2, 4, 6, 8, 10));
+}
+
+TEST(LearnBackwardOrder, FollowsTheGraphAndPutsUnusedParametersLast) {
+  const std::vector<at::Tensor> p = {Parameter(), Parameter(), Parameter(), Parameter()};
+  const auto forward = [&] {
+    return Output{.losses = {{"a", Mean::Of(p[2].exp().mul(p[0]).mul(p[1]))}}};
+  };
+  EXPECT_THAT(LearnBackwardOrder(p, forward), ElementsAre(1, 0, 2, 3));
+  EXPECT_FALSE(p[0].grad().defined());
+}
+
+}  // namespace
+}  // namespace gradsum
