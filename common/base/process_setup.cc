@@ -20,6 +20,9 @@ void SetUpProcess() {
   // malloc returns them to the kernel each time and faults them in again.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  // gRPC reads on whichever thread is free. With an arena per thread, each would in time keep its
+  // own peak of buffers, and a shard's memory would grow with the number of workers.
+  mallopt(M_ARENA_MAX, 1);
 
   // gRPC's errors reach the user as our own messages.
   setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
