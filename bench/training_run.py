@@ -9,7 +9,7 @@ from pathlib import Path
 
 from processes import BenchmarkError
 
-_CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parent.parent
 
 HIDDEN_1M_PARAMETERS = (768, 512)
 HIDDEN_10M_PARAMETERS = (2048, 2048, 2048)
@@ -26,9 +26,15 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument(
-        "--bin", type=Path, default=_CHECKOUT / "build/bin", help="folder of server and worker"
+        "--bin", type=Path, default=CHECKOUT / "build/bin", help="folder of server and worker"
     )
     return parser
+
+
+def new_run_folder(name: str) -> Path:
+    folder = CHECKOUT / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    folder.mkdir(parents=True)
+    return folder
 
 
 class TrainingRun:
@@ -42,8 +48,7 @@ class TrainingRun:
         if not (self._server.exists() and self._worker.exists()):
             raise BenchmarkError(f"no server and worker in {programs}; run scripts/setup")
 
-        self.folder = _CHECKOUT / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        self.folder.mkdir(parents=True)
+        self.folder = new_run_folder(name)
         self._out = self.folder / "out"
         self._metrics = self._out / "metrics.jsonl"
         self._metrics_bytes_read = 0

@@ -24,6 +24,7 @@ if(GRADSUM_CUDA AND EXISTS ${torch_lib}/libtorch_cuda.so)
   find_package(CUDAToolkit QUIET)
   cmake_path(GET GRADSUM_TORCH_DIR PARENT_PATH site_packages)
   file(GLOB cudart ${site_packages}/nvidia/*/lib/libcudart.so.${CUDAToolkit_VERSION_MAJOR})
+  file(GLOB nvrtc_builtins ${site_packages}/nvidia/*/lib/libnvrtc-builtins.so.*)
   set(nccl ${site_packages}/nvidia/nccl)
   if(CUDAToolkit_FOUND AND cudart AND EXISTS ${nccl}/include/nccl.h)
     add_library(gradsum_torch_cuda INTERFACE)
@@ -31,8 +32,9 @@ if(GRADSUM_CUDA AND EXISTS ${torch_lib}/libtorch_cuda.so)
       ${nccl}/include ${CUDAToolkit_INCLUDE_DIRS})
     target_link_libraries(gradsum_torch_cuda INTERFACE
       gradsum_torch ${torch_lib}/libc10_cuda.so ${cudart} ${nccl}/lib/libnccl.so.2
-      # Loading this library is what registers ATen's CUDA kernels.
-      -Wl,--push-state,--no-as-needed ${torch_lib}/libtorch_cuda.so -Wl,--pop-state)
+      # Loading the first registers ATen's CUDA kernels. NVRTC finds the second only if it is loaded.
+      -Wl,--push-state,--no-as-needed ${torch_lib}/libtorch_cuda.so ${nvrtc_builtins}
+      -Wl,--pop-state)
   endif()
 endif()
 if(TARGET gradsum_torch_cuda)

@@ -34,15 +34,18 @@ void CoordinatorHost::Open(MetricsLog log) {
 }
 
 void CoordinatorHost::ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream) {
-  Serve(stream, workers_, &Coordinator::OnWorker);
+  if (v1::WorkRequest first; stream.Read(first)) {
+    Serve(stream, std::move(first), workers_, &Coordinator::OnWorker);
+  }
 }
 
-void CoordinatorHost::ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream) {
-  Serve(stream, shards_, &Coordinator::OnShard);
+void CoordinatorHost::ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream,
+                                 v1::ServeRequest first) {
+  Serve(stream, std::move(first), shards_, &Coordinator::OnShard);
 }
 
 template <typename In, typename Out>
-void CoordinatorHost::Serve(MessageStream<In, Out>& stream, Outboxes<Out>& outboxes,
+void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes<Out>& outboxes,
                             Commands (Coordinator::*handle)(MemberId, const In&)) {
   BlockingQueue<Out> outbox;
   MemberId id = 0;
@@ -56,10 +59,10 @@ void CoordinatorHost::Serve(MessageStream<In, Out>& stream, Outboxes<Out>& outbo
   const std::jthread writer([&] {
     while (const std::optional<Out> message = outbox.Pop()) stream.Write(*message);
   });
-  for (In message; stream.Read(message);) {
+  do {
     absl::MutexLock lock(&mutex_);
     Execute((coordinator_.*handle)(id, message));
-  }
+  } while (stream.Read(message));
   stream.Close();
   outbox.Close();
   absl::MutexLock lock(&mutex_);

@@ -25,9 +25,10 @@ class CoordinatorHost {
   // Lets members in. Until then they wait.
   void Open(MetricsLog log);
 
-  // Each returns when its stream ends.
+  // Each returns when its stream ends. `first` has been read from it already.
   void ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream);
-  void ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream);
+  void ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream,
+                  v1::ServeRequest first);
 
   // Waits for the job to end, calling `save` on the way, and then sends the members off.
   absl::Status RunToEnd(const Saver& save);
@@ -47,7 +48,7 @@ class CoordinatorHost {
   };
 
   template <typename In, typename Out>
-  void Serve(MessageStream<In, Out>& stream, Outboxes<Out>& outboxes,
+  void Serve(MessageStream<In, Out>& stream, In message, Outboxes<Out>& outboxes,
              Commands (Coordinator::*handle)(MemberId, const In&));
   template <typename Out>
   void SendOff(Outboxes<Out>& outboxes, const absl::Status& status);

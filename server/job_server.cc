@@ -4,6 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/step/protocol.h"
 #include "common/wire/grpc_shard_link.h"
 #include "server/checkpoint/model_file.h"
 #include "server/rpc/coordinator_service.h"
@@ -11,16 +12,22 @@
 #include "server/shard/local_shard_link.h"
 
 namespace gradsum {
+namespace {
+
+constexpr absl::Duration kShardDialTime = absl::Seconds(10);
+
+}  // namespace
 
 JobServer::JobServer(const Options& options)
-    : host_(options.job, options.coordinator), shard_(options.shard_gpu) {}
+    : listen_(options.listen), host_(options.job, options.coordinator), shard_(options.shard_gpu) {}
 
 absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(const Options& options) {
   std::unique_ptr<JobServer> server(new JobServer(options));
   JobServer& self = *server;
-  const MemberHandlers handlers = {
-      .worker = [&self](auto& stream) { self.host_.ServeWorker(stream); },
-      .shard = [&self](auto& stream) { self.host_.ServeShard(stream); }};
+  MemberHandlers handlers = {.worker = [&self](auto& stream) { self.host_.ServeWorker(stream); },
+                             .shard = [&self](auto& stream) { self.ServeShard(stream); }};
+  handlers.introduction.set_task(options.job.task());
+  handlers.introduction.set_loopback_only(options.listen.IsLoopback());
   const auto shard_for_peers = [&self, on_host = options.shard_gpu < 0] {
     return on_host ? self.shard_.shard() : nullptr;
   };
@@ -44,12 +51,38 @@ absl::Status JobServer::RunToEnd() {
   return host_.RunToEnd([this](const auto& save, const auto& kept) { return Save(save, kept); });
 }
 
+Address JobServer::AddressOf(const v1::Endpoint& shard) const {
+  return Resolve(shard, listen_.IsWildcard() ? Address{"localhost"} : listen_);
+}
+
+void JobServer::ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream) {
+  v1::ServeRequest first;
+  if (!stream.Read(first)) return;
+  // The final weights are pulled from here, and the end of the job is too late to find that they
+  // can't be.
+  if (const v1::Endpoint& endpoint = first.hello().endpoint(); endpoint.port() != 0) {
+    const Address address = AddressOf(endpoint);
+    const absl::Status reached =
+        AwaitConnection(*MakeChannel(address), address, kShardDialTime, /*cancelled=*/false);
+    if (!reached.ok()) {
+      const absl::Status refusal =
+          BadInput("the server can't reach the shard that is joining: ", reached.message(),
+                   "; check that shard's --listen and --advertise");
+      LogWarning(refusal.message());
+      v1::ServeResponse response;
+      *response.mutable_stop() = ToOutcome(refusal);
+      stream.Write(response);
+      return;
+    }
+  }
+  host_.ServeShard(stream, std::move(first));
+}
+
 absl::Status JobServer::Save(const SaveModel& save, const KeptStore& kept) {
   const auto link_to = [&](const Layout& layout, int shard) {
     const v1::Endpoint& endpoint = save.setup.shards(shard);
     if (endpoint.port() == 0) return MakeLocalShardLink(shard_.shard(), /*pull_to_host=*/true);
-    const Address here = address().IsWildcard() ? Address{"localhost"} : address();
-    return MakeGrpcShardLink(Resolve(endpoint, here), layout, shard, nullptr);
+    return MakeGrpcShardLink(AddressOf(endpoint), layout, shard, nullptr);
   };
   GRADSUM_RETURN_IF_ERROR(
       WriteModelFile(folder_->model_path(),

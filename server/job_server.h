@@ -45,8 +45,11 @@ class JobServer {
  private:
   explicit JobServer(const Options& options);
 
+  Address AddressOf(const v1::Endpoint& shard) const;
+  void ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream);
   absl::Status Save(const SaveModel& save, const KeptStore& kept);
 
+  const Address listen_;
   std::unique_ptr<RunFolder> folder_;
   CoordinatorHost host_;
   ShardMember shard_;

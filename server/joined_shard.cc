@@ -10,8 +10,10 @@ namespace gradsum {
 
 absl::Status RunJoinedShard(const JoinOptions& options) {
   ShardMember member(/*gpu=*/-1);
+  GRADSUM_ASSIGN_OR_RETURN(const CoordinatorContact contact,
+                           DialCoordinator(options.coordinator, options.connect_timeout));
   const Address listen = options.listen.value_or(
-      Address{.host = options.coordinator.IsLoopback() ? "127.0.0.1" : "0.0.0.0"});
+      Address{.host = contact.job.loopback_only() ? "127.0.0.1" : "0.0.0.0"});
   GRADSUM_ASSIGN_OR_RETURN(
       const auto listener,
       Listener::Start(listen, {MakeShardService([&] { return member.shard(); })}));
@@ -23,11 +25,12 @@ absl::Status RunJoinedShard(const JoinOptions& options) {
                                                           : listener->address().port);
   hello.set_any_host(advertised.IsWildcard());
 
-  GRADSUM_ASSIGN_OR_RETURN(const auto channel,
-                           DialCoordinator(options.coordinator, options.connect_timeout));
+  if (advertised.IsLoopback() && !contact.job.loopback_only()) {
+    LogWarning(absl::StrCat("workers on other hosts can't reach ", advertised.ToString()));
+  }
   LogStatus(absl::StrCat("serving a shard on ", listener->address().ToString(), " for the job at ",
                          options.coordinator.ToString()));
-  return member.Run(OpenServeStream(channel), hello);
+  return member.Run(OpenServeStream(contact.channel), hello);
 }
 
 }  // namespace gradsum

@@ -11,7 +11,7 @@ namespace gradsum {
 
 struct JoinOptions {
   Address coordinator;
-  // By default a free port: on loopback if the coordinator is there, else on every address.
+  // By default a free port: on loopback if the coordinator listens there, else on every address.
   std::optional<Address> listen;
   // Where workers find this shard. By default where it listens.
   std::optional<Address> advertise;

@@ -21,7 +21,7 @@ struct ServerFlags {
   std::optional<std::string> listen;
   std::optional<std::string> join;
   std::optional<std::string> advertise;
-  double connect_timeout = 0;
+  std::optional<int64_t> connect_timeout;
 };
 
 absl::Status Coordinate(const ServerFlags& flags) {
@@ -35,7 +35,10 @@ absl::Status Coordinate(const ServerFlags& flags) {
 }
 
 absl::Status Join(const std::string& coordinator, const ServerFlags& flags) {
-  JoinOptions options{.connect_timeout = absl::Seconds(flags.connect_timeout)};
+  if (flags.job.job) {
+    return BadInput("\"", *flags.job.job, "\": with --join, the job comes from the server joined");
+  }
+  JoinOptions options{.connect_timeout = ConnectTimeout(flags.connect_timeout)};
   GRADSUM_ASSIGN_OR_RETURN(options.coordinator, ParsePeerFlag("--join", coordinator));
   if (flags.listen) {
     GRADSUM_ASSIGN_OR_RETURN(options.listen, ParseAddressFlag("--listen", *flags.listen));
@@ -80,7 +83,7 @@ Action DefineServerCommand(CLI::App& app) {
       ->type_name("HOST:PORT");
   CLI::Option* join = app.add_option("--join", flags->join, "The server of the job to join")
                           ->type_name("HOST:PORT");
-  for (const char* other : {"JOB", "--out", "--shards", "--chunk-size", "--min-workers"}) {
+  for (const char* other : {"--out", "--shards", "--chunk-size", "--min-workers"}) {
     join->excludes(app.get_option(other));
   }
   app.add_option("--advertise", flags->advertise, "Where workers find this shard")

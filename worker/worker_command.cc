@@ -21,7 +21,7 @@ struct WorkerFlags {
   std::optional<std::string> server;
   DeviceFlags devices;
   std::optional<std::string> root;
-  double connect_timeout = 0;
+  std::optional<int64_t> connect_timeout;
   bool device_process = false;
 };
 
@@ -46,10 +46,10 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks,
   }
 
   GRADSUM_ASSIGN_OR_RETURN(const std::unique_ptr<Team> team, Team::Start(devices, self));
-  GRADSUM_ASSIGN_OR_RETURN(const auto channel,
-                           DialCoordinator(options.server, absl::Seconds(flags.connect_timeout)));
+  GRADSUM_ASSIGN_OR_RETURN(const CoordinatorContact contact,
+                           DialCoordinator(options.server, ConnectTimeout(flags.connect_timeout)));
   LogStatus(absl::StrCat("working for the job at ", options.server.ToString()));
-  GRADSUM_RETURN_IF_ERROR(RunWorker(options, OpenWorkStream(channel), *team, tasks));
+  GRADSUM_RETURN_IF_ERROR(RunWorker(options, OpenWorkStream(contact.channel), *team, tasks));
   LogStatus("the job has finished");
   return absl::OkStatus();
 }

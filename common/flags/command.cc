@@ -56,7 +56,9 @@ absl::Status CheckAllKnown(const CLI::App& app) {
           choices.push_back(option->get_name());
         }
       }
-      return BadInput("unknown flag \"", word, "\"; ", Suggest(word, choices));
+      const bool takes_job = app.get_option_no_throw("JOB") != nullptr;
+      return BadInput("unknown flag \"", word, "\"; ", Suggest(word, choices),
+                      takes_job ? "\njob settings have no dashes: epochs=1 optimizer.lr=0.1" : "");
     }
     for (const CLI::App* command : app.get_subcommands(nullptr)) {
       choices.push_back(command->get_name());
@@ -104,12 +106,14 @@ CLI::Option* AddCount(CLI::App& app, const std::string& flag, std::optional<int6
   return app.add_option_function<std::string>(flag, read, help)->type_name("N");
 }
 
-CLI::Option* AddConnectTimeout(CLI::App& app, double& seconds) {
-  seconds = 600;
-  return app
-      .add_option("--connect-timeout", seconds, "How long to wait for the server. Default: 600")
-      ->type_name("SECONDS")
-      ->check(CLI::Range(0.001, 1e9).description(""));
+CLI::Option* AddConnectTimeout(CLI::App& app, std::optional<int64_t>& seconds) {
+  return AddCount(app, "--connect-timeout", seconds, 1'000'000'000,
+                  "How long to wait for the server. Default: 600")
+      ->type_name("SECONDS");
+}
+
+absl::Duration ConnectTimeout(std::optional<int64_t> seconds) {
+  return absl::Seconds(seconds.value_or(600));
 }
 
 absl::StatusOr<Address> ParseAddressFlag(const std::string& flag, const std::string& text) {
@@ -119,7 +123,7 @@ absl::StatusOr<Address> ParseAddressFlag(const std::string& flag, const std::str
 }
 
 absl::StatusOr<Address> ParsePeerFlag(const std::string& flag, const std::string& text) {
-  GRADSUM_ASSIGN_OR_RETURN(const Address address, ParseAddressFlag(flag, text));
+  GRADSUM_ASSIGN_OR_RETURN(Address address, ParseAddressFlag(flag, text));
   if (address.port == 0) return BadInput(flag, ": no server can be at port 0");
   return address;
 }

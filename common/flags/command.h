@@ -6,6 +6,7 @@
 #include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "common/wire/address.h"
 
@@ -28,7 +29,8 @@ int RunProgram(const std::string& name, int argc, char** argv,
 CLI::Option* AddCount(CLI::App& app, const std::string& flag, std::optional<int64_t>& value,
                       int64_t most, const std::string& help);
 
-CLI::Option* AddConnectTimeout(CLI::App& app, double& seconds);
+CLI::Option* AddConnectTimeout(CLI::App& app, std::optional<int64_t>& seconds);
+absl::Duration ConnectTimeout(std::optional<int64_t> seconds);
 
 // An address to listen on, and one to connect to.
 absl::StatusOr<Address> ParseAddressFlag(const std::string& flag, const std::string& text);

@@ -8,8 +8,12 @@ namespace gradsum {
 
 // A flat tensor on memory that it doesn't own, which lies on `device`.
 inline at::Tensor WrapFloats(absl::Span<const float> values, c10::Device device = c10::kCPU) {
-  return at::from_blob(const_cast<float*>(values.data()), {static_cast<int64_t>(values.size())},
-                       at::TensorOptions(device).dtype(at::kFloat));
+  // Without a target device ATen would ask CUDA about the pointer, on whichever GPU is current.
+  const auto size = static_cast<int64_t>(values.size());
+  return at::for_blob(const_cast<float*>(values.data()), size)
+      .options(at::TensorOptions(device).dtype(at::kFloat))
+      .target_device(device)
+      .make_tensor();
 }
 
 }  // namespace gradsum

@@ -11,9 +11,6 @@
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/server_builder.h>
 
-#include "common/base/log.h"
-#include "common/base/status.h"
-
 namespace gradsum {
 namespace {
 
@@ -57,19 +54,6 @@ absl::Status AwaitConnection(grpc::Channel& channel, const Address& address, abs
   }
   return absl::UnavailableError(absl::StrCat("nothing answered at ", address.ToString(), " within ",
                                              absl::FormatDuration(timeout)));
-}
-
-absl::StatusOr<std::shared_ptr<grpc::Channel>> DialCoordinator(const Address& address,
-                                                               absl::Duration timeout) {
-  std::shared_ptr<grpc::Channel> channel = MakeChannel(address);
-  const std::atomic<bool> never = false;
-  const absl::Duration patience = std::min(timeout, absl::Seconds(1));
-  if (AwaitConnection(*channel, address, patience, never).ok()) return channel;
-  LogInfo(absl::StrCat("waiting for a server at ", address.ToString()));
-  if (AwaitConnection(*channel, address, timeout - patience, never).ok()) return channel;
-  return absl::UnavailableError(absl::StrCat(
-      "no server answered at ", address.ToString(), " within ", absl::FormatDuration(timeout),
-      "; check that it is running and that its --listen address can be reached from here"));
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder, absl::Duration keepalive) {

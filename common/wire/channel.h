@@ -29,10 +29,6 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Address& address,
 absl::Status AwaitConnection(grpc::Channel& channel, const Address& address, absl::Duration timeout,
                              const std::atomic<bool>& cancelled);
 
-// Connects to a coordinator that may not have started yet, saying so if it has to wait.
-absl::StatusOr<std::shared_ptr<grpc::Channel>> DialCoordinator(const Address& address,
-                                                               absl::Duration timeout);
-
 // The server's side of MakeChannel's settings.
 void ConfigureServer(grpc::ServerBuilder& builder, absl::Duration keepalive = kKeepalive);
 

@@ -8,6 +8,14 @@
 
 namespace gradsum {
 
+struct CoordinatorContact {
+  std::shared_ptr<grpc::Channel> channel;
+  v1::IntroduceResponse job;
+};
+
+// Connects to a coordinator that may not have started yet, saying so if it has to wait.
+absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address, absl::Duration timeout);
+
 // A member's stream to the coordinator. It is in the job until the stream is closed or destroyed.
 using WorkStream = MessageStream<v1::WorkResponse, v1::WorkRequest>;
 using ServeStream = MessageStream<v1::ServeResponse, v1::ServeRequest>;

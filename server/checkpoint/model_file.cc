@@ -1,7 +1,9 @@
 #include "server/checkpoint/model_file.h"
 
+#include <set>
 #include <vector>
 
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
 #include "common/tensor/dtype.h"
@@ -26,6 +28,7 @@ class FileSink final : public ChunkSink {
         const at::Tensor piece =
             WrapFloats(absl::MakeSpan(values_).subspan(segment.offset_in_extent, segment.size))
                 .to(ToScalarType(dtype));
+        if (!piece.isfinite().all().item<bool>()) non_finite_.insert(segment.tensor);
         ThrowIfError(
             writer_.Write(segment.tensor, segment.offset_in_tensor * ElementBytes(dtype),
                           {static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()}));
@@ -33,11 +36,14 @@ class FileSink final : public ChunkSink {
     });
   }
 
+  const std::set<int>& non_finite() const { return non_finite_; }
+
  private:
   const v1::Schema& schema_;
   const Layout& layout_;
   SafetensorsWriter& writer_;
   std::vector<float> values_;
+  std::set<int> non_finite_;
 };
 
 }  // namespace
@@ -59,6 +65,11 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const ModelSource
   }
   for (int i = 0; i < schema.kept_size(); ++i) {
     GRADSUM_RETURN_IF_ERROR(writer->Write(schema.parameters_size() + i, 0, source.kept_bytes(i)));
+  }
+  if (const std::set<int>& bad = sink.non_finite(); !bad.empty()) {
+    LogWarning(absl::StrCat("the final weights are not finite in ", bad.size(), " of ",
+                            schema.parameters_size(), " tensors, such as \"",
+                            schema.parameters(*bad.begin()).names(0), "\""));
   }
   return writer->Finish();
 }

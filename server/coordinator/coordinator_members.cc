@@ -132,7 +132,8 @@ void Coordinator::OnWorkerFailure(MemberId id, const absl::Status& status) {
   const WorkerSeat& worker = roster_.workers.at(id);
   // A worker that can't load may only lack a file on its host, so the job goes on if another
   // worker has loaded or still might. A failure on samples would recur wherever they went.
-  const bool others_may_do = model_.has_value() || roster_.workers.size() > 1;
+  const bool others_may_do =
+      model_.has_value() || roster_.workers.size() > 1 || workers_seen_ < options_.min_workers;
   if (worker.state != State::kReady && others_may_do) return Dismiss(id, status);
   Stop(WithContext(status, worker.name));
 }
@@ -164,7 +165,8 @@ void Coordinator::SayWhoIsAwaited() {
   const int64_t workers =
       (phase_ == Phase::kGathering ? options_.min_workers : 1) - std::ssize(roster_.workers);
   std::vector<std::string> awaited;
-  if (shards > 0) awaited.push_back(Counted(shards, "more shard"));
+  // The server's own shard is never long in coming.
+  if (shards > 0 && !roster_.shards.empty()) awaited.push_back(Counted(shards, "more shard"));
   if (workers > 0) {
     awaited.push_back(Counted(workers, roster_.workers.empty() ? "worker" : "more worker"));
   }

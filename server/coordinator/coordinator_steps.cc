@@ -42,6 +42,10 @@ void Coordinator::Advance() {
   }
   if (phase_ >= Phase::kSaving || attempt_) return;
   if (phase_ == Phase::kTraining && steps_ == plan_.total_steps() && !evaluation_due_) {
+    if (skips_in_a_row_ > 0) {
+      Warn(absl::StrCat("the job ends on ", Counted(skips_in_a_row_, "skipped step"),
+                        ", so the model may have diverged"));
+    }
     phase_ = Phase::kSaving;
     commands_.emplace_back(SaveModel{version_, WorkerSetup()});
     return;
@@ -121,39 +125,42 @@ void Coordinator::StartAttempt(const std::vector<MemberId>& workers) {
 
 void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
   if (!attempt_ || !attempt_->Involves(worker)) return;
-  if (request.has_piece() && attempt_->kind() == Kind::kUpload) {
+  Attempt& attempt = *attempt_;
+  if (request.has_piece() && attempt.kind() == Kind::kUpload) {
     if (const absl::Status status = kept_.Append(request.piece()); !status.ok()) {
       Dismiss(worker, status);
     }
   } else if (request.has_counts()) {
-    if (const std::optional<v1::Counts> total = attempt_->Add(worker, request.counts())) {
-      for (const MemberId id : attempt_->workers()) *ToWorker(id).mutable_counts() = *total;
+    if (const std::optional<v1::Counts> total = attempt.Add(worker, request.counts())) {
+      for (const MemberId id : attempt.workers()) *ToWorker(id).mutable_counts() = *total;
     }
   } else if (request.has_report()) {
-    if (request.report().redo() && request.report().attempt() == attempt_->id()) {
+    if (request.report().redo() && request.report().attempt() == attempt.id()) {
       return DropAttempt();
     }
-    attempt_->Add(worker, request.report());
+    attempt.Add(worker, request.report());
   }
 }
 
 void Coordinator::OnAnswer(MemberId shard, const v1::ServeRequest& request) {
   if (!attempt_) return;
-  if (request.has_updated()) attempt_->Add(shard, request.updated());
+  Attempt& attempt = *attempt_;
+  if (request.has_updated()) attempt.Add(shard, request.updated());
   if (!request.has_summed()) return;
-  const std::optional<double> norm = attempt_->Add(shard, request.summed());
+  const std::optional<double> norm = attempt.Add(shard, request.summed());
   if (!norm || !std::isfinite(*norm)) return;
   for (const auto& [id, seat] : roster_.shards) {
     v1::Clip& clip = *ToShard(id).mutable_clip();
-    clip.set_attempt(attempt_->id());
+    clip.set_attempt(attempt.id());
     clip.set_scale(ClipScale(job_.clip_grad_norm(), *norm));
   }
 }
 
 void Coordinator::DropAttempt() {
   if (!attempt_) return;
-  for (const MemberId id : attempt_->workers()) {
-    if (roster_.workers.contains(id)) ToWorker(id).mutable_drop()->set_attempt(attempt_->id());
+  const Attempt& attempt = *attempt_;
+  for (const MemberId id : attempt.workers()) {
+    if (roster_.workers.contains(id)) ToWorker(id).mutable_drop()->set_attempt(attempt.id());
   }
   attempt_.reset();
 }

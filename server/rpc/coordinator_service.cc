@@ -47,6 +47,12 @@ class CoordinatorService final : public v1::CoordinatorService::Service {
  public:
   explicit CoordinatorService(MemberHandlers handlers) : handlers_(std::move(handlers)) {}
 
+  grpc::Status Introduce(grpc::ServerContext* /*context*/, const v1::IntroduceRequest* /*request*/,
+                         v1::IntroduceResponse* response) override {
+    *response = handlers_.introduction;
+    return grpc::Status::OK;
+  }
+
   grpc::Status Work(grpc::ServerContext* context,
                     grpc::ServerReaderWriter<v1::WorkResponse, v1::WorkRequest>* call) override {
     ServerStream stream(*context, *call);

@@ -12,8 +12,9 @@ class Service;
 
 namespace gradsum {
 
-// Each is called on a thread of its own, and the member's stream ends when it returns.
 struct MemberHandlers {
+  v1::IntroduceResponse introduction;
+  // Each is called on a thread of its own, and the member's stream ends when it returns.
   std::function<void(MessageStream<v1::WorkRequest, v1::WorkResponse>&)> worker;
   std::function<void(MessageStream<v1::ServeRequest, v1::ServeResponse>&)> shard;
 };

@@ -77,6 +77,26 @@ TEST_F(GpuTest, ClipsSkipsAndRedoesAsOneDeviceDoes) {
   EXPECT_TRUE(EqualToRounding(ReadResults(bed_.out()), TrainOnOneDevice(job)));
 }
 
+TEST_F(GpuTest, TheShardOnTheGpuRunsEveryOptimizer) {
+  for (const char* name : {"sgd", "adam", "adamw", "rmsprop", "adagrad"}) {
+    SCOPED_TRACE(name);
+    Job job = TaggerJob();
+    job.optimizer = {{"name", name}, {"lr", "0.01"}, {"weight_decay", "0.1"}};
+    if (job.optimizer["name"] != "sgd") job.optimizer["eps"] = "1e-3";
+    Testbed bed;
+    ASSERT_EQ(bed.StartTrain(job, Args{"--gpus", "0"}).Wait(), 0);
+    ExpectTrainedOnGpusAsOnOneDevice(bed, job);
+  }
+}
+
+TEST_F(GpuPairTest, AnIdleGpuContributesZeros) {
+  Job job = TaggerJob();
+  job.batch_size = 1;
+  job.steps = 8;
+  ASSERT_EQ(bed_.StartTrain(job, Args{"--gpus", "0,1"}).Wait(), 0);
+  ExpectTrainedOnGpusAsOnOneDevice(bed_, job);
+}
+
 TEST_F(GpuPairTest, TrainsOnBoth) {
   ASSERT_EQ(bed_.StartTrain(TaggerJob(), Args{"--gpus", "0,1", "--bucket-size", "30"}).Wait(), 0);
   ExpectTrainedOnGpusAsOnOneDevice(bed_, TaggerJob());

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <csignal>
 #include <vector>
 
 #include <gmock/gmock.h>
@@ -52,6 +53,51 @@ TEST(MembershipTest, DeviceProcessesDieWithTheirWorker) {
 
   worker.Kill();
   WaitUntil("the devices to die", [&] { return std::ranges::none_of(tree, IsAlive); });
+}
+
+TEST(MembershipTest, AWorkerThatLosesADeviceLeavesAndItsShareIsRedone) {
+  const Job job;
+  Testbed bed;
+  Process& server = bed.StartServer(job, {"--min-workers", "2"});
+  bed.StartWorker({"--cpus", "1"});
+  Process& maimed = bed.StartWorker({"--cpus", "2"}, WithKnob("gate_from", 16));
+  bed.AwaitGate(maimed);
+  for (const pid_t pid : ProcessTree(maimed.pid())) {
+    if (pid != maimed.pid()) kill(pid, SIGKILL);
+  }
+
+  ASSERT_EQ(server.Wait(), 0);
+  bed.gate().Open();
+  EXPECT_EQ(maimed.Wait(), 1);
+  EXPECT_THAT(maimed.Stderr(), HasSubstr("lost cpu 1"));
+  EXPECT_TRUE(EqualToRounding(ReadResults(bed.out()), TrainOnOneDevice(job)));
+}
+
+TEST(MembershipTest, AKilledShardFailsTheJobAndNothingHangs) {
+  Testbed bed;
+  Process& server = bed.StartServer(CrawlingJob(), {"--shards", "2"});
+  Process& shard = bed.StartShard();
+  Process& worker = bed.StartWorker({"--cpus", "1"});
+  bed.AwaitRecords(server, 1);
+  shard.Kill();
+
+  EXPECT_EQ(server.Wait(), 1);
+  EXPECT_THAT(server.Stderr(), HasSubstr("lost the shard at 127.0.0.1"));
+  EXPECT_EQ(worker.Wait(), 1);
+}
+
+TEST(MembershipTest, AShardThatTheServerCannotReachIsRefusedBeforeTraining) {
+  const ReservedPort nobody;
+  Testbed bed;
+  Process& server = bed.StartServer({}, {"--shards", "2"});
+  Process& hidden =
+      bed.Start({kServer, "--join", bed.AwaitAddress(server), "--advertise", nobody.address()});
+  EXPECT_EQ(hidden.Wait(), 2);
+  EXPECT_THAT(hidden.Stderr(), HasSubstr(nobody.address()));
+
+  bed.Start({kServer, "--join", bed.AwaitAddress(server)});
+  bed.StartWorker({"--cpus", "1"});
+  EXPECT_EQ(server.Wait(), 0);
 }
 
 TEST(MembershipTest, LateWorkerJoinsWithTheCurrentWeightsAndBuffers) {

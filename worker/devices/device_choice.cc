@@ -84,8 +84,9 @@ absl::StatusOr<Devices> ChooseDevices(const std::optional<std::string>& gpus,
 
 absl::StatusOr<int> CountVisibleGpus() {
   GRADSUM_ASSIGN_OR_RETURN(const GpuRuntime* runtime, LoadGpuRuntime());
-  if (const int count = runtime->visible_gpus(); count > 0) return count;
-  return absl::NotFoundError(absl::StrCat("CUDA finds no GPU, and ", VisibilitySetting()));
+  absl::StatusOr<int> count = runtime->visible_gpus();
+  if (count.ok()) return count;
+  return absl::NotFoundError(absl::StrCat(count.status().message(), ", and ", VisibilitySetting()));
 }
 
 std::string DeviceName(int gpu, int rank) {

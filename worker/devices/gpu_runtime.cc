@@ -15,7 +15,8 @@ absl::StatusOr<const GpuRuntime*> LoadGpuRuntime() {
   if (runtime == nullptr) {
     return absl::FailedPreconditionError(
         absl::StrCat("this build has no GPU support (", dlerror(),
-                     "); install the CUDA toolkit that torch was built for, and build again"));
+                     "); install the CUDA toolkit that torch was built for (13 for torch 2.11) and "
+                     "run scripts/setup again"));
   }
   return static_cast<const GpuRuntime*>(runtime);
 }

@@ -11,7 +11,8 @@ class Backend;
 // What libgradsum_cuda.so offers. The CUDA code is a library of its own so that the same programs
 // start quickly, and stay small, where there is no GPU or driver.
 struct GpuRuntime {
-  int (*visible_gpus)();
+  // At least 1, or CUDA's reason why there are none.
+  absl::StatusOr<int> (*visible_gpus)();
   std::unique_ptr<Backend> (*open)(int gpu);
 };
 

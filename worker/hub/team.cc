@@ -20,8 +20,9 @@ constexpr absl::Duration kExitTime = absl::Seconds(2);
 
 bool Team::FirstDevice::Read(v1::DeviceOrder& order) {
   std::optional<v1::DeviceOrder> next = orders.Pop();
-  if (next) order = *std::move(next);
-  return next.has_value();
+  if (!next) return false;
+  order = *std::move(next);
+  return true;
 }
 
 absl::StatusOr<std::unique_ptr<Team>> Team::Start(const Devices& devices,

@@ -17,7 +17,11 @@ std::vector<int> LearnBackwardOrder(const std::vector<at::Tensor>& parameters,
   Guard([&] {
     const Output output = forward();
     const GradientHooks hooks(parameters, [&](int tensor) { finished_at[tensor] = clock++; });
-    const at::Tensor loss = ShareOfLoss(output, v1::Counts());
+    v1::Counts every_term_on;
+    for (const auto& [name, term] : output.losses) {
+      (*every_term_on.mutable_counts())[name] = std::numeric_limits<float>::max();
+    }
+    const at::Tensor loss = ShareOfLoss(output, every_term_on);
     if (loss.defined()) loss.backward();
   }).IgnoreError();
   for (const at::Tensor& parameter : parameters) parameter.mutable_grad().reset();

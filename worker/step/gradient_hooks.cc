@@ -1,9 +1,11 @@
 #include "worker/step/gradient_hooks.h"
 
 #include <cstdint>
+#include <set>
 #include <utility>
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace gradsum {
@@ -46,6 +48,22 @@ GradientHooks::GradientHooks(const std::vector<at::Tensor>& parameters,
 
 GradientHooks::~GradientHooks() {
   for (const Installed& hook : installed_) hook.accumulator->del_post_hook(hook.key);
+}
+
+std::vector<at::Tensor> ParametersBehind(const at::Tensor& value) {
+  if (!value.grad_fn()) return {value};
+  std::vector<at::Tensor> parameters;
+  std::set<const autograd::Node*> seen;
+  for (std::vector<const autograd::Node*> open = {value.grad_fn().get()}; !open.empty();) {
+    const autograd::Node* node = open.back();
+    open.pop_back();
+    if (node == nullptr || !seen.insert(node).second) continue;
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
+      parameters.push_back(leaf->variable);
+    }
+    for (const autograd::Edge& edge : node->next_edges()) open.push_back(edge.function.get());
+  }
+  return parameters;
 }
 
 }  // namespace gradsum

@@ -22,4 +22,7 @@ class GradientHooks {
   std::vector<Installed> installed_;
 };
 
+// The parameters that backward from `value` would give a gradient.
+std::vector<at::Tensor> ParametersBehind(const at::Tensor& value);
+
 }  // namespace gradsum

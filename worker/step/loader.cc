@@ -96,8 +96,9 @@ std::string Loader::NameSamples(Split split, const v1::Range& range) const {
   std::string text =
       absl::StrCat(split == Split::kEval ? "evaluation " : "",
                    indices.size() == 1 ? "sample " : "samples ", absl::StrJoin(indices, ", "));
-  if (SizeOf(range) > kMostNamed)
+  if (SizeOf(range) > kMostNamed) {
     absl::StrAppend(&text, " and ", SizeOf(range) - kMostNamed, " more");
+  }
   return text;
 }
 

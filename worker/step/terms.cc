@@ -10,6 +10,7 @@
 
 #include "common/base/input_error.h"
 #include "common/step/tally.h"
+#include "worker/step/gradient_hooks.h"
 
 namespace gradsum {
 namespace {
@@ -91,14 +92,20 @@ CountsByName ReadCounts(const Output& output) {
 
 at::Tensor ShareOfLoss(const Output& output, const v1::Counts& batch) {
   at::Tensor loss;
+  const auto add = [&](const at::Tensor& part) { loss = loss.defined() ? loss.add(part) : part; };
   for (const auto& [name, term] : output.losses) {
     const at::Tensor& total = CheckedTensor(name, TotalOf(term));
     if (!total.defined() || !total.requires_grad()) continue;
     const auto count = batch.counts().find(name);
     const v1::Term settings = SettingsOf(name, term);
     const double scale = TermScale(settings, count == batch.counts().end() ? 0 : count->second);
-    const at::Tensor part = total.reshape({}).mul(settings.weight() * scale);
-    loss = loss.defined() ? loss.add(part) : part;
+    if (scale != 0) {
+      add(total.reshape({}).mul(settings.weight() * scale));
+    } else {
+      // Not through the term itself, whose derivative may be infinite just where it is switched
+      // off.
+      for (const at::Tensor& parameter : ParametersBehind(total)) add(parameter.sum().mul(0));
+    }
   }
   return loss;
 }

@@ -15,7 +15,7 @@ class Number {
  public:
   template <typename T>
     requires std::is_arithmetic_v<T>
-  Number(T value) : value_(static_cast<double>(value)) {}   // NOLINT(*-explicit-constructor)
+  Number(T value) : value_(static_cast<double>(value)) {}    // NOLINT(*-explicit-constructor)
   Number(at::Tensor tensor) : tensor_(std::move(tensor)) {}  // NOLINT(*-explicit-constructor)
 
   // Undefined for a plain number.

@@ -12,8 +12,9 @@ using testing::ElementsAre;
 
 v1::Report Added(std::initializer_list<const char*> shares) {
   v1::Report sum;
-  for (const char* share : shares)
+  for (const char* share : shares) {
     EXPECT_THAT(AddReport(sum, Proto<v1::Report>(share)), test::IsOk());
+  }
   return sum;
 }
 
@@ -56,8 +57,9 @@ TEST(Tally, ABufferKeepsTheFirstSharesValueAndADifferenceIsNoted) {
 TEST(ShareOf, CutsAsTensorSplitDoesAlsoInTwoStages) {
   const auto batch = Proto<v1::Range>("begin: 100 end: 111");
   const std::vector<int64_t> ends = {103, 105, 107, 109, 111};
-  for (int device = 0; device < 5; ++device)
+  for (int device = 0; device < 5; ++device) {
     EXPECT_EQ(ShareOf(batch, 5, device).end(), ends[device]);
+  }
   EXPECT_EQ(ShareOf(ShareOf(batch, 5, 0, 2), 2, 0).end(), 103);
   EXPECT_EQ(ShareOf(ShareOf(batch, 5, 2, 3), 3, 1).end(), 109);
   EXPECT_EQ(SizeOf(ShareOf(Proto<v1::Range>("end: 2"), 3, 2)), 0);

@@ -1,10 +1,8 @@
-#include <utility>
-
 #include "cli/gradsum_main.h"
 #include "tests/end_to_end/tasks/tasks.h"
 
 int main(int argc, char** argv) {
   gradsum::TaskRegistry tasks;
   gradsum::test::AddTestTasks(tasks);
-  return gradsum::GradsumMain(argc, argv, std::move(tasks));
+  return gradsum::GradsumMain(argc, argv, tasks);
 }

@@ -189,9 +189,10 @@ TEST_F(CoordinatorTest, RefusesAWorkerThatDiffersAndSaysHow) {
 
 TEST_F(CoordinatorTest, FailsOnlyWhenTheLastWorkerThatMightLoadHasFailed) {
   Create();
-  for (const MemberId id : {10, 11}) Worker(id, "hello {protocol: 1 devices: 'cpu 0'}");
+  Worker(10, "hello {protocol: 1 devices: 'cpu 0'}");
   Worker(10, "failure {code: 3 message: 'no data'}");
   EXPECT_TRUE(All<JobEnds>().empty());
+  Worker(11, "hello {protocol: 1 devices: 'cpu 0'}");
   Worker(11, "failure {code: 3 message: 'no data'}");
   EXPECT_THAT(All<JobEnds>().at(0).status,
               FailsWith(absl::StatusCode::kInvalidArgument, "no data"));

@@ -50,7 +50,7 @@ TEST(CudaLibrary, LoadsWithOrWithoutADriver) {
   ASSERT_NE(library, nullptr) << dlerror();
   const auto* runtime = static_cast<const GpuRuntime*>(dlsym(library, kGpuRuntimeSymbol));
   ASSERT_NE(runtime, nullptr);
-  EXPECT_EQ(runtime->visible_gpus(), CountVisibleGpus().value_or(0));
+  EXPECT_EQ(runtime->visible_gpus().value_or(0), CountVisibleGpus().value_or(0));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "tests/support/protos.h"
 #include "worker/step/backward_order.h"
+#include "worker/step/terms.h"
 
 namespace gradsum {
 namespace {
@@ -44,6 +45,15 @@ TEST_F(FlatModelTest, TellsAZeroGradientFromNone) {
   flat.Backward(p[0].mul(0).add(p[2]).sum(), [&](const auto& bucket) { used += bucket.used(); });
   EXPECT_THAT(used, ElementsAre(1, 0, 1));
   EXPECT_THAT(Gradient(), ElementsAre(0, 0, 0, 0, 1, 1));
+}
+
+TEST_F(FlatModelTest, ATermWithNoDivisorGivesZerosEvenWhereItsDerivativeIsInfinite) {
+  const Output output = {.losses = {{"masked", Mean{p[1].mul(0).square().sum().sqrt(), 0}}}};
+  std::string used;
+  flat.Backward(ShareOfLoss(output, v1::Counts()),
+                [&](const auto& bucket) { used += bucket.used(); });
+  EXPECT_THAT(used, ElementsAre(0, 1, 0));
+  EXPECT_THAT(Gradient(), testing::Each(0));
 }
 
 TEST(FlatModel, KeepsAParametersStridesAndTypeOutOfTheFlatArray) {

@@ -29,11 +29,18 @@ class CudaBackend final : public Backend {
   const c10::DeviceIndex gpu_;
 };
 
+absl::StatusOr<int> VisibleGpus() {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess) return count;
+  return absl::NotFoundError("CUDA " + std::to_string(CUDART_VERSION / 1000) + " says \"" +
+                             cudaGetErrorString(error) + "\"");
+}
+
+std::unique_ptr<Backend> Open(int gpu) { return std::make_unique<CudaBackend>(gpu); }
+
 }  // namespace
 
-extern "C" const GpuRuntime kGradsumGpuRuntime = {
-    .visible_gpus = []() -> int { return c10::cuda::device_count(); },
-    .open = [](int gpu) -> std::unique_ptr<Backend> { return std::make_unique<CudaBackend>(gpu); },
-};
+extern "C" const GpuRuntime kGradsumGpuRuntime = {VisibleGpus, Open};
 
 }  // namespace gradsum

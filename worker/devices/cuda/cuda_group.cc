@@ -62,7 +62,14 @@ class CudaGroup final : public DeviceGroup {
         on_host_(buckets_.size()) {
     // The allocator may have reused blocks that the compute stream is still working on.
     Follow(to_device_, Compute());
-    if (spec.devices > 1) nccl_.emplace(spec.rendezvous, spec.rank, spec.devices);
+    if (spec.devices == 1) return;
+    nccl_.emplace(spec.rendezvous, spec.rank, spec.devices);
+    // NCCL connects on first use, in a call that blocks and can't be aborted. Here every device is
+    // sure to make that call.
+    Follow(collectives_, Compute());
+    nccl_->Reduce(gradient_.mutable_data_ptr<float>(), buckets_[0].size, collectives_);
+    nccl_->Broadcast(weights_.mutable_data_ptr<float>(), spec.size, collectives_);
+    Follow(to_device_, collectives_);
   }
 
   at::Tensor BeginGradient() override {
