@@ -8,4 +8,5 @@ gradsum_library(gradsum_job job
 gradsum_library(gradsum_layout layout gradsum_base gradsum_proto)
 gradsum_library(gradsum_step step gradsum_layout)
 gradsum_library(gradsum_tensor tensor gradsum_base gradsum_proto gradsum_torch)
+gradsum_library(gradsum_weights weights gradsum_layout gradsum_tensor nlohmann_json::nlohmann_json)
 gradsum_library(gradsum_wire wire gradsum_layout gradsum_grpc)

@@ -1,5 +1,6 @@
 #include "common/job/job_file.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -14,6 +15,7 @@
 #include "common/job/scalar.h"
 #include "common/job/schedule_section.h"
 #include "common/job/setting.h"
+#include "common/job/suggest.h"
 #include "common/job/yaml_reader.h"
 
 namespace gradsum {
@@ -30,7 +32,7 @@ void AllowKeys(Setting& root) {
     }
   }
   root.Allow({"task", "args", "batch_size", "epochs", "steps", "seed", "shuffle", "drop_last",
-              "optimizer", "schedule", "clip_grad_norm"});
+              "optimizer", "schedule", "clip_grad_norm", "group_size", "precision", "init"});
 }
 
 void ReadLength(const Setting& root, v1::Job& job) {
@@ -46,6 +48,19 @@ void ReadLength(const Setting& root, v1::Job& job) {
   } else {
     RefuseAt(root.origin, "epochs or steps is required, as in `epochs: 5`");
   }
+}
+
+// In the order of v1::Precision.
+std::vector<std::string> PrecisionNames() { return {"fp32", "bf16", "fp16"}; }
+
+v1::Precision ReadPrecision(const Setting& setting) {
+  const std::vector<std::string> names = PrecisionNames();
+  const auto found = std::ranges::find(names, setting.Text());
+  if (found == names.end()) {
+    setting.Refuse(
+        absl::StrCat("can't be \"", setting.Text(), "\"; ", Suggest(setting.Text(), names)));
+  }
+  return static_cast<v1::Precision>(found - names.begin());
 }
 
 v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
@@ -75,6 +90,10 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   if (const Setting* clip = root.Find("clip_grad_norm")) {
     job.set_clip_grad_norm(clip->Real(Range::kNonNegative));
   }
+  if (const Setting* size = root.Find("group_size")) job.set_group_size(size->Whole(1, kMaxCount));
+  if (const Setting* precision = root.Find("precision"))
+    job.set_precision(ReadPrecision(*precision));
+  if (const Setting* init = root.Find("init")) job.set_init(init->Text());
   for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
   return job;
 }
@@ -111,6 +130,9 @@ std::string JobToYaml(const v1::Job& job) {
   absl::StrAppend(&yaml, "optimizer:\n", OptimizerToYaml(job.optimizer()));
   absl::StrAppend(&yaml, "schedule:\n", ScheduleToYaml(job.schedule()));
   add("clip_grad_norm", FormatNumber(job.clip_grad_norm()));
+  add("group_size", job.group_size() > 0 ? absl::StrCat(job.group_size()) : "null");
+  add("precision", PrecisionNames()[job.precision()]);
+  add("init", job.init().empty() ? "null" : FormatString(job.init()));
   return yaml;
 }
 

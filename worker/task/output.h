@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 #include <variant>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -55,6 +56,8 @@ using Terms = std::map<std::string, std::variant<Mean, Sum>>;
 struct Output {
   Terms losses;
   Terms metrics;
+  // Optional, and used only in evaluation: one for each sample, for Task::Evaluate.
+  std::vector<std::map<std::string, at::Tensor>> predictions;
 };
 
 }  // namespace gradsum

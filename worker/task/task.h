@@ -47,6 +47,12 @@ class Task {
     return std::nullopt;
   }
 
+  // Optional: metrics, such as mAP, that need every evaluation sample's prediction. It runs on one
+  // device, with each prediction once, on the CPU and in the dataset's order.
+  virtual std::map<std::string, double> Evaluate(const std::vector<Sample>& /*predictions*/) {
+    return {};
+  }
+
   // Optional: a further factor on the learning rate, after `step` earlier steps. Must be pure.
   virtual double LrFactor(int64_t /*step*/) const { return 1; }
 };

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+// Both classes change what aten::batch_norm does in training, in the whole process and for as long
+// as they live. That reaches every module, subclass and functional call, in Python and in C++. At
+// most one may live at a time.
+
+namespace gradsum {
+
+// BatchNorm uses the statistics of the whole batch, at two exchanges for each call.
+class WholeBatchNorm {
+ public:
+  // Replaces `values` with their sums over all devices that have samples. Every one of them must
+  // make the same calls, with the same `label`, in the same order.
+  using Exchange = std::function<void(const std::string& label, std::vector<double>& values)>;
+  // The name of the layer that owns a tensor, or "".
+  using LayerName = std::function<std::string(const at::Tensor&)>;
+
+  WholeBatchNorm(Exchange exchange, LayerName layer_name);
+  ~WholeBatchNorm();
+
+  // `loss`, which may be undefined, tied to every call since the last Join. Backward from the
+  // result makes all of their exchanges, also where this device's loss doesn't depend on them.
+  at::Tensor Join(at::Tensor loss);
+
+  struct State;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+// BatchNorm uses its running statistics, or else a mean of 0 and a variance of 1, and updates
+// nothing. So it doesn't make a sample's result depend on the others.
+class FixedBatchNorm {
+ public:
+  FixedBatchNorm();
+  ~FixedBatchNorm();
+};
+
+}  // namespace gradsum

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include <c10/core/Device.h>
+
+#include "gradsum/v1/job.pb.h"
+#include "gradsum/v1/step.pb.h"
+#include "worker/task/workload.h"
+
+// What every call of a task's step has in common.
+
+namespace gradsum {
+
+// The samples at the positions `range` of an epoch's order, or of the evaluation set.
+SampleRequest RequestFor(const v1::Job& job, Split split, int64_t dataset_size,
+                         const v1::Range& range);
+
+// Runs `body`, and adds to its errors which samples it was working on.
+void OnSamples(const SampleRequest& request, const std::function<void()>& body);
+
+// Runs the step over `range` as the job asks: with its own seed, and under the job's autocast.
+StepResult RunForward(Workload& workload, const v1::Job& job, c10::Device device, Split split,
+                      const v1::Range& range, const AnyBatch& batch, bool preserve = false);
+
+}  // namespace gradsum

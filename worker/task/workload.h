@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "worker/task/data.h"
+#include "worker/task/output.h"
+
+namespace gradsum {
+
+using CountsByName = std::map<std::string, double>;
+
+// The samples of one call of a task's step.
+struct SampleRequest {
+  Split split = Split::kTrain;
+  std::vector<int64_t> indices;
+  // One for each index.
+  std::vector<uint64_t> seeds;
+
+  bool operator==(const SampleRequest&) const = default;
+};
+
+// A collated batch on the CPU, which only the Workload that made it can read.
+using AnyBatch = std::shared_ptr<const void>;
+
+struct StepResult {
+  Terms losses;
+  Terms metrics;
+  // The losses that the task gave as one number, which is taken for a mean over the call's samples.
+  std::set<std::string> scalar_losses;
+  // In evaluation: none, or one for each sample, as bytes that only Workload::Evaluate can read.
+  std::vector<std::string> predictions;
+};
+
+// A task, in C++ or Python, with its model on a device: all that the step loop knows of it.
+// Methods throw, and are called from one thread.
+class Workload {
+ public:
+  struct Entry {
+    std::string name;
+    at::Tensor tensor;
+    bool is_buffer = false;
+  };
+  struct DatasetFacts {
+    int64_t size = 0;
+    uint64_t fingerprint = 0;
+  };
+  // In both training modes, submodules that the task left in eval mode stay so, unless all were.
+  enum class Mode : uint8_t { kTrain, kTrainWithoutDropout, kEval };
+
+  virtual ~Workload() = default;
+
+  // The model's state_dict. A tied tensor appears under each of its names.
+  virtual std::vector<Entry> State() = 0;
+  // Size 0 if there is no such split.
+  virtual DatasetFacts Describe(Split split) = 0;
+  // A hash of the task's source, or 0.
+  virtual uint64_t SourceHash() = 0;
+
+  // Names the requests that Take is likely to get next, in order, in place of any named before.
+  virtual void Prefetch(const std::vector<SampleRequest>& requests) = 0;
+  // Leaves the random generators as they were. An error from a sample names its index.
+  virtual AnyBatch Take(const SampleRequest& request) = 0;
+  virtual std::optional<CountsByName> Counts(const AnyBatch& batch) = 0;
+
+  virtual void SetMode(Mode mode) = 0;
+  // Seeds every random generator that the task may draw from.
+  virtual void Seed(uint64_t seed) = 0;
+  // With `preserve`, the task gets a copy of the batch, which can then be used again.
+  virtual StepResult Step(const AnyBatch& batch, bool preserve) = 0;
+  // Adds to the parameters' gradients. `loss` has one element.
+  virtual void Backward(const at::Tensor& loss) = 0;
+  // Moves the value of any buffer that the model has replaced into the tensor that State gave.
+  // Call it after a pass, once its graph is no longer needed.
+  virtual void SettleBuffers() = 0;
+
+  // Says whether BatchNorm is about to see other devices' samples too, so that one is enough here.
+  virtual void ShareBatchNorm(bool shared) = 0;
+
+  virtual double LrFactor(int64_t step) = 0;
+  // The metrics of the whole evaluation set's predictions, in its order.
+  virtual std::map<std::string, double> Evaluate(const std::vector<std::string>& predictions) = 0;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ostream>
+
+#include <c10/core/Device.h>
+
+#include "gradsum/v1/job.pb.h"
+#include "worker/task/workload.h"
+
+namespace gradsum {
+
+// Runs a few batches whole and split, and writes a report on how each loss and each parameter's
+// gradient differ. Returns whether they agree. Throws if the task fails on a whole batch.
+bool VerifySplitting(Workload& workload, const v1::Job& job, c10::Device device,
+                     std::ostream& report);
+
+}  // namespace gradsum
