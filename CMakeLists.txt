@@ -21,3 +21,5 @@ if(GRADSUM_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+include(Install)

@@ -11,7 +11,8 @@ if(NOT EXISTS ${torch_lib}/libtorch_cpu.so)
                       "Run scripts/setup, or set GRADSUM_TORCH_DIR.")
 endif()
 
-add_library(gradsum_torch INTERFACE)
+# Imported, because the installed package defines it afresh from this file.
+add_library(gradsum_torch INTERFACE IMPORTED GLOBAL)
 # The wheel carries its own google/protobuf. -idirafter lets the system's headers win.
 target_compile_options(gradsum_torch INTERFACE
   -idirafter${GRADSUM_TORCH_DIR}/include

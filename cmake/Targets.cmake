@@ -1,3 +1,6 @@
+# Where programs find the GPU backend, which they load at run time.
+list(APPEND CMAKE_BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+
 # gradsum_library(NAME FOLDER DEPENDENCY...): one static library of the sources in FOLDER, apart
 # from main.cc.
 function(gradsum_library name folder)
@@ -5,7 +8,7 @@ function(gradsum_library name folder)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
   add_library(${name} STATIC ${sources})
   set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
-  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_compile_options(${name} PRIVATE ${GRADSUM_WARNINGS})
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()

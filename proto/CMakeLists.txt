@@ -18,7 +18,7 @@ endfunction()
 
 generate(messages pb --cpp_out=${generated} job model step coordinator shard device)
 add_library(gradsum_proto STATIC ${messages})
-target_include_directories(gradsum_proto SYSTEM PUBLIC ${generated})
+target_include_directories(gradsum_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(gradsum_proto PUBLIC protobuf::libprotobuf)
 
 generate(services grpc.pb

@@ -31,6 +31,7 @@ gradsum_test(worker/step gradsum_replica)
 gradsum_test(worker/task gradsum_task)
 gradsum_test(worker/tasks/classify gradsum_classify)
 add_subdirectory(end_to_end)
+add_subdirectory(package)
 
 # The optimizers' reference is torch.optim itself.
 find_program(GRADSUM_PYTHON python3 HINTS ${PROJECT_SOURCE_DIR}/.venv/bin REQUIRED)

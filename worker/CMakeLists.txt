@@ -14,7 +14,6 @@ if(TARGET gradsum_torch_cuda)
   target_link_options(gradsum_cuda PRIVATE LINKER:--no-undefined)
   # Every program with devices looks for it at run time.
   add_dependencies(gradsum_devices gradsum_cuda)
-  target_link_options(gradsum_devices INTERFACE LINKER:-rpath,${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 endif()
 
 gradsum_program(worker main.cc gradsum_worker)
