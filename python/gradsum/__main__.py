@@ -1,0 +1,22 @@
+"""The gradsum command, able to run Python tasks as well as C++ ones."""
+
+import io
+import signal
+import sys
+
+
+def main() -> int:
+    # Python's handler would wait for the interpreter, which is idle while C++ runs the job.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+    import torch  # noqa: F401 (loads the libraries that _core links)
+
+    from gradsum import _core
+
+    return _core.main(sys.argv[1:], [sys.executable, "-P", "-m", "gradsum"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

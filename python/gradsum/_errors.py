@@ -1,0 +1,58 @@
+"""Turns exceptions into the text that the server logs."""
+
+import difflib
+import importlib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_HIDDEN_FRAMES = (f"{Path(__file__).parent}/", "<frozen importlib", importlib.__file__)
+
+
+class InputError(Exception):
+    """A mistake in the job or its data. The user sees the message alone, and the job exits 2."""
+
+
+class DescribedError(Exception):
+    """An error that another process has already put into words."""
+
+
+def describe(error: BaseException) -> tuple[bool, str]:
+    """Return whether `error` is a user's mistake, and its text."""
+    if isinstance(error, InputError | DescribedError):
+        return isinstance(error, InputError), _printable(str(error))
+    trace = traceback.TracebackException.from_exception(error)
+    _hide_own_frames(trace)
+    lines = [f"{type(error).__name__}: {trace}".removesuffix(": ")]
+    if isinstance(error, SystemExit):
+        lines.append("the task called sys.exit()")
+    lines += getattr(error, "__notes__", [])
+    trace.__notes__ = None
+    if trace.stack or trace.__cause__ or trace.__context__ or isinstance(error, SyntaxError):
+        lines.append("".join(trace.format()).rstrip())
+    return False, _printable("\n".join(lines))
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if not by_lower_case:
+        return "none is expected"
+    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f'did you mean "{by_lower_case[nearest[0]]}"?'
+    return f"expected one of: {', '.join(by_lower_case.values())}"
+
+
+def type_name(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def _hide_own_frames(trace: traceback.TracebackException) -> None:
+    trace.stack[:] = [f for f in trace.stack if not f.filename.startswith(_HIDDEN_FRAMES)]
+    for linked in (trace.__cause__, trace.__context__, *(trace.exceptions or ())):
+        if linked is not None:
+            _hide_own_frames(linked)
+
+
+def _printable(text: str) -> str:
+    # A file name that isn't UTF-8 leaves surrogates, which a protobuf string can't hold.
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,65 @@
+"""A loader process: python -m gradsum._loader_main SOCKET_FD PARENT_PID.
+
+It receives a TaskSpec, and then answers each request with a list of samples or an error.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+
+from gradsum._errors import DescribedError, InputError, describe
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _portable(error: BaseException) -> Exception:
+    is_input_error, text = describe(error)
+    return InputError(text) if is_input_error else DescribedError(text)
+
+
+def _serve(pipe: socket.socket) -> None:
+    # These import torch, which is slow, and so wait until this process is tied to its parent.
+    from gradsum._pipe import encode, receive, send
+    from gradsum._samples import Samples
+    from gradsum._task_loading import load_task
+
+    def answer(source: Samples) -> memoryview:
+        request = receive(pipe)
+        try:
+            samples = source.fetch(request)
+        except BaseException as error:
+            return encode(_portable(error))
+        try:
+            return encode(samples)
+        except Exception as error:
+            problem = f"a loader can't pickle one of the samples {request[1]}: {error}"
+            return encode(InputError(f"{problem}; return plain data, or use --loaders 0"))
+
+    spec = receive(pipe)
+    try:
+        source = Samples(load_task(spec)[0], spec.seed)
+    except BaseException as error:
+        error.add_note("in a loader process, which builds the task's datasets but not its model")
+        failure = encode(_portable(error))
+        while True:
+            receive(pipe)
+            send(pipe, failure)
+    while True:
+        send(pipe, answer(source))
+
+
+def main() -> None:
+    descriptor, parent = map(int, sys.argv[1:])
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        return
+    os.set_inheritable(descriptor, False)
+    with socket.socket(fileno=descriptor) as pipe, contextlib.suppress(ConnectionError):
+        _serve(pipe)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""Processes that fetch samples ahead of the step that needs them."""
+
+import math
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any
+
+from gradsum._errors import DescribedError
+from gradsum._pipe import encode, receive, send
+from gradsum._samples import Request
+from gradsum._task_loading import TaskSpec
+
+_ONE_THREAD_AND_NO_GPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "MKL_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+# Bounds the size of a message, and the work that a changed plan wastes.
+_MOST_SAMPLES_IN_A_PIECE = 32
+
+_Piece = Future[list[Any]]
+_Queue = SimpleQueue[tuple[Request, _Piece] | None]
+
+
+class Loaders:
+    """Cuts each request into pieces, so that all loaders work on the one needed first.
+
+    The processes die with the thread that constructs this.
+    """
+
+    def __init__(self, spec: TaskSpec, count: int) -> None:
+        self._queue: _Queue = SimpleQueue()
+        self._ahead: list[tuple[Request, list[_Piece]]] = []
+        self._loaders = [_Loader(spec, self._queue) for _ in range(count)]
+
+    def prefetch(self, requests: Sequence[Request]) -> None:
+        ahead = [(request, self._claim(request)) for request in requests]
+        for _, pieces in self._ahead:
+            for piece in pieces:
+                piece.cancel()
+        self._ahead = ahead
+
+    def fetch(self, request: Request) -> list[Any]:
+        return [sample for piece in self._claim(request) for sample in piece.result()]
+
+    def close(self) -> None:
+        self.prefetch([])
+        for _ in self._loaders:
+            self._queue.put(None)
+        for loader in self._loaders:
+            loader.kill()
+        for loader in self._loaders:
+            loader.join()
+        self._loaders = []
+
+    def _claim(self, request: Request) -> list[_Piece]:
+        """Take the request's pieces out of those ahead, or start them."""
+        for position, (started, _) in enumerate(self._ahead):
+            if started == request:
+                return self._ahead.pop(position)[1]
+        split, indices, seeds = request
+        size = min(math.ceil(len(indices) / len(self._loaders)), _MOST_SAMPLES_IN_A_PIECE)
+        pieces: list[_Piece] = []
+        for start in range(0, len(indices), size):
+            pieces.append(Future())
+            part = slice(start, start + size)
+            self._queue.put(((split, indices[part], seeds[part]), pieces[-1]))
+        return pieces
+
+
+class _Loader:
+    """One process, and the thread that feeds it while the step loop is busy elsewhere."""
+
+    def __init__(self, spec: TaskSpec, queue: _Queue) -> None:
+        self._pipe, theirs = socket.socketpair()
+        self._pipe.setblocking(True)  # whatever socket.setdefaulttimeout says
+        with theirs:
+            arguments = [str(theirs.fileno()), str(os.getpid())]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "gradsum._loader_main", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ONE_THREAD_AND_NO_GPU | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                process_group=0,  # Ctrl-C is for the worker, which may still want to finish a step
+            )
+        send(self._pipe, encode(spec))
+        self._thread = threading.Thread(target=self._feed, args=[queue], daemon=True)
+        self._thread.start()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._pipe.shutdown(socket.SHUT_RDWR)
+
+    def join(self) -> None:
+        self._thread.join()
+        self._process.wait()
+        self._pipe.close()
+
+    def _feed(self, queue: _Queue) -> None:
+        for request, piece in iter(queue.get, None):
+            if piece.set_running_or_notify_cancel():
+                try:
+                    piece.set_result(self._fetch(request))
+                except BaseException as error:
+                    piece.set_exception(error)
+
+    def _fetch(self, request: Request) -> list[Any]:
+        try:
+            send(self._pipe, encode(request))
+            reply: list[Any] | Exception = receive(self._pipe)
+        except ConnectionError:
+            self._process.kill()
+            code = self._process.wait()
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            raise DescribedError(
+                f"loader process {self._process.pid} {how} before it had loaded the samples "
+                f"{request[1]} of the {request[0]} set; it may have crashed or run out of memory"
+            ) from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply

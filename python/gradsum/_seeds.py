@@ -1,0 +1,39 @@
+"""The process-wide random generators of torch, NumPy and `random`."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def seed_cpu(seed: int) -> None:
+    """Unlike torch.manual_seed, this leaves alone the GPU's generator, which dropout draws from."""
+    seed %= 2**64
+    torch.default_generator.manual_seed(seed)
+    # NumPy takes 32 bits. Given the low ones, it would repeat torch's stream.
+    np.random.seed((seed ^ (seed >> 32)) % 2**32)
+    random.seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_cpu(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed % 2**64)
+
+
+@contextmanager
+def cpu_generators_preserved() -> Iterator[None]:
+    torch_state, numpy_state, state = (
+        torch.get_rng_state(),
+        np.random.get_state(),
+        random.getstate(),
+    )
+    try:
+        yield
+    finally:
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(state)

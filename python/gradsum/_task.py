@@ -1,0 +1,65 @@
+"""The class that users derive from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from gradsum._output import Output
+
+
+class Task(ABC):
+    """A model, its data and its losses, written as for one device.
+
+    Each device has its own process and its own Task, and so has each loader process, which calls
+    only `dataset`. The job's `args` are the constructor's keyword arguments.
+    """
+
+    ragged: Collection[str | int] = ()
+    """Fields that the default `collate` keeps as a list with one entry for each sample: dict keys
+    or namedtuple fields at any depth, or positions in a sample that is a tuple."""
+
+    folder: Path = Path()
+    """The job file's folder, or the worker's --root. It is set before __init__ runs."""
+
+    def __init__(self) -> None:  # noqa: B027 (optional)
+        """Override this to take the job's `args`."""
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """Build the model. Submodules left in eval mode stay so, unless all of them are."""
+
+    @abstractmethod
+    def dataset(self, split: str) -> Any:
+        """Return the "train" or "eval" samples as anything with len and index, or None."""
+
+    @abstractmethod
+    def step(self, model: Any, batch: Any) -> Output | Tensor:
+        """Run forward on a part of the batch. A bare tensor is the only loss."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make a batch as PyTorch does, apart from the `ragged` fields."""
+        # Imported late, so that Ctrl-C is set up before torch's slow import.
+        from gradsum._collate import collate
+
+        return collate(samples, self.ragged)
+
+    def counts(self, batch: Any) -> Mapping[str, SupportsFloat] | None:
+        """Give the losses' counts from the labels, so that their exchange overlaps forward.
+
+        The batch is still on the CPU.
+        """
+        return None
+
+    def evaluate(self, predictions: list[Any]) -> Mapping[str, SupportsFloat]:
+        """Compute metrics from each evaluation sample's prediction, in dataset order."""
+        return {}
+
+    def lr_factor(self, step: int) -> float:
+        """Multiply the job's learning rate, as a pure function of the number of earlier steps."""
+        return 1.0
