@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <istream>
+#include <vector>
+
+#include "gradsum/v1/model.pb.h"
+
+namespace gradsum {
+
+struct SafetensorsEntry {
+  v1::TensorSpec spec;
+  // Positions in the file.
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+// Reads the header from the start of a file of that size. The entries are in the file's order, are
+// as long as their shapes need, and exactly cover the rest of it. Otherwise throws an InputError.
+std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t file_bytes);
+
+}  // namespace gradsum
