@@ -1,5 +1,6 @@
 gradsum_library(gradsum_task task gradsum_job gradsum_torch)
-gradsum_library(gradsum_classify tasks/classify gradsum_task ZLIB::ZLIB PkgConfig::xxhash)
+gradsum_library(gradsum_classify tasks/classify
+  gradsum_task JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::xxhash)
 gradsum_library(gradsum_devices devices gradsum_layout gradsum_tensor ${CMAKE_DL_LIBS})
 gradsum_library(gradsum_replica step gradsum_devices gradsum_step gradsum_task PkgConfig::xxhash)
 gradsum_library(gradsum_hub hub gradsum_devices gradsum_step gradsum_wire)

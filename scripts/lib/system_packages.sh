@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 
 system_packages=(
-  ca-certificates ccache cmake g++ git mold ninja-build pkgconf python3-venv
+  ca-certificates ccache cmake g++ git mold ninja-build pkgconf python3-dev python3-venv
   libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  libcli11-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
+  libcli11-dev libjpeg-dev libpng-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
   libgmock-dev libgtest-dev dataset-fashion-mnist iproute2
 )
 
@@ -38,9 +38,11 @@ describe_system_packages() {
   say "packages are installed for you only on Debian 12 and Ubuntu 24.04, and this is $(distribution).
 Going on with what is there. If that fails, install these and run this again:
   tools      a C++20 compiler (GCC 12 or later), CMake 3.25 or later, Ninja, pkg-config, git,
-             /usr/bin/python3 (3.11 or later) with venv; optionally ccache, mold and iproute2
+             /usr/bin/python3 (3.11 or later) with venv and headers; optionally ccache, mold and
+             iproute2
   libraries  gRPC 1.51 or later with its C++ plug-in, Protobuf with protoc, Abseil, CLI11, xxHash,
-             yaml-cpp, nlohmann-json, zlib, GoogleTest and GoogleMock, all with their headers
+             yaml-cpp, nlohmann-json, zlib, libjpeg-turbo, libpng, GoogleTest and GoogleMock, all
+             with their headers
   data       Fashion-MNIST's four IDX files in /usr/share/datasets/fashion-mnist
 Debian calls them: ${system_packages[*]}"
 }

@@ -9,8 +9,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
-#include "common/base/input_error.h"
 #include "worker/tasks/classify/idx_file.h"
+#include "worker/tasks/classify/refuse_file.h"
 
 namespace gradsum {
 namespace {
@@ -21,11 +21,6 @@ struct SplitFiles {
   fs::path images;
   fs::path labels;
 };
-
-template <typename... Pieces>
-[[noreturn]] void Refuse(const fs::path& path, const Pieces&... cause) {
-  throw InputError(absl::StrCat(path.string(), ": ", cause...));
-}
 
 // A dangling link or a forbidden path counts, so that reading it reports the real cause.
 bool IsThere(const fs::path& path) {
@@ -126,7 +121,7 @@ IdxFolder ReadIdxFolder(const fs::path& folder) {
   }
   Refuse(folder,
          "found no train-images-idx3-ubyte and train-labels-idx1-ubyte, with or without .gz, here "
-         "or in raw/");
+         "or in raw/, and no train/ folder of images");
 }
 
 }  // namespace gradsum

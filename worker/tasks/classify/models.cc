@@ -4,19 +4,15 @@
 #include <string>
 
 #include <ATen/ops/max_pool2d.h>
-#include <torch/nn/module.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
+
+#include "worker/tasks/classify/classifier.h"
 
 namespace gradsum {
 namespace {
 
 namespace nn = torch::nn;
-
-class Classifier : public nn::Module {
- public:
-  virtual at::Tensor Forward(const at::Tensor& images) = 0;
-};
 
 class Mlp : public Classifier {
  public:

@@ -8,7 +8,7 @@
 
 #include "worker/tasks/classify/labelled_images.h"
 
-// Its header is slow to compile, so only models.cc includes it.
+// Its header is slow to compile, so only the models include it.
 namespace torch::nn {
 class Module;
 }
@@ -20,7 +20,7 @@ std::shared_ptr<torch::nn::Module> MakeMlp(const ImageShape& input,
                                            const std::vector<int64_t>& hidden, int64_t classes);
 std::shared_ptr<torch::nn::Module> MakeCnn(const ImageShape& input, int64_t classes);
 
-// Runs a model made above on floats of shape [image, channel, height, width].
+// Runs one of these models, or a ResNet, on floats of shape [image, channel, height, width].
 at::Tensor Logits(torch::nn::Module& model, const at::Tensor& images);
 
 }  // namespace gradsum
