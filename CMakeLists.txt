@@ -11,11 +11,17 @@ include(Dependencies)
 include(LibTorch)
 include(Targets)
 
+if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+  set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+endif()
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
 add_subdirectory(proto)
 add_subdirectory(common)
 add_subdirectory(server)
 add_subdirectory(worker)
 add_subdirectory(cli)
+add_subdirectory(python)
 
 if(GRADSUM_BUILD_TESTS)
   enable_testing()

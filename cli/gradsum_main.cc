@@ -4,9 +4,11 @@
 
 #include <CLI/CLI.hpp>
 
+#include "cli/export.h"
+#include "cli/one_device.h"
 #include "cli/train.h"
-#include "common/base/child_process.h"
 #include "common/base/status.h"
+#include "common/job/home.h"
 
 namespace gradsum {
 namespace {
@@ -21,6 +23,48 @@ Action DefineTrainCommand(CLI::App& app, const TaskRegistry& tasks) {
   return [flags, tasks = WithBuiltInTasks(tasks)] { return Train(*flags, tasks); };
 }
 
+std::shared_ptr<OneDeviceFlags> AddOneDeviceFlags(CLI::App& app) {
+  auto flags = std::make_shared<OneDeviceFlags>();
+  AddJobArguments(app, flags->job, flags->overrides);
+  flags->devices.AddTo(app);
+  app.remove_option(app.get_option("--bucket-size"));
+  return flags;
+}
+
+Action DefineVerifyCommand(CLI::App& app, const TaskRegistry& tasks) {
+  app.description("Checks whether splitting a batch changes the task's losses or gradients.");
+  return [flags = AddOneDeviceFlags(app), tasks = WithBuiltInTasks(tasks)] {
+    return Verify(*flags, tasks);
+  };
+}
+
+Action DefineEvalCommand(CLI::App& app, const TaskRegistry& tasks) {
+  app.description("Evaluates a file of weights, and prints the result as JSON.");
+  auto weights = std::make_shared<std::string>();
+  app.add_option("--weights", *weights, "safetensors, or a state_dict from torch.save (required)")
+      ->type_name("FILE");
+  return [flags = AddOneDeviceFlags(app), weights, tasks = WithBuiltInTasks(tasks)] {
+    if (weights->empty()) return BadInput("--weights FILE is required; see --help");
+    return EvaluateWeights(*flags, tasks, ExpandHome(*weights));
+  };
+}
+
+Action DefineExportCommand(CLI::App& app) {
+  app.description("Writes a run's final weights as a file for torch.load.");
+  auto flags = std::make_shared<ExportOptions>();
+  const auto add_path = [&](const char* name, std::filesystem::path& path, const char* help) {
+    const auto set = [&path](const std::string& text) { path = ExpandHome(text); };
+    app.add_option_function<std::string>(name, set, help)->type_name("");
+  };
+  add_path("DIR", flags->run, "The run's --out");
+  add_path("FILE", flags->file, "The file to write, such as model.pt");
+  app.add_option("--key", flags->key, "Put the state_dict under this key, such as state_dict");
+  app.add_option("--prefix", flags->prefix, "Put this before every name, such as module.");
+  return [flags] {
+    return flags->file.empty() ? BadInput("DIR and FILE are required; see --help") : Export(*flags);
+  };
+}
+
 }  // namespace
 
 int GradsumMain(int argc, char** argv, const TaskRegistry& tasks) {
@@ -30,8 +74,10 @@ int GradsumMain(int argc, char** argv, const TaskRegistry& tasks) {
     std::map<std::string, Action> actions;
     actions["train"] = DefineTrainCommand(*app.add_subcommand("train"), tasks);
     actions["server"] = DefineServerCommand(*app.add_subcommand("server"));
-    actions["worker"] =
-        DefineWorkerCommand(*app.add_subcommand("worker"), tasks, {ThisProgram(), "worker"});
+    actions["worker"] = DefineWorkerCommand(*app.add_subcommand("worker"), tasks);
+    actions["verify"] = DefineVerifyCommand(*app.add_subcommand("verify"), tasks);
+    actions["eval"] = DefineEvalCommand(*app.add_subcommand("eval"), tasks);
+    actions["export"] = DefineExportCommand(*app.add_subcommand("export"));
     return [&app, actions] {
       if (app.get_subcommands().empty()) {
         return BadInput("a command is required, as in: gradsum train JOB --out DIR; see --help");

@@ -14,6 +14,7 @@
 #include "common/base/text.h"
 #include "common/step/shares.h"
 #include "common/tensor/compute_threads.h"
+#include "worker/task/python_support.h"
 #include "worker/worker.h"
 
 namespace gradsum {
@@ -27,14 +28,16 @@ constexpr int64_t kGpuChunkSize = int64_t{1} << 22;
 constexpr absl::Duration kTimeToExit = absl::Seconds(20);
 
 // Each worker has all of the CPU devices asked for, or its part of the GPUs.
-std::vector<std::string> WorkerCommand(const TrainFlags& flags, const Devices& devices, int worker,
-                                       const Address& server) {
+std::vector<std::string> WorkerCommand(const TrainFlags& flags, const TaskRegistry& tasks,
+                                       const Devices& devices, int worker, const Address& server) {
   const auto workers = static_cast<int>(flags.workers.value_or(1));
   const auto count = static_cast<int>(devices.size());
   const bool cpus = devices[0] == kCpu;
-  std::vector<std::string> command = {
-      ThisProgram(), "worker", "--server=" + server.ToString(),
-      absl::StrCat("--threads=", flags.devices.ThreadsEach(cpus ? workers * count : count))};
+  std::vector<std::string> command = SelfCommand(tasks, "worker");
+  command.push_back("--server=" + server.ToString());
+  command.push_back(
+      absl::StrCat("--threads=", flags.devices.ThreadsEach(cpus ? workers * count : count)));
+  command.push_back(absl::StrCat("--loaders=", flags.devices.loaders.value_or(0)));
   if (cpus) {
     command.push_back(absl::StrCat("--cpus=", count));
   } else {
@@ -77,10 +80,11 @@ absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices, bool 
                           JobServer& server, const TaskRegistry& tasks) {
   HubOptions options{.server = server.address(),
                      .threads = flags.devices.ThreadsEach(static_cast<int>(devices.size())),
+                     .loaders = static_cast<int>(flags.devices.loaders.value_or(0)),
                      .link_to_own_shard = [&] { return server.LinkToOwnShard(); },
                      .shard_on_device = shard_on_device};
   options.bucket_size = flags.devices.bucket_size.value_or(options.bucket_size);
-  GRADSUM_ASSIGN_OR_RETURN(const auto team, Team::Start(devices, {ThisProgram(), "worker"}));
+  GRADSUM_ASSIGN_OR_RETURN(const auto team, Team::Start(devices, SelfCommand(tasks, "worker")));
   return RunWorker(options, server.OpenLocalWorkStream(), *team, tasks);
 }
 
@@ -88,6 +92,7 @@ absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices, bool 
 
 absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   GRADSUM_ASSIGN_OR_RETURN(JobServer::Options options, flags.job.ToOptions());
+  GRADSUM_RETURN_IF_ERROR(EnsurePythonFor(options.job.task(), tasks, ""));
   GRADSUM_ASSIGN_OR_RETURN(const Devices devices,
                            ChooseDevices(flags.devices.gpus, flags.devices.cpus, CountVisibleGpus));
   const int64_t worker_processes = flags.workers.value_or(0);
@@ -106,15 +111,15 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   GRADSUM_ASSIGN_OR_RETURN(const auto server, JobServer::Start(options));
 
   Children shards(options.coordinator.shards - 1);
+  std::vector<std::string> join = SelfCommand(tasks, "server");
+  join.push_back("--join=" + server->address().ToString());
   for (auto& shard : shards) {
-    GRADSUM_ASSIGN_OR_RETURN(
-        shard,
-        ChildProcess::Start({ThisProgram(), "server", "--join=" + server->address().ToString()}));
+    GRADSUM_ASSIGN_OR_RETURN(shard, ChildProcess::Start(join));
   }
   Children workers(worker_processes);
   for (int i = 0; i < worker_processes; ++i) {
-    GRADSUM_ASSIGN_OR_RETURN(
-        workers[i], ChildProcess::Start(WorkerCommand(flags, devices, i, server->address())));
+    GRADSUM_ASSIGN_OR_RETURN(workers[i], ChildProcess::Start(WorkerCommand(flags, tasks, devices, i,
+                                                                           server->address())));
   }
 
   absl::Status status;

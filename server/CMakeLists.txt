@@ -1,4 +1,4 @@
-gradsum_library(gradsum_metrics metrics gradsum_base nlohmann_json::nlohmann_json)
+gradsum_library(gradsum_metrics metrics gradsum_step nlohmann_json::nlohmann_json)
 gradsum_library(gradsum_coordinator coordinator
   gradsum_job gradsum_layout gradsum_metrics gradsum_step)
 gradsum_library(gradsum_shard shard gradsum_job gradsum_step gradsum_tensor)

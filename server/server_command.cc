@@ -51,10 +51,15 @@ absl::Status Join(const std::string& coordinator, const ServerFlags& flags) {
 
 }  // namespace
 
-void JobFlags::AddTo(CLI::App& app) {
+void AddJobArguments(CLI::App& app, std::optional<std::string>& job,
+                     std::vector<std::string>& overrides) {
   app.add_option("JOB", job, "The job file")->type_name("");
   app.add_option("OVERRIDES", overrides, "Changes to it, such as optimizer.lr=3e-4")
       ->type_name("KEY=VALUE");
+}
+
+void JobFlags::AddTo(CLI::App& app) {
+  AddJobArguments(app, job, overrides);
   app.add_option("--out", out, "The folder for the results (required)")->type_name("DIR");
   AddCount(app, "--shards", shards, 4096, "How many shards hold the weights. Default: 1");
   AddCount(app, "--chunk-size", chunk_size, Layout::kMaxChunkSize,

@@ -12,6 +12,10 @@
 
 namespace gradsum {
 
+// JOB [KEY=VALUE...]
+void AddJobArguments(CLI::App& app, std::optional<std::string>& job,
+                     std::vector<std::string>& overrides);
+
 // The arguments that `server` and `gradsum train` share.
 struct JobFlags {
   std::optional<std::string> job;

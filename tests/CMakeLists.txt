@@ -34,9 +34,8 @@ add_subdirectory(end_to_end)
 add_subdirectory(package)
 
 # The optimizers' reference is torch.optim itself.
-find_program(GRADSUM_PYTHON python3 HINTS ${PROJECT_SOURCE_DIR}/.venv/bin REQUIRED)
 set_source_files_properties(server/shard/optimizer_test.cc PROPERTIES COMPILE_DEFINITIONS
-  "PYTHON_WITH_TORCH=\"${GRADSUM_PYTHON}\";\
+  "PYTHON_WITH_TORCH=\"${Python_EXECUTABLE}\";\
 REFERENCE_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/server/shard/torch_optim_reference.py\"")
 if(TARGET gradsum_cuda)
   target_compile_definitions(worker_devices_test PRIVATE HAS_CUDA_LIBRARY)

@@ -1,8 +1,12 @@
-gradsum_library(gradsum_task task gradsum_job gradsum_torch)
+gradsum_library(gradsum_task task gradsum_job gradsum_layout gradsum_tensor)
+set_source_files_properties(task/python_support.cc PROPERTIES COMPILE_DEFINITIONS
+  "GRADSUM_PYTHON=\"${Python_EXECUTABLE}\";GRADSUM_PYTHON_PATH=\"${PROJECT_BINARY_DIR}/python\"")
 gradsum_library(gradsum_classify tasks/classify
   gradsum_task JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::xxhash)
 gradsum_library(gradsum_devices devices gradsum_layout gradsum_tensor ${CMAKE_DL_LIBS})
-gradsum_library(gradsum_replica step gradsum_devices gradsum_step gradsum_task PkgConfig::xxhash)
+gradsum_library(gradsum_replica step
+  gradsum_devices gradsum_step gradsum_task gradsum_verify gradsum_weights PkgConfig::xxhash)
+gradsum_library(gradsum_verify verify gradsum_replica)
 gradsum_library(gradsum_hub hub gradsum_devices gradsum_step gradsum_wire)
 gradsum_library(gradsum_worker . gradsum_classify gradsum_flags gradsum_hub gradsum_replica)
 

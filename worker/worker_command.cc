@@ -11,6 +11,7 @@
 #include "common/base/status.h"
 #include "common/base/usable_cpus.h"
 #include "common/job/home.h"
+#include "worker/task/python_support.h"
 #include "worker/tasks/classify/classify.h"
 #include "worker/worker.h"
 
@@ -25,8 +26,7 @@ struct WorkerFlags {
   bool device_process = false;
 };
 
-absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks,
-                 const std::vector<std::string>& self) {
+absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_subcommand) {
   if (flags.device_process) {
     RunDeviceProcess(tasks);
     return absl::OkStatus();
@@ -34,9 +34,12 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks,
   if (!flags.server) return BadInput("--server HOST:PORT is required; see --help");
   HubOptions options;
   GRADSUM_ASSIGN_OR_RETURN(options.server, ParsePeerFlag("--server", *flags.server));
-  GRADSUM_ASSIGN_OR_RETURN(const Devices devices,
-                           ChooseDevices(flags.devices.gpus, flags.devices.cpus, CountVisibleGpus));
-  options.threads = flags.devices.ThreadsEach(static_cast<int>(devices.size()));
+  const auto choose_devices = [&] {
+    return ChooseDevices(flags.devices.gpus, flags.devices.cpus, CountVisibleGpus);
+  };
+  // A mistake in the list shouldn't have to wait for the server.
+  if (flags.devices.gpus) GRADSUM_RETURN_IF_ERROR(choose_devices().status());
+  options.loaders = static_cast<int>(flags.devices.loaders.value_or(0));
   options.bucket_size = flags.devices.bucket_size.value_or(options.bucket_size);
   if (flags.root) {
     options.root = std::filesystem::absolute(ExpandHome(*flags.root));
@@ -45,9 +48,14 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks,
     }
   }
 
-  GRADSUM_ASSIGN_OR_RETURN(const std::unique_ptr<Team> team, Team::Start(devices, self));
   GRADSUM_ASSIGN_OR_RETURN(const CoordinatorContact contact,
                            DialCoordinator(options.server, ConnectTimeout(flags.connect_timeout)));
+  GRADSUM_RETURN_IF_ERROR(
+      EnsurePythonFor(contact.job.task(), tasks, is_subcommand ? "" : "worker"));
+  GRADSUM_ASSIGN_OR_RETURN(const Devices devices, choose_devices());
+  options.threads = flags.devices.ThreadsEach(static_cast<int>(devices.size()));
+  GRADSUM_ASSIGN_OR_RETURN(const std::unique_ptr<Team> team,
+                           Team::Start(devices, SelfCommand(tasks, is_subcommand ? "worker" : "")));
   LogStatus(absl::StrCat("working for the job at ", options.server.ToString()));
   GRADSUM_RETURN_IF_ERROR(RunWorker(options, OpenWorkStream(contact.channel), *team, tasks));
   LogStatus("the job has finished");
@@ -62,6 +70,8 @@ void DeviceFlags::AddTo(CLI::App& app) {
           ->type_name("LIST");
   AddCount(app, "--cpus", cpus, 1024, "CPU devices to use, one process each")->excludes(gpu_flag);
   AddCount(app, "--threads", threads, 4096, "Threads per device. Default: a share of the cores");
+  AddCount(app, "--loaders", loaders, 1024,
+           "Processes (for a C++ task, threads) per device that load samples ahead", /*least=*/0);
   AddCount(app, "--bucket-size", bucket_size, int64_t{1} << 40,
            "Floats of gradient that are reduced and sent together");
 }
@@ -70,8 +80,7 @@ int DeviceFlags::ThreadsEach(int devices) const {
   return static_cast<int>(threads.value_or(std::max(UsableCpus() / devices, 1)));
 }
 
-Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks,
-                           std::vector<std::string> self) {
+Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks) {
   app.description("Computes gradients for a job, on one or more devices.");
   auto flags = std::make_shared<WorkerFlags>();
   app.add_option("--server", flags->server, "The job's server (required)")->type_name("HOST:PORT");
@@ -80,22 +89,22 @@ Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks,
       ->type_name("DIR");
   AddConnectTimeout(app, flags->connect_timeout);
   app.add_flag(Team::kDeviceFlag, flags->device_process)->group("");
-  return [flags, tasks = WithBuiltInTasks(tasks), self = std::move(self)] {
-    return Run(*flags, tasks, self);
+  return [flags, tasks = WithBuiltInTasks(tasks), is_subcommand = app.get_parent() != nullptr] {
+    return Run(*flags, tasks, is_subcommand);
   };
 }
 
 TaskRegistry WithBuiltInTasks(const TaskRegistry& tasks) {
   TaskRegistry all;
+  all.python = tasks.python;
   AddClassify(all);
   for (const auto& [name, factory] : tasks.factories()) all.Add(name, factory);
   return all;
 }
 
 int WorkerMain(int argc, char** argv, const TaskRegistry& tasks) {
-  return RunProgram("worker", argc, argv, [&](CLI::App& app) {
-    return DefineWorkerCommand(app, tasks, {ThisProgram()});
-  });
+  return RunProgram("worker", argc, argv,
+                    [&](CLI::App& app) { return DefineWorkerCommand(app, tasks); });
 }
 
 }  // namespace gradsum

@@ -3,18 +3,18 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "common/flags/command.h"
 #include "worker/task/registry.h"
 
 namespace gradsum {
 
-// The flags that `worker` and `gradsum train` share.
+// The flags of every command that runs a task.
 struct DeviceFlags {
   std::optional<std::string> gpus;
   std::optional<int64_t> cpus;
   std::optional<int64_t> threads;
+  std::optional<int64_t> loaders;
   std::optional<int64_t> bucket_size;
 
   void AddTo(CLI::App& app);
@@ -23,8 +23,8 @@ struct DeviceFlags {
   int ThreadsEach(int devices) const;
 };
 
-// Makes `app` the worker command. `self` is the command line that starts it again.
-Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks, std::vector<std::string> self);
+// Makes `app` the worker command: the whole program, or a subcommand of `gradsum`.
+Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks);
 
 // `tasks` and the built-in ones.
 TaskRegistry WithBuiltInTasks(const TaskRegistry& tasks);

@@ -35,10 +35,7 @@ absl::Status Ending(pid_t pid, int wait_status) {
 absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(std::vector<std::string> command,
                                                                   int fd) {
   command.push_back(absl::StrCat(kParentFlag, "=", getpid()));
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
+  const std::vector<char*> argv = ToArgv(command);
 
   // Not fork: gRPC and CUDA may already be running.
   posix_spawn_file_actions_t actions;
@@ -77,6 +74,14 @@ std::optional<absl::Status> ChildProcess::WaitUntil(absl::Time deadline) {
 void DieWithParent(pid_t parent) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) raise(SIGKILL);
+}
+
+std::vector<char*> ToArgv(std::vector<std::string>& words) {
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  return argv;
 }
 
 std::string ThisProgram() { return std::filesystem::read_symlink("/proc/self/exe"); }

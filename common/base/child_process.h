@@ -42,6 +42,9 @@ class ChildProcess {
 // Has the kernel kill this process when `parent` ends, however that happens.
 void DieWithParent(pid_t parent);
 
+// Pointers into `words`, and a null one.
+std::vector<char*> ToArgv(std::vector<std::string>& words);
+
 // The path of the running program.
 std::string ThisProgram();
 

@@ -94,12 +94,12 @@ int RunProgram(const std::string& name, int argc, char** argv,
 }
 
 CLI::Option* AddCount(CLI::App& app, const std::string& flag, std::optional<int64_t>& value,
-                      int64_t most, const std::string& help) {
-  const auto read = [flag, most, &value](const std::string& text) {
+                      int64_t most, const std::string& help, int64_t least) {
+  const auto read = [flag, least, most, &value](const std::string& text) {
     int64_t count = 0;
-    if (!absl::SimpleAtoi(text, &count) || count < 1 || count > most) {
-      throw CLI::ValidationError(
-          absl::StrCat(flag, " takes a whole number from 1 to ", most, ", not \"", text, "\""));
+    if (!absl::SimpleAtoi(text, &count) || count < least || count > most) {
+      throw CLI::ValidationError(absl::StrCat(flag, " takes a whole number from ", least, " to ",
+                                              most, ", not \"", text, "\""));
     }
     value = count;
   };

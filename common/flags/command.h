@@ -25,9 +25,9 @@ using Action = std::function<absl::Status()>;
 int RunProgram(const std::string& name, int argc, char** argv,
                const std::function<Action(CLI::App&)>& define);
 
-// A flag that takes a whole number from 1 to `most`.
+// A flag that takes a whole number from `least` to `most`.
 CLI::Option* AddCount(CLI::App& app, const std::string& flag, std::optional<int64_t>& value,
-                      int64_t most, const std::string& help);
+                      int64_t most, const std::string& help, int64_t least = 1);
 
 CLI::Option* AddConnectTimeout(CLI::App& app, std::optional<int64_t>& seconds);
 absl::Duration ConnectTimeout(std::optional<int64_t> seconds);

@@ -61,6 +61,9 @@ absl::Status CheckData(const char* name, const v1::DatasetSpec& job,
 }  // namespace
 
 absl::Status CheckAgreement(const v1::Description& job, const v1::Description& worker) {
+  if (job.source_hash() != worker.source_hash()) {
+    return BadInput("its copy of the task's source file differs from the job's");
+  }
   GRADSUM_RETURN_IF_ERROR(CheckModel(job.schema(), worker.schema()));
   GRADSUM_RETURN_IF_ERROR(CheckData("training", job.train(), worker.train()));
   return CheckData("evaluation", job.eval(), worker.eval());

@@ -3,14 +3,30 @@
 #include <algorithm>
 
 namespace gradsum {
+namespace {
 
-v1::Range ShareOf(const v1::Range& range, int parts, int first, int count) {
-  const auto boundary = [&](int64_t part) {
-    return range.begin() + part * (SizeOf(range) / parts) + std::min(part, SizeOf(range) % parts);
-  };
+int64_t Boundary(int64_t size, int64_t parts, int64_t part) {
+  return part * (size / parts) + std::min(part, size % parts);
+}
+
+}  // namespace
+
+v1::Range InGroups(v1::Range range, int64_t group_size) {
+  if (group_size > 0) range.set_groups((SizeOf(range) + group_size - 1) / group_size);
+  return range;
+}
+
+v1::Range ShareOf(const v1::Range& range, int64_t parts, int64_t first, int64_t count) {
   v1::Range share = range;
-  share.set_begin(boundary(first));
-  share.set_end(boundary(first + count));
+  int64_t begin = Boundary(UnitsOf(range), parts, first);
+  int64_t end = Boundary(UnitsOf(range), parts, first + count);
+  if (range.groups() > 0) {
+    share.set_groups(end - begin);
+    begin = Boundary(SizeOf(range), range.groups(), begin);
+    end = Boundary(SizeOf(range), range.groups(), end);
+  }
+  share.set_begin(range.begin() + begin);
+  share.set_end(range.begin() + end);
   return share;
 }
 

@@ -43,16 +43,32 @@ absl::Status AddTerms(const char* kind, TermList& sum, const TermList& share) {
   return absl::OkStatus();
 }
 
-void NoteDivergentBuffers(v1::Report& sum, const v1::Report& share) {
+bool MustAgree(const v1::BufferChange& change) {
+  return change.weighted_change().empty() && !change.counts_batches();
+}
+
+void AddBuffers(v1::Report& sum, const v1::Report& share) {
   std::set<int> divergent(sum.divergent_buffers().begin(), sum.divergent_buffers().end());
   divergent.insert(share.divergent_buffers().begin(), share.divergent_buffers().end());
-  std::map<int, const std::string*> unmatched;
-  for (const v1::KeptPiece& buffer : sum.buffers()) unmatched[buffer.tensor()] = &buffer.data();
-  for (const v1::KeptPiece& buffer : share.buffers()) {
-    const auto first = unmatched.extract(buffer.tensor());
-    if (first.empty() || *first.mapped() != buffer.data()) divergent.insert(buffer.tensor());
+  std::map<int, v1::BufferChange*> unmatched;
+  for (v1::BufferChange& change : *sum.mutable_buffers()) unmatched[change.tensor()] = &change;
+  for (const v1::BufferChange& change : share.buffers()) {
+    const auto found = unmatched.extract(change.tensor());
+    v1::BufferChange* earlier = found.empty() ? nullptr : found.mapped();
+    if (MustAgree(change)) {
+      if (earlier == nullptr || earlier->data() != change.data()) divergent.insert(change.tensor());
+    } else if (earlier == nullptr) {
+      *sum.add_buffers() = change;
+    } else {
+      for (int i = 0; i < std::min(change.weighted_change_size(), earlier->weighted_change_size());
+           ++i) {
+        earlier->set_weighted_change(i, earlier->weighted_change(i) + change.weighted_change(i));
+      }
+    }
   }
-  for (const auto& [tensor, data] : unmatched) divergent.insert(tensor);
+  for (const auto& [tensor, change] : unmatched) {
+    if (MustAgree(*change)) divergent.insert(tensor);
+  }
   sum.mutable_divergent_buffers()->Assign(divergent.begin(), divergent.end());
 }
 
@@ -77,11 +93,6 @@ double TotalLoss(const v1::Report& report) {
   return loss;
 }
 
-void AddCounts(v1::Counts& sum, const v1::Counts& share) {
-  sum.set_attempt(share.attempt());
-  for (const auto& [name, count] : share.counts()) (*sum.mutable_counts())[name] += count;
-}
-
 absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   if (sum.samples() == 0) {
     sum = share;
@@ -90,7 +101,10 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   if (share.samples() == 0) return absl::OkStatus();
   sum.set_samples(sum.samples() + share.samples());
   sum.set_redo(sum.redo() || share.redo());
-  NoteDivergentBuffers(sum, share);
+  AddBuffers(sum, share);
+  for (const std::string& name : share.changed_parameters()) {
+    if (std::ranges::count(sum.changed_parameters(), name) == 0) sum.add_changed_parameters(name);
+  }
   GRADSUM_RETURN_IF_ERROR(AddTerms("loss", *sum.mutable_losses(), share.losses()));
   return AddTerms("metric", *sum.mutable_metrics(), share.metrics());
 }

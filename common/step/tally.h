@@ -18,9 +18,8 @@ double TermValue(const v1::Term& term);
 // The weighted sum of the losses' values.
 double TotalLoss(const v1::Report& report);
 
-void AddCounts(v1::Counts& sum, const v1::Counts& share);
-
-// Adds the next share to `sum`. A buffer keeps the value of the first share that has samples.
+// Adds the next share to `sum`. Groups' running statistics are averaged, and any other buffer keeps
+// the value of the first share that has samples.
 // Fails if the two disagree on a term's settings.
 absl::Status AddReport(v1::Report& sum, const v1::Report& share);
 

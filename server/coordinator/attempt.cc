@@ -13,20 +13,18 @@ Attempt::Attempt(uint64_t id, Kind kind, std::vector<MemberId> workers, int shar
     : id_(id),
       kind_(kind),
       workers_(std::move(workers)),
-      shards_(kind == Kind::kEvaluate ? 0 : shards) {}
+      shards_(kind == Kind::kUpload || kind == Kind::kTrain ? shards : 0),
+      exchanges_(static_cast<int>(workers_.size())) {}
 
 bool Attempt::Involves(MemberId worker) const {
   return std::ranges::binary_search(workers_, worker);
 }
 
-std::optional<v1::Counts> Attempt::Add(MemberId worker, const v1::Counts& counts) {
-  if (counts.attempt() != id_ || !Involves(worker) || !counts_.emplace(worker, counts).second ||
-      counts_.size() < workers_.size()) {
-    return std::nullopt;
-  }
-  v1::Counts total;
-  for (const auto& [member, share] : counts_) AddCounts(total, share);
-  return total;
+absl::StatusOr<std::optional<v1::Exchange>> Attempt::Add(MemberId worker,
+                                                         const v1::Exchange& exchange) {
+  if (exchange.attempt() != id_ || !Involves(worker)) return std::nullopt;
+  const auto share = std::ranges::lower_bound(workers_, worker) - workers_.begin();
+  return exchanges_.Add(static_cast<int>(share), exchange);
 }
 
 std::optional<double> Attempt::Add(MemberId shard, const v1::Summed& summed) {
@@ -37,8 +35,14 @@ std::optional<double> Attempt::Add(MemberId shard, const v1::Summed& summed) {
   return GradientNorm();
 }
 
-void Attempt::Add(MemberId worker, const v1::Report& report) {
-  if (report.attempt() == id_ && Involves(worker)) reports_.emplace(worker, report);
+absl::Status Attempt::Add(MemberId worker, const v1::Report& report) {
+  if (report.attempt() != id_ || !Involves(worker)) return absl::OkStatus();
+  reports_.emplace(worker, report);
+  return exchanges_.Finish();
+}
+
+void Attempt::Add(const v1::Predictions& predictions) {
+  if (predictions.attempt() == id_) predictions_.emplace(predictions.first(), predictions);
 }
 
 void Attempt::Add(MemberId shard, const v1::Updated& updated) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -12,6 +13,7 @@
 #include "server/coordinator/attempt.h"
 #include "server/coordinator/commands.h"
 #include "server/coordinator/kept_store.h"
+#include "server/coordinator/loss_scale.h"
 #include "server/coordinator/plan.h"
 #include "server/coordinator/roster.h"
 
@@ -68,12 +70,17 @@ class Coordinator {
   void Advance();
   void BeginTraining(const std::vector<MemberId>& workers);
   void StartUpload(MemberId source);
+  void StartScoring(MemberId worker);
   void StartAttempt(const std::vector<MemberId>& workers);
   void OnAnswer(MemberId worker, const v1::WorkRequest& request);
   void OnAnswer(MemberId shard, const v1::ServeRequest& request);
   void DropAttempt();
-  absl::Status FinishAttempt(const Attempt& attempt);
+
+  // What comes of it: coordinator_results.cc.
+  absl::Status FinishAttempt(Attempt& attempt);
+  absl::Status FinishEvaluation(Attempt& attempt, Record record);
   absl::Status FinishStep(const Attempt& attempt, const v1::Report& report, Record record);
+  void ExplainOnce(const v1::Report& report);
 
   v1::WorkResponse& ToWorker(MemberId id);
   v1::ServeResponse& ToShard(MemberId id);
@@ -107,7 +114,11 @@ class Coordinator {
   int64_t steps_ = 0;
   bool evaluation_due_ = false;
   int skips_in_a_row_ = 0;
-  std::set<int> buffers_warned_of_;
+  LossScale loss_scale_;
+  // An evaluation that still lacks the task's own metrics, and what they are computed from.
+  std::optional<Record> unscored_;
+  std::map<int64_t, v1::Predictions> predictions_;
+  std::set<std::string> explained_;
 };
 
 }  // namespace gradsum

@@ -88,6 +88,7 @@ absl::Status Coordinator::AdoptModel(const v1::Description& description) {
   shards_in_use_ = Layout::Create(partition_)->ShardsInUse();
   evaluation_size_ = description.eval().size();
   model_ = description;
+  for (const std::string& warning : description.warnings()) Warn(warning);
   if (job_.schedule().warmup_steps() > plan_.total_steps()) {
     Warn(absl::StrCat("schedule.warmup_steps is ", job_.schedule().warmup_steps(),
                       ", but the job has only ", Counted(plan_.total_steps(), "step")));

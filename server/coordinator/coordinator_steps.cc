@@ -7,7 +7,6 @@
 #include "common/job/schedule.h"
 #include "common/layout/layout.h"
 #include "common/step/shares.h"
-#include "common/step/tally.h"
 #include "server/coordinator/coordinator.h"
 
 namespace gradsum {
@@ -18,25 +17,11 @@ using Kind = Attempt::Kind;
 // As torch.nn.utils.clip_grad_norm_.
 double ClipScale(double max_norm, double norm) { return std::min(1.0, max_norm / (norm + 1e-6)); }
 
-Record ToRecord(const v1::Report& report) {
-  Record record{.samples = report.samples(), .loss = TotalLoss(report)};
-  for (const v1::Term& term : report.losses()) record.losses[term.name()] = TermValue(term);
-  for (const v1::Term& term : report.metrics()) record.metrics[term.name()] = TermValue(term);
-  return record;
-}
-
-std::string WhatIsNotFinite(const Record& record) {
-  for (const auto& [name, value] : record.losses) {
-    if (!std::isfinite(value)) return absl::StrCat("loss \"", name, "\" is ", value);
-  }
-  return absl::StrCat("the gradient's norm is ", record.grad_norm);
-}
-
 }  // namespace
 
 void Coordinator::Advance() {
   if (phase_ < Phase::kSaving && attempt_ && attempt_->Complete()) {
-    const Attempt attempt = *std::move(attempt_);
+    Attempt attempt = *std::move(attempt_);
     attempt_.reset();
     if (const absl::Status status = FinishAttempt(attempt); !status.ok()) Stop(status);
   }
@@ -53,6 +38,7 @@ void Coordinator::Advance() {
   const std::vector<MemberId> workers = roster_.ReadyWorkers();
   if (workers.empty()) return;
   if (version_ == 0) return StartUpload(workers.front());
+  if (unscored_) return StartScoring(workers.front());
   if (phase_ == Phase::kGathering) {
     if (std::ssize(workers) < options_.min_workers) return;
     BeginTraining(workers);
@@ -72,6 +58,11 @@ void Coordinator::BeginTraining(const std::vector<MemberId>& workers) {
                      Counted(options_.shards, "shard"), ". If the network limits the step, this ",
                      "can be slower than all-reduce; run one shard for each worker"));
   }
+  if (const int64_t groups = plan_.Batch(0).groups();
+      groups > 0 && groups < roster_.DevicesOf(workers)) {
+    Warn(absl::StrCat("a batch has only ", Counted(groups, "group"),
+                      ", so some devices will be idle; lower group_size to use them"));
+  }
   commands_.emplace_back(TrainingBegins{plan_.total_steps(), plan_.total_epochs()});
 }
 
@@ -79,6 +70,12 @@ void Coordinator::StartUpload(MemberId source) {
   attempt_.emplace(++last_attempt_, Kind::kUpload, std::vector{source}, shards_in_use_);
   kept_ = KeptStore(roster_.workers.at(source).description, last_attempt_);
   ToWorker(source).mutable_upload()->set_attempt(last_attempt_);
+}
+
+void Coordinator::StartScoring(MemberId worker) {
+  attempt_.emplace(++last_attempt_, Kind::kScore, std::vector{worker}, shards_in_use_);
+  for (const auto& [first, some] : predictions_) *ToWorker(worker).mutable_predictions() = some;
+  ToWorker(worker).mutable_score()->set_attempt(last_attempt_);
 }
 
 void Coordinator::StartAttempt(const std::vector<MemberId>& workers) {
@@ -93,15 +90,17 @@ void Coordinator::StartAttempt(const std::vector<MemberId>& workers) {
   if (evaluation_due_) {
     next = std::exchange(whole, {});
     whole.set_end(evaluation_size_);
+    whole = InGroups(whole, job_.group_size());
     // What a device takes in training is known to fit its memory.
     assignment.set_pass_size(SizeOf(ShareOf(plan_.Batch(0), devices, 0)));
   } else {
     assignment.set_lr_factor(ScheduleFactor(job_.schedule(), steps_, plan_.total_steps()));
+    assignment.set_loss_scale(job_.precision() == v1::PRECISION_FP16 ? loss_scale_.value() : 1);
   }
 
   // Shares only shrink along the list, so the workers that sit out are at its end.
   std::vector<MemberId> busy;
-  for (int first = 0; busy.size() < workers.size() && first < SizeOf(whole);) {
+  for (int first = 0; busy.size() < workers.size() && first < UnitsOf(whole);) {
     busy.push_back(workers[busy.size()]);
     first += roster_.workers.at(busy.back()).devices;
   }
@@ -130,15 +129,21 @@ void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
     if (const absl::Status status = kept_.Append(request.piece()); !status.ok()) {
       Dismiss(worker, status);
     }
-  } else if (request.has_counts()) {
-    if (const std::optional<v1::Counts> total = attempt.Add(worker, request.counts())) {
-      for (const MemberId id : attempt.workers()) *ToWorker(id).mutable_counts() = *total;
+  } else if (request.has_exchange()) {
+    const auto sum = attempt.Add(worker, request.exchange());
+    if (!sum.ok()) return Stop(sum.status());
+    if (const std::optional<v1::Exchange>& complete = *sum) {
+      for (const MemberId id : attempt.workers()) *ToWorker(id).mutable_exchange() = *complete;
     }
+  } else if (request.has_predictions()) {
+    attempt.Add(request.predictions());
   } else if (request.has_report()) {
     if (request.report().redo() && request.report().attempt() == attempt.id()) {
       return DropAttempt();
     }
-    attempt.Add(worker, request.report());
+    if (const absl::Status status = attempt.Add(worker, request.report()); !status.ok()) {
+      Stop(status);
+    }
   }
 }
 
@@ -163,55 +168,6 @@ void Coordinator::DropAttempt() {
     if (roster_.workers.contains(id)) ToWorker(id).mutable_drop()->set_attempt(attempt.id());
   }
   attempt_.reset();
-}
-
-absl::Status Coordinator::FinishAttempt(const Attempt& attempt) {
-  if (attempt.kind() == Kind::kUpload) {
-    if (!kept_.Whole()) return absl::DataLossError("the upload of the model was incomplete");
-    version_ = attempt.id();
-    return absl::OkStatus();
-  }
-  GRADSUM_ASSIGN_OR_RETURN(const v1::Report report, attempt.TotalReport());
-  if (attempt.kind() == Kind::kTrain) ++steps_;
-  Record record = ToRecord(report);
-  record.step = steps_;
-  record.epoch = plan_.Batch(steps_ - 1).epoch() + 1;
-  record.workers = static_cast<int>(attempt.workers().size());
-  if (attempt.kind() == Kind::kTrain) return FinishStep(attempt, report, std::move(record));
-  record.evaluation = true;
-  commands_.emplace_back(std::move(record));
-  evaluation_due_ = false;
-  return absl::OkStatus();
-}
-
-absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& report,
-                                     Record record) {
-  evaluation_due_ = evaluation_size_ > 0 && plan_.EvaluatesAfter(steps_);
-  record.lr = job_.optimizer().defaults().lr() * report.lr_factor();
-  record.grad_norm = attempt.GradientNorm();
-  record.skipped = !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
-  commands_.emplace_back(record);
-  if (record.skipped) {
-    if (++skips_in_a_row_ == 1) {
-      Warn(absl::StrCat("skipped step ", steps_, ": ", WhatIsNotFinite(record)));
-    }
-    if (skips_in_a_row_ < kMaxSkips) return absl::OkStatus();
-    return absl::AbortedError(absl::StrCat(
-        kMaxSkips, " steps in a row were not finite. In step ", steps_, ", ",
-        WhatIsNotFinite(record), ". Try a lower lr or clip_grad_norm, and check the data"));
-  }
-
-  GRADSUM_RETURN_IF_ERROR(kept_.Commit(report));
-  version_ = attempt.id();
-  skips_in_a_row_ = 0;
-  for (const int buffer : report.divergent_buffers()) {
-    if (buffer < 0 || buffer >= partition_.schema().kept_size()) continue;
-    if (!buffers_warned_of_.insert(buffer).second) continue;
-    Warn(absl::StrCat("forward changes the buffer \"", partition_.schema().kept(buffer).names(0),
-                      "\" differently on different devices, so the result may differ from one ",
-                      "device's. It keeps the first share's value"));
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace gradsum

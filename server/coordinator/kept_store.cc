@@ -1,6 +1,7 @@
 #include "server/coordinator/kept_store.h"
 
 #include <algorithm>
+#include <cstring>
 #include <iterator>
 #include <utility>
 
@@ -14,12 +15,30 @@ uint64_t HashOf(const v1::Description& description, int tensor) {
   return tensor < description.kept_hashes_size() ? description.kept_hashes(tensor) : 0;
 }
 
+size_t BytesChanged(const v1::BufferChange& change, v1::Dtype dtype) {
+  if (change.weighted_change().empty()) return change.data().size();
+  const bool averaged = dtype == v1::DTYPE_F32 || dtype == v1::DTYPE_F64;
+  return averaged ? change.weighted_change_size() * ElementBytes(dtype) : std::string::npos;
+}
+
+template <typename Real>
+void AddMeanChange(const v1::BufferChange& change, int64_t samples, std::string& bytes) {
+  std::vector<Real> values(change.weighted_change_size());
+  std::memcpy(values.data(), bytes.data(), bytes.size());
+  for (int i = 0; i < change.weighted_change_size(); ++i) {
+    values[i] =
+        static_cast<Real>(values[i] + change.weighted_change(i) / static_cast<double>(samples));
+  }
+  std::memcpy(bytes.data(), values.data(), bytes.size());
+}
+
 }  // namespace
 
 KeptStore::KeptStore(const v1::Description& source, uint64_t attempt)
     : buffers_(std::min(source.schema().buffers(), source.schema().kept_size())), upload_(attempt) {
   for (int i = 0; i < source.schema().kept_size(); ++i) {
     tensors_.push_back({.size = static_cast<size_t>(ByteCount(source.schema().kept(i))),
+                        .dtype = source.schema().kept(i).dtype(),
                         .uploaded_hash = HashOf(source, i),
                         .set_by = attempt});
   }
@@ -43,15 +62,22 @@ bool KeptStore::Whole() const {
 }
 
 absl::Status KeptStore::Commit(const v1::Report& report) {
-  for (const v1::KeptPiece& buffer : report.buffers()) {
+  for (const v1::BufferChange& buffer : report.buffers()) {
     if (buffer.tensor() < 0 || buffer.tensor() >= buffers_ ||
-        buffer.data().size() != tensors_[buffer.tensor()].size) {
+        BytesChanged(buffer, tensors_[buffer.tensor()].dtype) != tensors_[buffer.tensor()].size) {
       return absl::OutOfRangeError("a worker reported a buffer that the model doesn't have");
     }
   }
-  for (const v1::KeptPiece& buffer : report.buffers()) {
-    tensors_[buffer.tensor()].bytes = buffer.data();
-    tensors_[buffer.tensor()].set_by = report.attempt();
+  for (const v1::BufferChange& buffer : report.buffers()) {
+    Tensor& tensor = tensors_[buffer.tensor()];
+    tensor.set_by = report.attempt();
+    if (buffer.weighted_change().empty()) {
+      tensor.bytes = buffer.data();
+    } else {
+      (tensor.dtype == v1::DTYPE_F32
+           ? AddMeanChange<float>
+           : AddMeanChange<double>)(buffer, report.samples(), tensor.bytes);
+    }
   }
   return absl::OkStatus();
 }

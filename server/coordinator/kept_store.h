@@ -40,6 +40,7 @@ class KeptStore {
   struct Tensor {
     std::string bytes;
     size_t size = 0;
+    v1::Dtype dtype = v1::DTYPE_UNSPECIFIED;
     uint64_t uploaded_hash = 0;
     uint64_t set_by = 0;
   };

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "common/base/status.h"
+#include "common/step/shares.h"
 
 namespace gradsum {
 
@@ -14,6 +15,7 @@ absl::StatusOr<Plan> Plan::Create(const v1::Job& job, int64_t dataset_size) {
                     " and the training set has ", dataset_size, " samples");
   }
   Plan plan;
+  plan.group_size_ = job.group_size();
   plan.dataset_size_ = dataset_size;
   plan.batch_size_ = std::min(job.batch_size(), dataset_size);
   plan.steps_per_epoch_ =
@@ -31,7 +33,7 @@ v1::Range Plan::Batch(int64_t step) const {
   batch.set_epoch(step / steps_per_epoch_);
   batch.set_begin(step % steps_per_epoch_ * batch_size_);
   batch.set_end(std::min(batch.begin() + batch_size_, dataset_size_));
-  return batch;
+  return InGroups(batch, group_size_);
 }
 
 }  // namespace gradsum

@@ -28,6 +28,7 @@ class Plan {
  private:
   int64_t dataset_size_ = 0;
   int64_t batch_size_ = 0;
+  int64_t group_size_ = 0;
   int64_t steps_per_epoch_ = 1;
   int64_t total_steps_ = 0;
 };

@@ -11,17 +11,28 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-std::string JsonLine(const Record& record, absl::Time now) {
+absl::Status WriteError(const std::filesystem::path& path) {
+  // A stream that had already failed makes no system call, and must not be reported as OK.
+  const int error = errno != 0 ? errno : EIO;
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot write ", path.string()));
+}
+
+}  // namespace
+
+std::string ToJsonLine(const Record& record, absl::Time now) {
   Json line;
   line["split"] = record.evaluation ? "eval" : "train";
-  line["step"] = record.step;
-  line["epoch"] = record.epoch;
+  if (record.step > 0) {
+    line["step"] = record.step;
+    line["epoch"] = record.epoch;
+  }
   line["time"] = static_cast<double>(absl::ToUnixMicros(now)) / 1e6;
   line["samples"] = record.samples;
   line["workers"] = record.workers;
   if (!record.evaluation) {
     line["lr"] = record.lr;
     line["grad_norm"] = record.grad_norm;
+    if (record.loss_scale > 0) line["loss_scale"] = record.loss_scale;
   }
   line["loss"] = record.loss;
   for (const auto& [name, value] : record.losses) line["loss/" + name] = value;
@@ -33,14 +44,6 @@ std::string JsonLine(const Record& record, absl::Time now) {
          '\n';
 }
 
-absl::Status WriteError(const std::filesystem::path& path) {
-  // A stream that had already failed makes no system call, and must not be reported as OK.
-  const int error = errno != 0 ? errno : EIO;
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot write ", path.string()));
-}
-
-}  // namespace
-
 absl::StatusOr<MetricsLog> MetricsLog::Create(const std::filesystem::path& path) {
   MetricsLog log(path);
   if (!log.file_) return WriteError(path);
@@ -48,7 +51,7 @@ absl::StatusOr<MetricsLog> MetricsLog::Create(const std::filesystem::path& path)
 }
 
 absl::Status MetricsLog::Append(const Record& record, absl::Time now) {
-  const std::string line = JsonLine(record, now);
+  const std::string line = ToJsonLine(record, now);
   errno = 0;
   file_ << line << std::flush;
   return file_ ? absl::OkStatus() : WriteError(path_);

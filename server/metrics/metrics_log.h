@@ -10,6 +10,9 @@
 
 namespace gradsum {
 
+// A line of metrics.jsonl, with its newline.
+std::string ToJsonLine(const Record& record, absl::Time now);
+
 // Writes metrics.jsonl. Not thread-safe.
 class MetricsLog {
  public:

@@ -6,11 +6,15 @@
 
 namespace gradsum {
 
+namespace v1 {
+class Report;
+}
+
 // One committed step or one evaluation. It holds only scalars, already added up over the whole
 // batch, so no log can be handed a tensor.
 struct Record {
   bool evaluation = false;
-  // Both from 1. An evaluation has those of the step before it.
+  // Both from 1. An evaluation has those of the step before it, or 0 outside a run.
   int64_t step = 0;
   int64_t epoch = 0;
   int64_t samples = 0;
@@ -24,6 +28,11 @@ struct Record {
   double lr = 0;
   double grad_norm = 0;
   bool skipped = false;
+  // 0 unless the job is in fp16.
+  double loss_scale = 0;
 };
+
+// The samples, losses and metrics of a report that covers a whole batch or evaluation set.
+Record ToRecord(const v1::Report& report);
 
 }  // namespace gradsum

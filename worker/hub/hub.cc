@@ -63,6 +63,12 @@ absl::Status Hub::Serve() {
       v1::DeviceOrder piece;
       *piece.mutable_piece() = std::move(*order.mutable_piece());
       team_.SendToAll(piece);
+    } else if (order.has_predictions()) {
+      v1::DeviceOrder predictions;
+      *predictions.mutable_predictions() = std::move(*order.mutable_predictions());
+      team_.Send(0, predictions);
+    } else if (order.has_score()) {
+      GRADSUM_RETURN_IF_ERROR(Score(order.score().attempt()));
     }
   }
 }
@@ -109,6 +115,7 @@ absl::Status Hub::Load(v1::Job job) {
     *load.mutable_load()->mutable_job() = job;
     load.mutable_load()->set_gpu(team_.gpu(rank));
     load.mutable_load()->set_threads(options_.threads);
+    load.mutable_load()->set_loaders(options_.loaders);
     load.mutable_load()->set_rank(rank);
     load.mutable_load()->set_devices(team_.size());
     return load;

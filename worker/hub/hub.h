@@ -25,6 +25,7 @@ struct HubOptions {
   std::optional<std::filesystem::path> root;
   // Per device.
   int threads = 1;
+  int loaders = 0;
   // In floats.
   int64_t bucket_size = 1 << 20;
   // Set where the server is in this process: a link to its shard.
@@ -49,8 +50,11 @@ class Hub {
   absl::Status SetUp(const v1::WorkerSetup& setup);
   absl::Status Upload(uint64_t attempt);
   absl::Status Work(const v1::Assignment& assignment);
+  absl::Status Score(uint64_t attempt);
   absl::StatusOr<bool> Stage(uint64_t version);
   absl::Status Collect(Round round, const v1::PushHeader& header);
+  absl::Status PassOn(FromDevice& from, Round& round, const v1::PushHeader& header);
+  void Answer(const Round& round, const v1::DeviceOrder& answer);
 
   // Waits for one event and deals with it, unless it is a device's answer, which is returned.
   // Orders are set aside in `orders_`. An error means that the worker must stop.

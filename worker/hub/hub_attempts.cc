@@ -28,7 +28,7 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
     loaded_ = assignment.base();
   }
 
-  const auto busy = static_cast<int>(std::min<int64_t>(team_.size(), SizeOf(assignment.range())));
+  const auto busy = static_cast<int>(std::min<int64_t>(team_.size(), UnitsOf(assignment.range())));
   v1::DeviceOrder order;
   v1::DeviceWork& work = *order.mutable_work();
   work.set_load_weights(load_weights);
@@ -54,6 +54,13 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
   return Collect(Round(assignment.attempt(), team_.size(), busy), header);
 }
 
+absl::Status Hub::Score(uint64_t attempt) {
+  v1::DeviceOrder order;
+  order.mutable_score();
+  team_.Send(0, order);
+  return Collect(Round(attempt, /*devices=*/1, /*busy=*/0), v1::PushHeader());
+}
+
 absl::StatusOr<bool> Hub::Stage(uint64_t version) {
   if (std::exchange(pulling_, version) != version) transfers_->Pull(version);
   while (pulled_.version != version) GRADSUM_RETURN_IF_ERROR(Pump().status());
@@ -64,58 +71,63 @@ absl::StatusOr<bool> Hub::Stage(uint64_t version) {
 // collective calls.
 absl::Status Hub::Collect(Round round, const v1::PushHeader& header) {
   bool dropped = false;
-  bool awaiting_counts = false;
-  const auto answer_counts = [&](const v1::DeviceOrder& answer) {
-    for (int rank = 0; rank < round.busy(); ++rank) team_.Send(rank, answer);
-    awaiting_counts = false;
-  };
-  v1::DeviceOrder answer;
-  v1::WorkRequest request;
   while (!round.Finished()) {
     // Whatever follows a Drop belongs to a later attempt, and stays in the queue.
     while (!dropped && !orders_.empty() &&
-           (orders_.front().has_counts() || orders_.front().has_drop())) {
+           (orders_.front().has_exchange() || orders_.front().has_drop())) {
+      v1::DeviceOrder answer;
       dropped = orders_.front().has_drop();
-      if (!dropped) {
-        *answer.mutable_counts() = orders_.front().counts();
-        answer_counts(answer);
+      if (dropped) {
+        answer.mutable_drop();
+      } else {
+        *answer.mutable_exchange() = std::move(*orders_.front().mutable_exchange());
       }
       orders_.pop_front();
-    }
-    if (dropped && awaiting_counts) {
-      answer.mutable_drop();
-      answer_counts(answer);
+      Answer(round, answer);
     }
 
     GRADSUM_ASSIGN_OR_RETURN(std::optional<FromDevice> from, Pump());
     if (!from) continue;
-    v1::DeviceEvent& event = from->event;
-    if (event.has_bucket()) {
-      const std::optional<v1::BucketReady> bucket = round.Add(event.bucket());
-      if (bucket && !dropped) transfers_->Push(header, *bucket);
-    } else if (event.has_piece()) {
-      *request.mutable_piece() = std::move(*event.mutable_piece());
-      coordinator_->Write(request);
-    } else if (event.has_report()) {
-      round.Add(from->rank, event.report());
-    } else if (std::optional<v1::Counts> counts = round.Add(from->rank, event.counts())) {
-      awaiting_counts = true;
-      if (header.shares() == 1) {
-        *answer.mutable_counts() = *std::move(counts);
-        answer_counts(answer);
-      } else if (!dropped) {
-        *request.mutable_counts() = *std::move(counts);
-        coordinator_->Write(request);
-      }
+    if (from->event.has_report()) round.Add(from->rank, from->event.report());
+    if (dropped) continue;
+    if (absl::Status status = PassOn(*from, round, header); !status.ok()) {
+      task_failed_ = true;
+      return status;
     }
   }
-
-  absl::StatusOr<v1::Report> report = round.TotalReport();
-  task_failed_ = !report.ok();
-  GRADSUM_RETURN_IF_ERROR(report.status());
-  *request.mutable_report() = *std::move(report);
-  if (!dropped) coordinator_->Write(request);
   return absl::OkStatus();
+}
+
+absl::Status Hub::PassOn(FromDevice& from, Round& round, const v1::PushHeader& header) {
+  v1::DeviceEvent& event = from.event;
+  v1::WorkRequest request;
+  if (event.has_bucket()) {
+    if (const auto bucket = round.Add(event.bucket())) transfers_->Push(header, *bucket);
+  } else if (event.has_piece()) {
+    *request.mutable_piece() = std::move(*event.mutable_piece());
+  } else if (event.has_predictions()) {
+    *request.mutable_predictions() = std::move(*event.mutable_predictions());
+  } else if (event.has_report()) {
+    if (from.rank < round.busy()) GRADSUM_RETURN_IF_ERROR(round.exchanges().Finish());
+    if (!round.Finished()) return absl::OkStatus();
+    GRADSUM_ASSIGN_OR_RETURN(*request.mutable_report(), round.TotalReport());
+  } else {
+    GRADSUM_ASSIGN_OR_RETURN(auto sum, round.exchanges().Add(from.rank, event.exchange()));
+    if (!sum) return absl::OkStatus();
+    if (header.shares() > 1) {
+      *request.mutable_exchange() = *std::move(sum);
+    } else {
+      v1::DeviceOrder answer;
+      *answer.mutable_exchange() = *std::move(sum);
+      Answer(round, answer);
+    }
+  }
+  if (request.kind_case() != v1::WorkRequest::KIND_NOT_SET) coordinator_->Write(request);
+  return absl::OkStatus();
+}
+
+void Hub::Answer(const Round& round, const v1::DeviceOrder& answer) {
+  for (int rank = round.busy() - 1; rank >= 0; --rank) team_.Send(rank, answer);
 }
 
 }  // namespace gradsum

@@ -7,14 +7,6 @@
 
 namespace gradsum {
 
-std::optional<v1::Counts> Round::Add(int rank, const v1::Counts& counts) {
-  counts_[rank] = counts;
-  if (std::ssize(counts_) < busy_) return std::nullopt;
-  v1::Counts total;
-  for (const auto& [device, share] : counts_) AddCounts(total, share);
-  return total;
-}
-
 std::optional<v1::BucketReady> Round::Add(const v1::BucketReady& bucket) {
   OpenBucket& open = buckets_.try_emplace(bucket.bucket(), OpenBucket{bucket}).first->second;
   for (size_t i = 0; i < bucket.used().size(); ++i) {

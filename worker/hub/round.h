@@ -6,6 +6,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "common/step/exchange_table.h"
 #include "gradsum/v1/device.pb.h"
 
 namespace gradsum {
@@ -16,12 +17,13 @@ class Round {
  public:
   // The first `busy` devices have samples.
   Round(uint64_t attempt, int devices, int busy)
-      : attempt_(attempt), devices_(devices), busy_(busy) {}
+      : attempt_(attempt), devices_(devices), busy_(busy), exchanges_(busy) {}
 
   int busy() const { return busy_; }
 
-  // Each returns the worker's own once the last device has spoken.
-  std::optional<v1::Counts> Add(int rank, const v1::Counts& counts);
+  ExchangeTable& exchanges() { return exchanges_; }
+
+  // Returns the worker's own once the last device has spoken.
   std::optional<v1::BucketReady> Add(const v1::BucketReady& bucket);
 
   void Add(int rank, const v1::Report& report) { reports_[rank] = report; }
@@ -37,7 +39,7 @@ class Round {
   uint64_t attempt_;
   int devices_;
   int busy_;
-  std::map<int, v1::Counts> counts_;
+  ExchangeTable exchanges_;
   std::map<int, OpenBucket> buckets_;
   std::map<int, v1::Report> reports_;
 };

@@ -11,18 +11,19 @@
 namespace gradsum {
 
 std::vector<int> LearnBackwardOrder(const std::vector<at::Tensor>& parameters,
-                                    const std::function<Output()>& forward) {
+                                    const std::function<StepResult()>& forward,
+                                    const std::function<void(const at::Tensor&)>& backward) {
   std::vector<int> finished_at(parameters.size(), std::numeric_limits<int>::max());
   int clock = 0;
   Guard([&] {
-    const Output output = forward();
+    const StepResult output = forward();
     const GradientHooks hooks(parameters, [&](int tensor) { finished_at[tensor] = clock++; });
-    v1::Counts every_term_on;
+    CountsByName every_term_on;
     for (const auto& [name, term] : output.losses) {
-      (*every_term_on.mutable_counts())[name] = std::numeric_limits<float>::max();
+      every_term_on[name] = std::numeric_limits<float>::max();
     }
     const at::Tensor loss = ShareOfLoss(output, every_term_on);
-    if (loss.defined()) loss.backward();
+    if (loss.defined()) backward(loss);
   }).IgnoreError();
   for (const at::Tensor& parameter : parameters) parameter.mutable_grad().reset();
 

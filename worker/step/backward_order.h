@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "worker/task/output.h"
+#include "worker/task/workload.h"
 
 namespace gradsum {
 
@@ -15,6 +15,7 @@ namespace gradsum {
 // The order decides only how much of the push overlaps backward, so a pass that throws is no error:
 // the first real step will report it, or the task can't take so few samples.
 std::vector<int> LearnBackwardOrder(const std::vector<at::Tensor>& parameters,
-                                    const std::function<Output()>& forward);
+                                    const std::function<StepResult()>& forward,
+                                    const std::function<void(const at::Tensor&)>& backward);
 
 }  // namespace gradsum

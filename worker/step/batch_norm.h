@@ -7,6 +7,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "worker/step/replica.h"
+
 // Both classes change what aten::batch_norm does in training, in the whole process and for as long
 // as they live. That reaches every module, subclass and functional call, in Python and in C++. At
 // most one may live at a time.
@@ -17,17 +19,18 @@ namespace gradsum {
 class WholeBatchNorm {
  public:
   // Replaces `values` with their sums over all devices that have samples. Every one of them must
-  // make the same calls, with the same `label`, in the same order.
-  using Exchange = std::function<void(const std::string& label, std::vector<double>& values)>;
-  // The name of the layer that owns a tensor, or "".
-  using LayerName = std::function<std::string(const at::Tensor&)>;
+  // make the same calls, with the same `label`, in the same order. Returns false, and leaves them,
+  // if the attempt was dropped.
+  using Exchange = std::function<bool(const std::string& label, std::vector<double>& values)>;
 
-  WholeBatchNorm(Exchange exchange, LayerName layer_name);
+  WholeBatchNorm(Workload& workload, const Replica& replica, Exchange exchange);
   ~WholeBatchNorm();
 
   // `loss`, which may be undefined, tied to every call since the last Join. Backward from the
   // result makes all of their exchanges, also where this device's loss doesn't depend on them.
   at::Tensor Join(at::Tensor loss);
+
+  int exchanges() const;
 
   struct State;
 

@@ -4,6 +4,7 @@
 #include "common/step/protocol.h"
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
+#include "worker/step/load_workload.h"
 #include "worker/step/trainer.h"
 
 namespace gradsum {
@@ -27,8 +28,13 @@ class Device {
       answer.mutable_report();
     } else if (order.has_work()) {
       *answer.mutable_report() = trainer_->Work(order.work());
+    } else if (order.has_score()) {
+      *answer.mutable_report() = trainer_->Score();
     } else {
-      return trainer_->Receive(order.piece());
+      // A Drop may come after the attempt has ended.
+      if (order.has_piece()) trainer_->Receive(order.piece());
+      if (order.has_predictions()) trainer_->Receive(order.predictions());
+      return;
     }
     hub_.Write(answer);
   }
@@ -39,9 +45,13 @@ class Device {
     spec_.devices = load.devices();
     backend_ = OpenBackend(load.gpu());
     UseComputeThreads(load.threads());
-    trainer_ = std::make_unique<Trainer>(load.job(), tasks_, backend_->device(), hub_);
+    const c10::Device device = backend_->device();
+    std::unique_ptr<Workload> workload = LoadWorkload(load.job(), tasks_, device, load.loaders());
+    const std::string warning = LoadStartingWeights(load.job(), *workload);
+    trainer_ = std::make_unique<Trainer>(load.job(), std::move(workload), device, hub_);
     v1::DeviceLoaded loaded;
     *loaded.mutable_description() = trainer_->Describe();
+    if (!warning.empty()) loaded.mutable_description()->add_warnings(warning);
     if (spec_.rank == 0 && spec_.devices > 1) loaded.set_rendezvous(backend_->MakeRendezvous());
     return loaded;
   }

@@ -4,6 +4,7 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_mul.h>
 
 namespace gradsum {
 
@@ -47,14 +48,21 @@ void FlatModel::Begin(const OnBucket& on_bucket) {
   came_late_ = false;
 }
 
-bool FlatModel::Backward(const at::Tensor& loss, const OnBucket& on_bucket) {
-  // Whatever forward left there, by calling backward itself, is no part of the loss's gradient.
+void FlatModel::ClearGradients() {
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
+}
+
+bool FlatModel::Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
+                         double loss_scale) {
   Begin(on_bucket);
-  if (loss.defined()) loss.backward();
+  loss_scale_ = loss_scale;
+  if (backward) backward();
   HandOver(layout_.tensors());
   on_bucket_ = nullptr;
-  if (came_late_) overlap_ = false;
+  if (came_late_) {
+    overlap_ = false;
+    ClearGradients();
+  }
   return !came_late_;
 }
 
@@ -105,7 +113,9 @@ void FlatModel::Gather(int end_tensor) {
     views.push_back(gradient_views_[i]);
     gradients.push_back(gradient.is_sparse() ? gradient.to_dense() : gradient);
   }
-  if (!views.empty()) at::_foreach_copy_(views, gradients);
+  if (views.empty()) return;
+  at::_foreach_copy_(views, gradients);
+  if (loss_scale_ != 1) at::_foreach_mul_(views, 1 / loss_scale_);
 }
 
 }  // namespace gradsum

@@ -28,11 +28,15 @@ class FlatModel {
 
   void LoadWeights();
 
-  // Runs backward from `loss` and hands over every bucket. With an undefined `loss`, they are zero.
+  void ClearGradients();
+
+  // Runs an attempt's last `backward`, if any, and hands over every bucket: the gradients of all
+  // of its passes, divided by `loss_scale`, or zeros where there are none.
   //
   // Returns false if a gradient grew after it was handed over, as under reentrant checkpointing.
   // The attempt must then be redone, and from now on buckets wait until backward has ended.
-  bool Backward(const at::Tensor& loss, const OnBucket& on_bucket);
+  bool Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
+                double loss_scale = 1);
 
   // Hands over the weights in place of a gradient.
   void ContributeWeights(const OnBucket& on_bucket);
@@ -60,6 +64,7 @@ class FlatModel {
 
   // The attempt under way. Null between attempts.
   const OnBucket* on_bucket_ = nullptr;
+  double loss_scale_ = 1;
   std::vector<bool> finished_;
   std::string used_;
   // All tensors before these are finished, and copied to the flat gradient.

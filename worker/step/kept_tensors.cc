@@ -22,13 +22,22 @@ std::string ToString(const at::Tensor& bytes) {
   return {static_cast<const char*>(on_host.const_data_ptr()), on_host.nbytes()};
 }
 
+at::Tensor Like(const at::Tensor& tensor, const std::string& bytes) {
+  return at::from_blob(const_cast<char*>(bytes.data()), tensor.sizes(), tensor.dtype());
+}
+
 }  // namespace
 
-KeptTensors::KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema)
+KeptTensors::KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema, bool in_groups)
     : tensors_(std::move(tensors)) {
   for (int i = 0; i < schema.buffers(); ++i) {
     const std::string bytes = Bytes(i);
-    buffers_.push_back({schema.kept(i).names(0), bytes, bytes});
+    const std::string& name = schema.kept(i).names(0);
+    const v1::Dtype dtype = schema.kept(i).dtype();
+    const bool is_statistic = (name.ends_with("running_mean") || name.ends_with("running_var")) &&
+                              (dtype == v1::DTYPE_F32 || dtype == v1::DTYPE_F64);
+    buffers_.push_back({name, bytes, bytes, in_groups && is_statistic,
+                        in_groups && name.ends_with("num_batches_tracked")});
   }
 }
 
@@ -76,16 +85,26 @@ void KeptTensors::NoteChanges(v1::Report& report) {
     buffer.actual.assign(all, offset, buffer.committed.size());
     offset += buffer.committed.size();
     if (buffer.actual == buffer.committed) continue;
-    v1::KeptPiece& piece = *report.add_buffers();
-    piece.set_tensor(static_cast<int>(i));
-    piece.set_data(buffer.actual);
+    v1::BufferChange& change = *report.add_buffers();
+    change.set_tensor(static_cast<int>(i));
+    change.set_counts_batches(buffer.counts_batches);
+    if (buffer.is_statistic) {
+      const at::Tensor weighted = Like(tensors_[i], buffer.actual)
+                                      .to(at::kDouble)
+                                      .sub(Like(tensors_[i], buffer.committed))
+                                      .mul(report.samples());
+      const auto* values = weighted.const_data_ptr<double>();
+      change.mutable_weighted_change()->Assign(values, values + weighted.numel());
+    } else {
+      change.set_data(buffer.actual);
+    }
   }
 }
 
 void KeptTensors::Write(int tensor, const std::string& bytes) {
   const at::NoGradGuard no_grad;
   const at::Tensor& target = tensors_[tensor];
-  target.copy_(at::from_blob(const_cast<char*>(bytes.data()), target.sizes(), target.dtype()));
+  target.copy_(Like(target, bytes));
 }
 
 }  // namespace gradsum

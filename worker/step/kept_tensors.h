@@ -16,7 +16,7 @@ namespace gradsum {
 class KeptTensors {
  public:
   // `tensors` are those of `schema.kept`.
-  KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema);
+  KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema, bool in_groups);
 
   std::string Bytes(int tensor) const;
   uint64_t Hash(int tensor) const;
@@ -27,8 +27,8 @@ class KeptTensors {
   // Gives the buffers their committed values. Call it before each forward.
   void Restore();
 
-  // Adds the buffers that differ from their committed values to `report`. Call it after each
-  // forward, or Restore won't know of the changes.
+  // Adds the buffers that differ from their committed values to `report`, whose samples are
+  // set. Call it after each forward, or Restore won't know of the changes.
   void NoteChanges(v1::Report& report);
 
  private:
@@ -36,6 +36,9 @@ class KeptTensors {
     std::string name;
     std::string committed;
     std::string actual;
+    // In groups, these are combined instead of compared.
+    bool is_statistic = false;
+    bool counts_batches = false;
   };
 
   void Write(int tensor, const std::string& bytes);

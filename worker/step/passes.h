@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include <c10/core/Device.h>
 
@@ -18,11 +19,20 @@ namespace gradsum {
 SampleRequest RequestFor(const v1::Job& job, Split split, int64_t dataset_size,
                          const v1::Range& range);
 
+// The calls of step that a share takes: one for each of its groups, or else of up to `most`
+// samples.
+std::vector<v1::Range> PassesOver(const v1::Range& share, int64_t most = 0);
+
 // Runs `body`, and adds to its errors which samples it was working on.
 void OnSamples(const SampleRequest& request, const std::function<void()>& body);
 
 // Runs the step over `range` as the job asks: with its own seed, and under the job's autocast.
 StepResult RunForward(Workload& workload, const v1::Job& job, c10::Device device, Split split,
                       const v1::Range& range, const AnyBatch& batch, bool preserve = false);
+
+// Evaluates `share` without gradients. `on_predictions` gets those of each pass, if there are any.
+v1::Report EvaluateShare(Workload& workload, const v1::Job& job, c10::Device device,
+                         const v1::Range& share, int64_t pass_size,
+                         const std::function<void(v1::Predictions)>& on_predictions);
 
 }  // namespace gradsum

@@ -4,8 +4,6 @@
 #include <map>
 #include <string>
 
-#include <torch/nn/module.h>
-
 #include "common/base/input_error.h"
 #include "common/tensor/dtype.h"
 
@@ -36,26 +34,21 @@ void List(const std::string& name, const at::Tensor& tensor, Specs& specs,
 
 }  // namespace
 
-Replica::Replica(std::shared_ptr<torch::nn::Module> model, c10::Device device)
-    : model_(std::move(model)) {
-  if (!model_) throw InputError("the task's Model() returned nothing");
-  model_->to(device);
-  for (const auto& buffer : model_->named_buffers()) {
-    List(buffer.key(), buffer.value(), *schema_.mutable_kept(), kept_);
+Replica::Replica(const std::vector<Workload::Entry>& state) {
+  for (const auto& [name, tensor, is_buffer] : state) {
+    if (is_buffer) List(name, tensor, *schema_.mutable_kept(), kept_);
   }
   schema_.set_buffers(schema_.kept_size());
-  for (const auto& parameter : model_->named_parameters()) {
-    if (parameter->requires_grad()) {
-      List(parameter.key(), parameter.value(), *schema_.mutable_parameters(), parameters_);
+  for (const auto& [name, tensor, is_buffer] : state) {
+    names_.emplace(tensor.unsafeGetTensorImpl(), name);
+    if (is_buffer) continue;
+    watched_.push_back({tensor, tensor._version()});
+    if (tensor.requires_grad()) {
+      List(name, tensor, *schema_.mutable_parameters(), parameters_);
     } else {
-      List(parameter.key(), parameter.value(), *schema_.mutable_kept(), kept_);
+      List(name, tensor, *schema_.mutable_kept(), kept_);
     }
   }
-
-  const auto modules = model_->modules();
-  const bool all_eval = std::ranges::none_of(modules, &torch::nn::Module::is_training);
-  for (const auto& module : modules) modes_.emplace_back(module, all_eval || module->is_training());
-  model_->eval();
 }
 
 void Replica::Reorder(const Specs& specs) {
@@ -68,10 +61,18 @@ void Replica::Reorder(const Specs& specs) {
   *schema_.mutable_parameters() = specs;
 }
 
-void Replica::SetTraining(bool training) {
-  if (std::exchange(training_, training) == training) return;
-  if (!training) return model_->eval();
-  for (const auto& [module, mode] : modes_) module->train(mode);
+std::string Replica::NameOf(const at::Tensor& tensor) const {
+  const auto found = names_.find(tensor.unsafeGetTensorImpl());
+  return found == names_.end() ? "" : found->second;
+}
+
+std::vector<std::string> Replica::ParametersWrittenTo() {
+  std::vector<std::string> names;
+  for (auto& [tensor, version] : watched_) {
+    if (std::exchange(version, tensor._version()) != tensor._version())
+      names.push_back(NameOf(tensor));
+  }
+  return names;
 }
 
 }  // namespace gradsum

@@ -1,26 +1,23 @@
 #pragma once
 
-#include <memory>
+#include <cstdint>
+#include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
 #include "gradsum/v1/model.pb.h"
-
-namespace torch::nn {
-class Module;
-}
+#include "worker/task/workload.h"
 
 namespace gradsum {
 
 // One device's copy of the model, with its tensors listed as the servers know them. Throws.
 class Replica {
  public:
-  // Moves the model to `device`.
-  Replica(std::shared_ptr<torch::nn::Module> model, c10::Device device);
+  explicit Replica(const std::vector<Workload::Entry>& state);
 
-  torch::nn::Module& model() { return *model_; }
   const v1::Schema& schema() const { return schema_; }
   // In the schema's order. A tied tensor is listed once.
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
@@ -29,14 +26,16 @@ class Replica {
   // Puts the parameters in the order of `specs`, which names the same ones.
   void Reorder(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
 
-  // In training, submodules that the task left in eval mode stay so, unless all were.
-  void SetTraining(bool training);
+  // Empty for a tensor that is not the model's.
+  std::string NameOf(const at::Tensor& tensor) const;
+
+  // Those, frozen ones too, that were changed in place since the last call. Writes through `.data`
+  // leave no trace.
+  std::vector<std::string> ParametersWrittenTo();
 
  private:
-  std::shared_ptr<torch::nn::Module> model_;
-  // Parents before children, each with its mode in training.
-  std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes_;
-  bool training_ = false;
+  std::map<const c10::TensorImpl*, std::string> names_;
+  std::vector<std::pair<at::Tensor, int64_t>> watched_;
   v1::Schema schema_;
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> kept_;

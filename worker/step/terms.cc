@@ -20,9 +20,9 @@ using Term = Terms::mapped_type;
 const at::Tensor& CheckedTensor(const std::string& name, const Number& number) {
   const at::Tensor& tensor = number.tensor();
   if (tensor.defined() && tensor.numel() != 1) {
-    throw InputError(absl::StrCat(
-        "\"", name, "\" has a total or count of shape [", absl::StrJoin(tensor.sizes(), ", "),
-        "], but each must be one number; sum it, or write Mean::Of(values)"));
+    throw InputError(absl::StrCat("\"", name, "\" has a total or count of shape [",
+                                  absl::StrJoin(tensor.sizes(), ", "),
+                                  "], but each must be one number; sum it first"));
   }
   return tensor;
 }
@@ -77,7 +77,7 @@ class NumberReader {
 
 }  // namespace
 
-CountsByName ReadCounts(const Output& output) {
+CountsByName ReadCounts(const StepResult& output) {
   NumberReader reader;
   CountsByName counts;
   for (const auto& [name, term] : output.losses) {
@@ -90,15 +90,15 @@ CountsByName ReadCounts(const Output& output) {
   return counts;
 }
 
-at::Tensor ShareOfLoss(const Output& output, const v1::Counts& batch) {
+at::Tensor ShareOfLoss(const StepResult& output, const CountsByName& batch) {
   at::Tensor loss;
   const auto add = [&](const at::Tensor& part) { loss = loss.defined() ? loss.add(part) : part; };
   for (const auto& [name, term] : output.losses) {
     const at::Tensor& total = CheckedTensor(name, TotalOf(term));
     if (!total.defined() || !total.requires_grad()) continue;
-    const auto count = batch.counts().find(name);
+    const auto count = batch.find(name);
     const v1::Term settings = SettingsOf(name, term);
-    const double scale = TermScale(settings, count == batch.counts().end() ? 0 : count->second);
+    const double scale = TermScale(settings, count == batch.end() ? 0 : count->second);
     if (scale != 0) {
       add(total.reshape({}).mul(settings.weight() * scale));
     } else {
@@ -110,7 +110,7 @@ at::Tensor ShareOfLoss(const Output& output, const v1::Counts& batch) {
   return loss;
 }
 
-v1::Report ReadReport(const Output& output) {
+v1::Report ReadReport(const StepResult& output) {
   v1::Report report;
   NumberReader reader;
   const auto list = [&](const Terms& terms, auto& listed) {
@@ -132,7 +132,8 @@ v1::Report ReadReport(const Output& output) {
   return report;
 }
 
-void CheckCounts(const CountsByName& announced, const v1::Report& report) {
+void CheckCounts(const CountsByName& announced, const v1::Report& report,
+                 const std::string& source) {
   // Name -> what Counts and Step said. A name that one leaves out counts as 0 there.
   std::map<std::string, std::pair<double, double>> said;
   for (const auto& [name, count] : announced) said[name].first = count;
@@ -147,8 +148,8 @@ void CheckCounts(const CountsByName& announced, const v1::Report& report) {
     const auto [before, after] = counts;
     // Weighted counts are sums of floats, which the CPU and a GPU round differently.
     if (std::abs(before - after) > 1e-5 * std::max(std::abs(before), std::abs(after))) {
-      throw InputError(absl::StrCat("the task's Counts gives loss \"", name, "\" a count of ",
-                                    before, ", but its Step gives ", after));
+      throw InputError(absl::StrCat(source, " gives loss \"", name, "\" a count of ", before,
+                                    ", but its step gives ", after));
     }
   }
 }

@@ -2,23 +2,24 @@
 
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
+#include "gradsum/v1/job.pb.h"
 #include "worker/devices/device_group.h"
 #include "worker/devices/device_stream.h"
 #include "worker/step/flat_model.h"
 #include "worker/step/kept_tensors.h"
-#include "worker/step/loader.h"
 #include "worker/step/replica.h"
-#include "worker/step/terms.h"
-#include "worker/task/registry.h"
+#include "worker/task/workload.h"
 
 namespace gradsum {
 
 // Does one device's part of each attempt, and talks to the hub on the way. Throws.
 class Trainer {
  public:
-  // Builds the job's task, with its data and model.
-  Trainer(const v1::Job& job, const TaskRegistry& tasks, c10::Device device, StreamToHub& hub);
+  Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, c10::Device device,
+          StreamToHub& hub);
 
   // With the parameters in the order that a trial pass finishes them.
   v1::Description Describe();
@@ -31,31 +32,46 @@ class Trainer {
   void Upload(bool first);
 
   void Receive(const v1::KeptPiece& piece) { kept_.Receive(piece); }
+  void Receive(const v1::Predictions& predictions);
 
   v1::Report Work(const v1::DeviceWork& work);
 
+  // The task's metrics on the predictions received.
+  v1::Report Score();
+
  private:
+  // One call of the task's step in training.
+  struct Pass {
+    v1::Range range;
+    SampleRequest request;
+    AnyBatch batch;
+    std::optional<CountsByName> counts;
+  };
+
+  // In trainer_step.cc.
   v1::Report Train(const v1::DeviceWork& work);
-  v1::Report Evaluate(const v1::Assignment& assignment);
-  Output Forward(Split split, const v1::Range& range, Batch batch);
-  void SendCounts(const v1::DeviceWork& work, const CountsByName& counts);
-  // Nothing if the attempt was dropped.
-  std::optional<v1::Counts> AwaitBatchCounts(const v1::DeviceWork& work);
-  FlatModel::OnBucket BucketSender(double lr_factor);
+  v1::Report TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work, double lr_factor);
+  std::vector<Pass> LoadPasses(const v1::Range& share);
+  void CountWithoutGradients(Pass& pass);
   double LrFactor(const v1::Assignment& assignment) const;
-  // Runs `body`, adding the samples to its errors.
-  template <typename Body>
-  void OnSamples(Split split, const v1::Range& range, Body body);
+
+  v1::Report Evaluate(const v1::Assignment& assignment);
+  void PrefetchShare(const v1::Range& share);
+  // After a pass, each deals with what it did to the buffers.
+  void ReportBuffers(v1::Report& report);
+  void UndoBuffers();
+  FlatModel::OnBucket BucketSender(double lr_factor);
 
   const v1::Job job_;
   const c10::Device device_;
   StreamToHub& hub_;
-  const std::unique_ptr<Task> task_;
-  Loader loader_;
+  const std::unique_ptr<Workload> workload_;
+  const int64_t train_size_;
   Replica replica_;
   KeptTensors kept_;
   std::unique_ptr<FlatModel> flat_;
-  v1::Counts own_counts_;
+  bool scalars_checked_ = false;
+  std::vector<std::string> predictions_;
 };
 
 }  // namespace gradsum

@@ -31,8 +31,9 @@ class Dataset {
 
   virtual int64_t Size() const = 0;
 
-  // Runs on a loader thread beside the model, so it must leave LibTorch's global generator alone.
-  // Draw augmentations from `seed`, a function of the job's seed, the epoch and the index.
+  // Runs on loader threads beside the model, several at once with --loaders, so it must leave
+  // LibTorch's global generator alone. Draw augmentations from `seed`, a function of the job's
+  // seed, the epoch and the index.
   virtual Sample Get(int64_t index, uint64_t seed) const = 0;
 
   // Optional: a hash of the contents. A worker whose data has another one is refused.

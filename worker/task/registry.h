@@ -10,6 +10,7 @@ namespace gradsum {
 
 class Task;
 class TaskArgs;
+struct PythonSupport;
 
 // The tasks that a program can run, by the name that a job's `task` gives.
 class TaskRegistry {
@@ -24,6 +25,9 @@ class TaskRegistry {
   void Add(const std::string& name, Factory factory) { factories_[name] = std::move(factory); }
 
   const std::map<std::string, Factory>& factories() const { return factories_; }
+
+  // Set where the program runs under Python, and so can run Python tasks itself.
+  const PythonSupport* python = nullptr;
 
  private:
   std::map<std::string, Factory> factories_;

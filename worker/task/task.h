@@ -19,7 +19,7 @@ class Module;
 namespace gradsum {
 
 // A model, its data and its losses, written as for one device. Each device has its own process and
-// its own Task. Methods report errors by throwing; see InputError. docs/tasks.md has an example.
+// its own Task. Methods report errors by throwing; see InputError. See docs/cpp-tasks.md.
 class Task {
  public:
   virtual ~Task() = default;
@@ -30,7 +30,7 @@ class Task {
   // Called once per split. Null for kEval turns evaluation off.
   virtual std::unique_ptr<Dataset> Data(Split split) = 0;
 
-  // Runs on the loader thread, with at least one sample.
+  // Runs on a loader thread, with at least one sample.
   virtual Batch Collate(const std::vector<Sample>& samples) const {
     return StackSamples(samples, Ragged());
   }

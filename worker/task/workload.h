@@ -83,6 +83,11 @@ class Workload {
 
   // Says whether BatchNorm is about to see other devices' samples too, so that one is enough here.
   virtual void ShareBatchNorm(bool shared) = 0;
+  // For a layer that has to be held in eval mode for that: counts a batch, and gives the momentum
+  // with which to treat the call as training. Any thread may call it.
+  virtual std::optional<double> ClaimBatchNorm(const at::Tensor& /*running_mean*/) {
+    return std::nullopt;
+  }
 
   virtual double LrFactor(int64_t step) = 0;
   // The metrics of the whole evaluation set's predictions, in its order.

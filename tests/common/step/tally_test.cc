@@ -54,6 +54,28 @@ TEST(Tally, ABufferKeepsTheFirstSharesValueAndADifferenceIsNoted) {
   EXPECT_THAT(sum.divergent_buffers(), ElementsAre(1, 2, 3));
 }
 
+TEST(Tally, GroupsStatisticsAddUpAndTheirCounterAdvancesOnce) {
+  const v1::Report sum = Added({"samples: 1 buffers {tensor: 0 weighted_change: [1, 2]}",
+                                "samples: 1 buffers {tensor: 0 weighted_change: [3, 5]} buffers "
+                                "{tensor: 1 data: 'n' counts_batches: true}"});
+  EXPECT_THAT(sum.buffers(0).weighted_change(), ElementsAre(4, 7));
+  EXPECT_EQ(sum.buffers(1).data(), "n");
+  EXPECT_TRUE(sum.divergent_buffers().empty());
+}
+
+TEST(ShareOf, KeepsGroupsWholeOnAnyNumberOfDevices) {
+  const v1::Range batch = InGroups(Proto<v1::Range>("end: 17"), 4);
+  for (int devices = 1; devices <= 7; ++devices) {
+    std::vector<int64_t> ends;
+    for (int device = 0; device < devices; ++device) {
+      const v1::Range share = ShareOf(batch, devices, device);
+      for (int i = 0; i < share.groups(); ++i)
+        ends.push_back(ShareOf(share, share.groups(), i).end());
+    }
+    EXPECT_THAT(ends, ElementsAre(4, 8, 11, 14, 17)) << devices;
+  }
+}
+
 TEST(ShareOf, CutsAsTensorSplitDoesAlsoInTwoStages) {
   const auto batch = Proto<v1::Range>("begin: 100 end: 111");
   const std::vector<int64_t> ends = {103, 105, 107, 109, 111};

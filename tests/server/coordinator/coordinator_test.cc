@@ -110,13 +110,13 @@ TEST_F(CoordinatorTest, CommitsOnlyWhenEveryWorkerAndShardHasAnswered) {
 
 TEST_F(CoordinatorTest, GivesEveryWorkerTheWholeBatchsCounts) {
   Begin();
-  Worker(11, "counts {attempt: 2 counts {key: 'a' value: 9} counts {key: 'b' value: 4}}");
-  Worker(10, "counts {attempt: 1 counts {key: 'a' value: 50}}");
-  EXPECT_FALSE(Told(11).has_counts());
-  Worker(10, "counts {attempt: 2 counts {key: 'a' value: 1}}");
+  Worker(11, "exchange {attempt: 2 counts {key: 'a' value: 9} counts {key: 'b' value: 4}}");
+  Worker(10, "exchange {attempt: 1 counts {key: 'a' value: 50}}");
+  EXPECT_FALSE(Told(11).has_exchange());
+  Worker(10, "exchange {attempt: 2 counts {key: 'a' value: 1}}");
   for (const MemberId id : {10, 11}) {
-    EXPECT_EQ(Told(id).counts().counts().at("a"), 10);
-    EXPECT_EQ(Told(id).counts().counts().at("b"), 4);
+    EXPECT_EQ(Told(id).exchange().counts().at("a"), 10);
+    EXPECT_EQ(Told(id).exchange().counts().at("b"), 4);
   }
 }
 
@@ -136,6 +136,28 @@ TEST_F(CoordinatorTest, ANanOnOneShardSkipsTheStepAndItsBuffers) {
   EXPECT_EQ(Told(10).assignment().base(), 1);
   EXPECT_EQ(Told(10).assignment().range().begin(), 4);
   EXPECT_FALSE(Told(10, 1).has_piece());
+}
+
+TEST_F(CoordinatorTest, AnFp16OverflowHalvesTheScaleAndRedoesTheStep) {
+  Begin("precision: PRECISION_FP16");
+  for (const MemberId id : {10, 11}) Report(id, 2);
+  Update(2, "inf");
+  EXPECT_TRUE(All<Record>().empty());
+  EXPECT_EQ(Told(10).assignment().range().begin(), 0);
+  EXPECT_EQ(Told(10).assignment().loss_scale(), 32768);
+}
+
+TEST_F(CoordinatorTest, SharesAreWholeGroups) {
+  Begin("group_size: 3");
+  EXPECT_EQ(Told(10).assignment().range().end(), 2);
+  EXPECT_EQ(Told(11).assignment().range().groups(), 1);
+}
+
+TEST_F(CoordinatorTest, WorkersAtDifferentLayersFailTheJobInsteadOfHanging) {
+  Begin();
+  Worker(10, "exchange {attempt: 2 label: 'bn1' values: 1}");
+  Report(11, 2);
+  EXPECT_THAT(All<JobEnds>().at(0).status, FailsWith(absl::StatusCode::kInvalidArgument, "bn1"));
 }
 
 TEST_F(CoordinatorTest, ManySkipsInARowFailTheJob) {

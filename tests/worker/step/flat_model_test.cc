@@ -15,6 +15,10 @@ using testing::ElementsAre;
 
 at::Tensor Parameter() { return at::ones({2}).requires_grad_(); }
 
+std::function<void()> From(const at::Tensor& loss) {
+  return [loss] { loss.backward(); };
+}
+
 // Three parameters with a bucket each.
 class FlatModelTest : public testing::Test {
  protected:
@@ -34,24 +38,24 @@ TEST_F(FlatModelTest, HandsOverABucketWhileBackwardGoesOn) {
   std::vector<bool> last_layer_done;
   bool reached = false;
   p[2].register_hook([&](const at::Tensor&) { reached = true; });
-  EXPECT_TRUE(flat.Backward(loss, [&](const auto&) { last_layer_done.push_back(reached); }));
+  EXPECT_TRUE(flat.Backward(From(loss), [&](const auto&) { last_layer_done.push_back(reached); }));
   EXPECT_THAT(last_layer_done, ElementsAre(false, false, true));
   EXPECT_THAT(Gradient(), testing::Each(3));
 }
 
 TEST_F(FlatModelTest, TellsAZeroGradientFromNone) {
-  flat.Backward(p[1].sum(), [](const auto&) {});
+  flat.Backward(From(p[1].sum()), [](const auto&) {});
   std::string used;
-  flat.Backward(p[0].mul(0).add(p[2]).sum(), [&](const auto& bucket) { used += bucket.used(); });
+  flat.Backward(From(p[0].mul(0).add(p[2]).sum()),
+                [&](const auto& bucket) { used += bucket.used(); });
   EXPECT_THAT(used, ElementsAre(1, 0, 1));
   EXPECT_THAT(Gradient(), ElementsAre(0, 0, 0, 0, 1, 1));
 }
 
 TEST_F(FlatModelTest, ATermWithNoDivisorGivesZerosEvenWhereItsDerivativeIsInfinite) {
-  const Output output = {.losses = {{"masked", Mean{p[1].mul(0).square().sum().sqrt(), 0}}}};
+  const StepResult output = {.losses = {{"masked", Mean{p[1].mul(0).square().sum().sqrt(), 0}}}};
   std::string used;
-  flat.Backward(ShareOfLoss(output, v1::Counts()),
-                [&](const auto& bucket) { used += bucket.used(); });
+  flat.Backward(From(ShareOfLoss(output, {})), [&](const auto& bucket) { used += bucket.used(); });
   EXPECT_THAT(used, ElementsAre(0, 1, 0));
   EXPECT_THAT(Gradient(), testing::Each(0));
 }
@@ -65,16 +69,17 @@ TEST(FlatModel, KeepsAParametersStridesAndTypeOutOfTheFlatArray) {
   flat.LoadWeights();
   EXPECT_TRUE(transposed.equal(at::arange(6, at::kDouble).view({2, 3})));
   EXPECT_FALSE(transposed.is_contiguous());
-  flat.Backward(transposed.square().sum(), [](const auto&) {});
+  flat.Backward(From(transposed.square().sum()), [](const auto&) {});
   EXPECT_THAT(group->Sum(0, {0, 6}), ElementsAre(0, 2, 4, 6, 8, 10));
 }
 
 TEST(LearnBackwardOrder, FollowsTheGraphAndPutsUnusedParametersLast) {
   const std::vector<at::Tensor> p = {Parameter(), Parameter(), Parameter(), Parameter()};
   const auto forward = [&] {
-    return Output{.losses = {{"a", Mean::Of(p[2].exp().mul(p[0]).mul(p[1]))}}};
+    return StepResult{.losses = {{"a", Mean::Of(p[2].exp().mul(p[0]).mul(p[1]))}}};
   };
-  EXPECT_THAT(LearnBackwardOrder(p, forward), ElementsAre(1, 0, 2, 3));
+  EXPECT_THAT(LearnBackwardOrder(p, forward, [](const auto& loss) { loss.backward(); }),
+              ElementsAre(1, 0, 2, 3));
   EXPECT_FALSE(p[0].grad().defined());
 }
 

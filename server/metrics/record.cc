@@ -1,0 +1,14 @@
+#include "server/metrics/record.h"
+
+#include "common/step/tally.h"
+
+namespace gradsum {
+
+Record ToRecord(const v1::Report& report) {
+  Record record{.samples = report.samples(), .loss = TotalLoss(report)};
+  for (const v1::Term& term : report.losses()) record.losses[term.name()] = TermValue(term);
+  for (const v1::Term& term : report.metrics()) record.metrics[term.name()] = TermValue(term);
+  return record;
+}
+
+}  // namespace gradsum

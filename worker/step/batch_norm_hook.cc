@@ -1,0 +1,73 @@
+#include "worker/step/batch_norm_hook.h"
+
+#include <optional>
+#include <utility>
+
+#include <ATen/Context.h>
+#include <ATen/ops/batch_norm_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/instance_norm_compositeimplicitautograd_dispatch.h>
+#include <absl/cleanup/cleanup.h>
+#include <torch/library.h>
+
+namespace gradsum {
+namespace {
+
+namespace original = at::compositeimplicitautograd;
+using Optional = std::optional<at::Tensor>;
+
+// The dispatcher's kernels are plain functions. Not per thread: on a GPU, activation checkpointing
+// runs forward again on autograd's thread.
+BatchNormHook& Hook() {
+  static BatchNormHook hook;
+  return hook;
+}
+
+thread_local bool in_instance_norm = false;
+
+at::Tensor BatchNorm(const at::Tensor& input, const Optional& weight, const Optional& bias,
+                     const Optional& mean, const Optional& variance, bool training, double momentum,
+                     double eps, bool cudnn) {
+  if (Hook() && !in_instance_norm) {
+    const at::Tensor none;
+    at::Tensor result =
+        Hook()({input, weight.value_or(none), bias.value_or(none), mean.value_or(none),
+                variance.value_or(none), training, momentum, eps});
+    if (result.defined()) return result;
+  }
+  return original::batch_norm(input, weight, bias, mean, variance, training, momentum, eps, cudnn);
+}
+
+// It is built on batch_norm, but its statistics belong to one sample.
+at::Tensor InstanceNorm(const at::Tensor& input, const Optional& weight, const Optional& bias,
+                        const Optional& mean, const Optional& variance, bool use_input_stats,
+                        double momentum, double eps, bool cudnn) {
+  in_instance_norm = true;
+  const absl::Cleanup leave = [] { in_instance_norm = false; };
+  return original::instance_norm(input, weight, bias, mean, variance, use_input_stats, momentum,
+                                 eps, cudnn);
+}
+
+// Both operators are composites, so a kernel on a backend's autograd key takes precedence over
+// theirs without replacing it.
+torch::Library Register(c10::DispatchKey key) {
+  torch::Library library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  library.impl("batch_norm", TORCH_FN(BatchNorm));
+  library.impl("instance_norm", TORCH_FN(InstanceNorm));
+  return library;
+}
+
+}  // namespace
+
+void SetBatchNormHook(BatchNormHook hook) {
+  static const torch::Library cpu = Register(c10::DispatchKey::AutogradCPU);
+  static const torch::Library cuda = Register(c10::DispatchKey::AutogradCUDA);
+  Hook() = std::move(hook);
+}
+
+at::Tensor Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     const at::Tensor& mean, const at::Tensor& variance, double eps) {
+  return original::batch_norm(input, weight, bias, mean, variance, /*training=*/false, 0, eps,
+                              at::globalContext().userEnabledCuDNN());
+}
+
+}  // namespace gradsum

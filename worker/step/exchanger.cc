@@ -1,0 +1,55 @@
+#include "worker/step/exchanger.h"
+
+#include <utility>
+
+#include "common/tensor/guard.h"
+
+namespace gradsum {
+
+void Exchanger::SendCounts(const CountsByName& counts) {
+  counts_ = counts;
+  if (alone_) return;
+  v1::Exchange exchange;
+  exchange.mutable_counts()->insert(counts.begin(), counts.end());
+  Send(std::move(exchange));
+  counts_on_their_way_ = true;
+}
+
+const CountsByName& Exchanger::AwaitCounts() {
+  if (!std::exchange(counts_on_their_way_, false)) return counts_;
+  if (const std::optional<v1::Exchange> sum = Receive()) {
+    counts_ = CountsByName(sum->counts().begin(), sum->counts().end());
+  }
+  return counts_;
+}
+
+bool Exchanger::Sum(const std::string& label, std::vector<double>& values) {
+  v1::Exchange exchange;
+  exchange.set_label(label);
+  exchange.mutable_values()->Assign(values.begin(), values.end());
+  Send(std::move(exchange));
+  // Answers come in the order of the questions.
+  AwaitCounts();
+  const std::optional<v1::Exchange> sum = Receive();
+  if (sum) values.assign(sum->values().begin(), sum->values().end());
+  return sum.has_value();
+}
+
+void Exchanger::Send(v1::Exchange exchange) {
+  if (dropped_) return;
+  exchange.set_attempt(attempt_);
+  v1::DeviceEvent event;
+  *event.mutable_exchange() = std::move(exchange);
+  hub_.Write(event);
+}
+
+std::optional<v1::Exchange> Exchanger::Receive() {
+  if (dropped_) return std::nullopt;
+  v1::DeviceOrder order;
+  if (!hub_.Read(order)) ThrowIfError(absl::CancelledError("the worker is stopping"));
+  dropped_ = !order.has_exchange();
+  if (dropped_) return std::nullopt;
+  return std::move(*order.mutable_exchange());
+}
+
+}  // namespace gradsum

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "worker/devices/device_stream.h"
+#include "worker/task/workload.h"
+
+namespace gradsum {
+
+// A device's exchanges with the other devices that have samples in one attempt. Throws.
+class Exchanger {
+ public:
+  Exchanger(StreamToHub& hub, const v1::DeviceWork& work)
+      : hub_(hub), attempt_(work.assignment().attempt()), alone_(work.alone()) {}
+
+  // Returns at once, so that forward can run while the answer is on its way.
+  void SendCounts(const CountsByName& counts);
+  // The whole batch's counts, or this device's if the attempt was dropped.
+  const CountsByName& AwaitCounts();
+
+  // As WholeBatchNorm::Exchange.
+  bool Sum(const std::string& label, std::vector<double>& values);
+
+ private:
+  void Send(v1::Exchange exchange);
+  // Nothing once the attempt is dropped.
+  std::optional<v1::Exchange> Receive();
+
+  StreamToHub& hub_;
+  const uint64_t attempt_;
+  const bool alone_;
+  bool dropped_ = false;
+  bool counts_on_their_way_ = false;
+  CountsByName counts_;
+};
+
+}  // namespace gradsum

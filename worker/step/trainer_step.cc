@@ -1,0 +1,144 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include <ATen/core/grad_mode.h>
+#include <absl/functional/bind_front.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/base/input_error.h"
+#include "common/step/shares.h"
+#include "common/step/tally.h"
+#include "common/tensor/guard.h"
+#include "worker/step/batch_norm.h"
+#include "worker/step/exchanger.h"
+#include "worker/step/passes.h"
+#include "worker/step/terms.h"
+#include "worker/step/trainer.h"
+#include "worker/verify/scalar_check.h"
+
+namespace gradsum {
+
+v1::Report Trainer::Train(const v1::DeviceWork& work) {
+  const v1::Assignment& assignment = work.assignment();
+  const double lr_factor = LrFactor(assignment);
+  std::vector<Pass> passes = LoadPasses(assignment.range());
+  if ((passes.size() > 1 || (!passes.empty() && !work.alone())) &&
+      !std::exchange(scalars_checked_, true)) {
+    CheckScalarLosses(*workload_, job_, device_);
+    UndoBuffers();
+  }
+  PrefetchShare(assignment.next());
+  if (passes.empty()) {
+    flat_->Backward(nullptr, BucketSender(lr_factor));
+    return {};
+  }
+
+  workload_->SetMode(Workload::Mode::kTrain);
+  // Loading the weights has written to all of them.
+  replica_.ParametersWrittenTo();
+  v1::Report report = TrainOn(std::move(passes), work, lr_factor);
+  report.set_lr_factor(lr_factor);
+  for (const std::string& name : replica_.ParametersWrittenTo())
+    report.add_changed_parameters(name);
+  return report;
+}
+
+std::vector<Trainer::Pass> Trainer::LoadPasses(const v1::Range& share) {
+  PrefetchShare(share);
+  std::vector<Pass> passes;
+  for (const v1::Range& range : PassesOver(share)) {
+    Pass& pass =
+        passes.emplace_back(Pass{range, RequestFor(job_, Split::kTrain, train_size_, range)});
+    OnSamples(pass.request, [&] {
+      pass.batch = workload_->Take(pass.request);
+      pass.counts = workload_->Counts(pass.batch);
+    });
+  }
+  return passes;
+}
+
+// The counts are exchanged before the first backward, because a gradient that mixes terms can't be
+// re-weighted afterwards.
+v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work,
+                            double lr_factor) {
+  Exchanger exchanger(hub_, work);
+  const auto send_counts = [&] {
+    CountsByName counts;
+    for (const Pass& pass : passes) {
+      for (const auto& [name, count] : pass.counts.value_or(CountsByName())) counts[name] += count;
+    }
+    exchanger.SendCounts(counts);
+  };
+  const bool announced =
+      std::ranges::all_of(passes, [](const Pass& p) { return p.counts.has_value(); });
+  if (announced) {
+    send_counts();
+  } else {
+    for (size_t i = 1; i < passes.size(); ++i) CountWithoutGradients(passes[i]);
+  }
+  std::optional<WholeBatchNorm> batch_norm;
+  if (job_.group_size() == 0 && !work.alone()) {
+    batch_norm.emplace(*workload_, replica_, absl::bind_front(&Exchanger::Sum, &exchanger));
+  }
+
+  const double loss_scale = work.assignment().loss_scale();
+  v1::Report total;
+  for (Pass& pass : passes) {
+    kept_.Restore();
+    v1::Report report;
+    OnSamples(pass.request, [&] {
+      const StepResult result = RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
+                                           std::exchange(pass.batch, nullptr));
+      if (&pass == &passes.front()) {
+        // Whatever forward left there, by calling backward itself, is not the loss's gradient.
+        flat_->ClearGradients();
+        if (!announced) {
+          pass.counts = ReadCounts(result);
+          send_counts();
+        }
+      }
+      at::Tensor loss = ShareOfLoss(result, exchanger.AwaitCounts());
+      if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
+      if (batch_norm) loss = batch_norm->Join(loss);
+      const auto backward = [&] {
+        if (loss.defined()) workload_->Backward(loss);
+      };
+      bool whole = true;
+      if (&pass == &passes.back()) {
+        whole = flat_->Backward(backward, BucketSender(lr_factor), loss_scale);
+      } else {
+        backward();
+      }
+      report = ReadReport(result);
+      report.set_redo(!whole);
+      CheckCounts(pass.counts.value_or(CountsByName()), report,
+                  announced ? "the task's counts method" : "a pass without gradients");
+    });
+    report.set_samples(SizeOf(pass.range));
+    ReportBuffers(report);
+    ThrowIfError(AddReport(total, report));
+  }
+  total.set_exchanges(batch_norm ? batch_norm->exchanges() : 0);
+  return total;
+}
+
+void Trainer::CountWithoutGradients(Pass& pass) {
+  const at::NoGradGuard no_grad;
+  OnSamples(pass.request, [&] {
+    pass.counts = ReadCounts(RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
+                                        pass.batch, /*preserve=*/true));
+  });
+  UndoBuffers();
+}
+
+double Trainer::LrFactor(const v1::Assignment& assignment) const {
+  const double factor = workload_->LrFactor(assignment.step());
+  if (!std::isfinite(factor) || factor < 0) {
+    throw InputError(absl::StrCat("the task's factor on the learning rate after ",
+                                  assignment.step(), " steps is ", factor));
+  }
+  return assignment.lr_factor() * factor;
+}
+
+}  // namespace gradsum

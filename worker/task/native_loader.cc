@@ -1,0 +1,89 @@
+#include "worker/task/native_loader.h"
+
+#include <algorithm>
+
+#include <c10/core/DeviceGuard.h>
+
+#include "common/base/status.h"
+#include "common/tensor/compute_threads.h"
+#include "common/tensor/guard.h"
+
+namespace gradsum {
+
+NativeLoader::NativeLoader(Task& task, c10::Device device, int threads)
+    : task_(task), device_(device), datasets_{task.Data(Split::kTrain), task.Data(Split::kEval)} {
+  if (!datasets_[0]) throw InputError("the task has no training set");
+  for (int i = 0; i < std::max(threads, 1); ++i) {
+    threads_.emplace_back([this] {
+      KeepOperationsOnThisThread();
+      while (const auto chore = chores_.Pop()) (*chore)();
+    });
+  }
+}
+
+void NativeLoader::Prefetch(const std::vector<SampleRequest>& requests) {
+  const auto earlier = std::exchange(pending_, {});
+  for (const SampleRequest& request : requests) {
+    const auto same = std::ranges::find(earlier, request, [](const auto& p) { return p.first; });
+    pending_.emplace_back(request, same != earlier.end() ? same->second : Start(request));
+  }
+}
+
+Batch NativeLoader::Take(const SampleRequest& request) {
+  const auto same = std::ranges::find(pending_, request, [](const auto& p) { return p.first; });
+  if (same == pending_.end()) return Start(request).get();
+  const std::shared_future<Batch> batch = same->second;
+  pending_.erase(same);
+  return batch.get();
+}
+
+template <typename Result>
+std::shared_future<Result> NativeLoader::Queue(std::function<Result()> chore) {
+  const auto task = std::make_shared<std::packaged_task<Result()>>(std::move(chore));
+  std::shared_future<Result> result = task->get_future();
+  chores_.Push([task] { (*task)(); });
+  return result;
+}
+
+std::shared_future<Batch> NativeLoader::Start(const SampleRequest& request) {
+  std::vector<std::shared_future<std::vector<Sample>>> slices;
+  const size_t size = request.indices.size();
+  for (size_t i = 0, parts = std::min(threads_.size(), size); i < parts; ++i) {
+    slices.push_back(Queue<std::vector<Sample>>(
+        [=, this] { return Fetch(request, i * size / parts, (i + 1) * size / parts); }));
+  }
+  // It is queued behind its slices, so it waits only for chores that have begun.
+  return Queue<Batch>([this, slices] {
+    std::vector<Sample> samples;
+    for (const auto& slice : slices)
+      samples.insert(samples.end(), slice.get().begin(), slice.get().end());
+    Batch batch = task_.Collate(samples);
+    if (device_.is_cpu()) return batch;
+    const c10::DeviceGuard guard(device_);
+    return Transformed(std::move(batch), [](const at::Tensor& t) {
+      return t.is_cpu() && t.is_non_overlapping_and_dense() ? t.pin_memory() : t;
+    });
+  });
+}
+
+std::vector<Sample> NativeLoader::Fetch(const SampleRequest& request, size_t begin,
+                                        size_t end) const {
+  std::vector<Sample> samples;
+  for (size_t i = begin; i < end; ++i) {
+    const absl::Status status = Guard([&] {
+      samples.push_back(dataset(request.split)->Get(request.indices[i], request.seeds[i]));
+    });
+    ThrowIfError(WithContext(status, "can't load sample ", request.indices[i]));
+  }
+  return samples;
+}
+
+Batch Transformed(Batch batch, const std::function<at::Tensor(const at::Tensor&)>& change) {
+  for (auto& [field, tensor] : batch.stacked) tensor = change(tensor);
+  for (auto& [field, tensors] : batch.ragged) {
+    for (at::Tensor& tensor : tensors) tensor = change(tensor);
+  }
+  return batch;
+}
+
+}  // namespace gradsum
