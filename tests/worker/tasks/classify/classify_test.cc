@@ -1,6 +1,8 @@
 #include "worker/tasks/classify/classify.h"
 
+#include <array>
 #include <cmath>
+#include <future>
 #include <numeric>
 
 #include <ATen/ops/tensor.h>
@@ -11,6 +13,7 @@
 #include "gradsum/v1/job.pb.h"
 #include "tests/support/scratch_dir.h"
 #include "tests/worker/tasks/classify/idx_bytes.h"
+#include "tests/worker/tasks/classify/image_bytes.h"
 #include "worker/task/task.h"
 
 namespace gradsum {
@@ -61,6 +64,16 @@ class ClassifyTest : public ::testing::Test {
     std::vector<uint8_t> pixels(2 * height * width * channels);
     std::iota(pixels.begin(), pixels.end(), 0);
     WriteSplit("train", {2, height, width, channels}, pixels, {0, 9});
+  }
+
+  // The same two images, a PNG and a JPEG, in both splits.
+  void WriteImageFolder() {
+    for (const std::string split : {"data/train", "data/val"}) {
+      dir_.Write(split + "/a/1.png",
+                 test::PngBytes({.height = 30, .width = 40, .values = test::Noise(30, 40)}));
+      dir_.Write(split + "/b/1.JPG",
+                 test::JpegBytes({.height = 40, .width = 30, .values = test::Noise(40, 30)}));
+    }
   }
 
   std::unique_ptr<Task> MakeTask(const std::string& args) {
@@ -155,6 +168,83 @@ TEST_F(ClassifyTest, TheFingerprintFollowsTheContentsNotTheCompression) {
   EXPECT_EQ(fingerprint(), plain);
   WriteSplit("train", {1, 1, 2}, {1, 3}, {0});
   EXPECT_NE(fingerprint(), plain);
+}
+
+TEST_F(ClassifyTest, TheResNetsHaveTorchvisionsParameterCounts) {
+  WriteImageFolder();
+  for (const auto& [name, expected] : std::map<std::string, int64_t>{
+           {"resnet18", 11'689'512}, {"resnet34", 21'797'672}, {"resnet50", 25'557'032}}) {
+    const auto model = MakeTask(R"("classes": 1000, "model": ")" + name + '"')->Model();
+    int64_t count = 0;
+    for (const at::Tensor& parameter : model->parameters()) count += parameter.numel();
+    EXPECT_EQ(count, expected) << name;
+    EXPECT_TRUE(model->named_buffers().contains("layer2.0.downsample.1.num_batches_tracked"));
+  }
+}
+
+TEST_F(ClassifyTest, AResNetSeesGreyAsThreeEqualChannels) {
+  WriteSplit("train", {2, 1, 2}, {10, 30, 50, 20}, {0, 1});
+  const auto grey = MakeTask(R"("model": "resnet18")");
+  WriteSplit("train", {2, 1, 2, 3}, {10, 10, 10, 30, 30, 30, 50, 50, 50, 20, 20, 20}, {0, 1});
+  const auto colour = MakeTask(R"("model": "resnet18")");
+  const auto model = grey->Model();
+  const auto loss = [&](Task& task) {
+    return Total(task.Step(*model, WholeSplit(task, Split::kTrain)).losses, "cross_entropy");
+  };
+  EXPECT_NEAR(loss(*grey), loss(*colour), 1e-5);
+}
+
+TEST_F(ClassifyTest, NormalisesImageFoldersAsForImageNet) {
+  dir_.Write("data/train/a/1.png", test::PngBytes({.values = {255, 0, 51}}));
+  const auto task = MakeTask(R"("model": "mlp", "hidden": [], "image_size": 1, "classes": 3)");
+  const auto model = task->Model();
+  SetParameter(*model, "fc1.weight", {1, 0, 0, 0, 1, 0, 0, 0, 1});
+  SetParameter(*model, "fc1.bias", {0, 0, 0});
+  const double red = (1 - 0.485) / 0.229;
+  const double green = (0 - 0.456) / 0.224;
+  const double blue = (0.2 - 0.406) / 0.225;
+  EXPECT_NEAR(Total(task->Step(*model, WholeSplit(*task, Split::kTrain)).losses, "cross_entropy"),
+              std::log(std::exp(red) + std::exp(green) + std::exp(blue)) - red, 1e-6);
+}
+
+TEST_F(ClassifyTest, AugmentsOnlyTrainingImagesAndOnlyFromTheSeed) {
+  WriteImageFolder();
+  const auto image = [&](const std::string& args, Split split, uint64_t seed) {
+    return MakeTask(R"("model": "cnn")" + args)->Data(split)->Get(0, seed).at("image");
+  };
+  const at::Tensor augmented = image("", Split::kTrain, 1);
+  EXPECT_THAT(augmented.sizes(), ElementsAre(224, 224, 3));
+  EXPECT_TRUE(image("", Split::kTrain, 1).equal(augmented));
+  EXPECT_FALSE(image("", Split::kTrain, 2).equal(augmented));
+  const at::Tensor central = image("", Split::kEval, 1);
+  EXPECT_TRUE(image("", Split::kEval, 2).equal(central));
+  EXPECT_TRUE(image(R"(, "augment": false)", Split::kTrain, 3).equal(central));
+}
+
+TEST_F(ClassifyTest, LoadsTheSameImagesOnSeveralThreadsAtOnce) {
+  WriteImageFolder();
+  const auto data = MakeTask(R"("model": "cnn", "image_size": 16)")->Data(Split::kTrain);
+  const auto load = [&] {
+    std::vector<Sample> samples(200);
+    for (int i = 0; i < 200; ++i) samples[i] = data->Get(i % 2, /*seed=*/i);
+    return samples;
+  };
+  const at::Tensor alone = StackSamples(load())["image"];
+  std::array<std::future<std::vector<Sample>>, 4> loaders;
+  for (auto& loader : loaders) loader = std::async(std::launch::async, load);
+  for (auto& loader : loaders) EXPECT_TRUE(StackSamples(loader.get())["image"].equal(alone));
+}
+
+TEST_F(ClassifyTest, RefusesArgumentsThatDoNotFitTheData) {
+  const auto expect_refused = [&](const std::string& args, const std::string& message) {
+    EXPECT_THAT([&] { MakeTask(args); }, ThrowsMessage<InputError>(HasSubstr(message)));
+  };
+  WriteTrainingSet(2, 2, 2);
+  expect_refused(R"("model": "resnet18")", "args.model needs images of 1 or 3 channels, not 2");
+  expect_refused(R"("model": "cnn", "classes": 9)", "args.classes is 9, but the data has 10");
+  expect_refused(R"("model": "cnn", "augment": true)", "args.augment applies only to image");
+  WriteImageFolder();
+  expect_refused(R"("model": "cnn", "image_size": 0)", "args.image_size must be from 1 to 4096");
 }
 
 TEST_F(ClassifyTest, RefusesBadArgumentsBeforeReadingData) {
