@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+
+namespace gradsum {
+
+// The relative differences that rounding alone may cause. Gradients get more room, as rounding can
+// put a ReLU's input on the other side of zero.
+struct Tolerance {
+  double loss = 1e-4;
+  double gradient = 5e-3;
+};
+
+// Runs `step`, and returns the tolerance for the coarsest arithmetic that it used. A task can ask
+// for half precision or TF32 itself, whatever the job says.
+Tolerance WatchPrecision(const std::function<void()>& step);
+
+// Relative to the larger of the two and `magnitude`, the size of what was added up to make them.
+// Infinite unless both are finite.
+double LossDifference(double a, double b, double magnitude = 0);
+
+}  // namespace gradsum

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "worker/verify/comparison.h"
+
+namespace gradsum {
+
+// Lines with the largest difference of each loss and of the worst gradients.
+std::string FormatTable(const Comparison& comparison);
+
+}  // namespace gradsum

@@ -1,0 +1,56 @@
+#include "worker/verify/weighted_mean.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace gradsum {
+namespace {
+
+constexpr int64_t kMostPairs = 6;
+
+// NaN where the step has nothing to average.
+double ValueOn(Probe& probe, const Parts& together, const std::string& name) {
+  const Measurement measured = probe.Losses({Join(together)});
+  return measured.Loss(name).name().empty() ? std::numeric_limits<double>::quiet_NaN()
+                                            : measured.Value(name);
+}
+
+bool MixesLikeMean(Probe& probe, const SampleRequest& a, const SampleRequest& b,
+                   const std::string& name, const Tolerance& tolerance) {
+  const double of_a = ValueOn(probe, {a}, name);
+  const double of_b = ValueOn(probe, {b}, name);
+  const double of_both = ValueOn(probe, {a, b}, name);
+  const auto near = [&](double x, double y) { return LossDifference(x, y) <= tolerance.loss; };
+  if (std::isnan(of_a) && std::isnan(of_b)) return std::isnan(of_both);
+  if (std::isnan(of_a)) return near(of_both, of_b);
+  if (std::isnan(of_b)) return near(of_both, of_a);
+  if (near(of_a, of_b)) return near(of_both, of_a);
+
+  // Leaves room for an epsilon in the divisor.
+  const double slack = 0.02 + tolerance.loss / LossDifference(of_a, of_b);
+  const auto share_of_a = [&](double value) { return (value - of_b) / (of_a - of_b); };
+  const double share = share_of_a(of_both);
+  const double share_twice = share_of_a(ValueOn(probe, {a, a, b}, name));
+  return share > -slack && share < 1 + slack &&
+         std::abs(share_twice - 2 * share / (1 + share)) < slack;
+}
+
+}  // namespace
+
+bool IsWeightedMean(Probe& probe, const SampleRequest& batch, const std::string& name,
+                    const Tolerance& tolerance) {
+  // Thirds, so that no call is much larger than the batch.
+  const Parts large = CutEvenly(batch, std::min<int64_t>(3, SizeOf(batch)));
+  if (!MixesLikeMean(probe, large[0], large[0], name, tolerance) ||
+      !MixesLikeMean(probe, large[0], large[1], name, tolerance)) {
+    return false;
+  }
+  const Parts singles = CutEvenly(batch, SizeOf(batch));
+  for (int64_t i = 0; i + 1 < SizeOf(batch) && i < kMostPairs; ++i) {
+    if (!MixesLikeMean(probe, singles[i], singles[i + 1], name, tolerance)) return false;
+  }
+  return true;
+}
+
+}  // namespace gradsum
