@@ -1,0 +1,114 @@
+#include "common/weights/state_dict.h"
+
+#include <fstream>
+
+#include <ATen/ops/full.h>
+
+#include "common/weights/torch_writer.h"
+#include "tests/common/weights/weight_bytes.h"
+#include "tests/support/scratch_dir.h"
+
+namespace gradsum::test {
+namespace {
+
+using testing::EndsWith;
+
+at::Tensor Pair(double value, c10::ScalarType type = at::kFloat) {
+  return at::full({2}, value, type);
+}
+
+double ValueOf(const StateDict& model, size_t i) { return model.at(i).second[1].item<double>(); }
+
+class WeightFile : public testing::Test {
+ protected:
+  std::filesystem::path Save(const StateDict& tensors) const {
+    std::filesystem::path path = folder_.path() / "weights";
+    std::ofstream out(path, std::ios::binary);
+    WriteTorchFile(tensors, "", out);
+    return path;
+  }
+
+  auto Reading(const std::string& bytes) const {
+    return [path = folder_.Write("other.pt", bytes)] { ReadStateDict(path); };
+  }
+
+  ScratchDir folder_;
+};
+
+TEST_F(WeightFile, IsToldByItsContentsNotItsName) {
+  const std::string bytes = SafetensorsBytes(
+      R"({"w":{"dtype":"I16","shape":[2],"data_offsets":[0,4]}})", "\x01\x01\xfe\xff");
+  EXPECT_EQ(ValueOf(ReadStateDict(folder_.Write("w.pt", bytes)), 0), -2);
+}
+
+TEST_F(WeightFile, ThatHoldsSomethingElseIsCalledWhatItIs) {
+  EXPECT_THAT(Reading("version https://git-lfs.github.com/spec/v1\n"), Refuses("git lfs pull"));
+  EXPECT_THAT(Reading("<!DOCTYPE html>"), Refuses("web page"));
+  EXPECT_THAT(Reading(""), Refuses("other.pt: it is empty"));
+  EXPECT_THAT(Reading("just some words"), Refuses("neither"));
+  EXPECT_THAT([&] { ReadStateDict(folder_.path()); }, Refuses("folder"));
+  EXPECT_THAT([&] { ReadStateDict(folder_.path() / "absent"); }, Refuses("No such file"));
+}
+
+TEST_F(WeightFile, ThatIsCutShortIsRefused) {
+  const std::string bytes = ReadFile(Save({{"w", Pair(1)}}));
+  for (size_t size = 1; size < bytes.size(); size += 37) {
+    EXPECT_THAT(Reading(bytes.substr(0, size)), Refuses("truncated")) << size;
+  }
+}
+
+TEST_F(WeightFile, LoadsIntoParametersOfAnotherDtype) {
+  const StateDict model = {{"w", Pair(0).requires_grad_()}};
+  EXPECT_EQ(LoadWeights(Save({{"w", Pair(1.5, at::kHalf)}}), model, true), "");
+  EXPECT_EQ(ValueOf(model, 0), 1.5);
+  EXPECT_TRUE(model[0].second.is_leaf());
+}
+
+TEST_F(WeightFile, LoadsWhateverWrappersEitherSideHas) {
+  const auto prefixes = {"", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."};
+  for (const std::string in_file : prefixes) {
+    for (const std::string in_model : prefixes) {
+      const StateDict model = {{in_model + "w", Pair(0)}};
+      LoadWeights(Save({{in_file + "w", Pair(3)}}), model, true);
+      EXPECT_EQ(ValueOf(model, 0), 3) << in_file << " into " << in_model;
+    }
+  }
+}
+
+TEST_F(WeightFile, KeepsAChildCalledModuleApartFromThePrefix) {
+  const StateDict model = {{"w", Pair(0)}, {"module.w", Pair(0)}};
+  LoadWeights(Save({{"module.w", Pair(1)}, {"module.module.w", Pair(2)}}), model, true);
+  EXPECT_EQ(ValueOf(model, 0), 1);
+  EXPECT_EQ(ValueOf(model, 1), 2);
+}
+
+TEST_F(WeightFile, NeedsOneNameOfATiedTensorAndNoBatchCounter) {
+  const at::Tensor tied = Pair(0);
+  const StateDict model = {{"head", tied}, {"embed", tied}, {"bn.num_batches_tracked", Pair(0)}};
+  EXPECT_EQ(LoadWeights(Save({{"embed", Pair(4)}}), model, true), "");
+  EXPECT_EQ(ValueOf(model, 0), 4);
+}
+
+TEST_F(WeightFile, ReportsUnmatchedKeysBriefly) {
+  StateDict model;
+  for (const char* name : {"a", "b", "c", "d", "e", "f", "g", "h"})
+    model.emplace_back(name, Pair(0));
+  const std::filesystem::path path = Save({{"a", Pair(1)}, {"z", Pair(1)}});
+  const std::string report = "7 missing keys (b, c, d, e, f and 2 more) and 1 unexpected key (z)";
+  EXPECT_THAT([&] { LoadWeights(path, model, true); }, Refuses(report));
+  EXPECT_EQ(ValueOf(model, 0), 0);
+  EXPECT_THAT(LoadWeights(path, model, false), EndsWith(report));
+  EXPECT_EQ(ValueOf(model, 0), 1);
+}
+
+TEST_F(WeightFile, WithAnotherShapeOrNoMatchingKeyIsAnError) {
+  const StateDict model = {{"w", Pair(0)}};
+  const auto loading = [&](const StateDict& file) {
+    return [&model, path = Save(file)] { LoadWeights(path, model, false); };
+  };
+  EXPECT_THAT(loading({{"w", at::full({1}, 1.0)}}), Refuses("w is [1] in the file and [2] in"));
+  EXPECT_THAT(loading({{"net.w", Pair(1)}}), Refuses("The file has net.w; the model has w"));
+}
+
+}  // namespace
+}  // namespace gradsum::test
