@@ -53,8 +53,9 @@ std::vector<std::string> Names(const StateDict& tensors) {
 
 std::vector<std::string> Missing(const StateDict& model, const Matches& matches) {
   std::set<const c10::TensorImpl*> loaded;
-  for (const auto& [ours, theirs] : matches)
+  for (const auto& [ours, theirs] : matches) {
     loaded.insert(model[ours].second.unsafeGetTensorImpl());
+  }
   std::vector<std::string> names;
   for (const auto& [name, tensor] : model) {
     // Old checkpoints lack BatchNorm's counter, and PyTorch accepts them.

@@ -93,8 +93,9 @@ class Pickle::Parser {
 
   uint64_t Unsigned(uint64_t size) {
     uint64_t value = 0;
-    for (uint64_t i = 0; i < size; ++i)
+    for (uint64_t i = 0; i < size; ++i) {
       value |= uint64_t{static_cast<uint8_t>(Take(1)[0])} << 8 * i;
+    }
     return value;
   }
 

@@ -40,9 +40,9 @@ bool IsDictOfTensors(const PickleValue& value) {
                    "torch.save(model.state_dict(), FILE)");
 }
 
-const PickleValue& FindStateDict(const PickleValue& value, int depth) {
+const PickleValue* FindStateDict(const PickleValue& value, int depth) {
   if (IsModule(value)) RefuseModule(value);
-  if (IsDictOfTensors(value)) return value;
+  if (IsDictOfTensors(value)) return &value;
   for (const char* key : {"state_dict", "model", "model_state_dict"}) {
     const PickleValue* inner = value.Find(key);
     if (inner != nullptr && !inner->entries.empty() && depth < kDeepestNesting) {
@@ -53,7 +53,7 @@ const PickleValue& FindStateDict(const PickleValue& value, int depth) {
   for (const auto& [key, item] : value.entries) {
     if (key->kind == Kind::kString && IsDictOfTensors(*item)) candidates.emplace_back(key->text);
   }
-  if (candidates.size() == 1) return *value.Find(candidates[0]);
+  if (candidates.size() == 1) return value.Find(candidates[0]);
   if (candidates.size() > 1) {
     throw InputError("it holds several dicts of tensors (" + ListNames(candidates) +
                      "). Save the one you mean, with torch.save(checkpoint[KEY], FILE)");
@@ -63,7 +63,7 @@ const PickleValue& FindStateDict(const PickleValue& value, int depth) {
   }
   // Weights with a few notes, such as the epoch, among them.
   for (const auto& [key, item] : value.entries) {
-    if (key->kind == Kind::kString && IsTensor(*item)) return value;
+    if (key->kind == Kind::kString && IsTensor(*item)) return &value;
   }
   throw InputError(
       "it holds no dict of tensors. Write it with torch.save(model.state_dict(), FILE)");
@@ -133,7 +133,7 @@ class TensorDecoder {
 
 std::vector<PickledTensor> FindPickledTensors(const PickleValue& root) {
   std::vector<PickledTensor> tensors;
-  for (const auto& [key, item] : FindStateDict(root, 0).entries) {
+  for (const auto& [key, item] : FindStateDict(root, 0)->entries) {
     if (key->kind != Kind::kString || !IsTensor(*item)) continue;
     tensors.push_back(TensorDecoder(key->text).Decode(item->text, *item->arguments, 0));
   }

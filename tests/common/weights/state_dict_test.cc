@@ -91,8 +91,9 @@ TEST_F(WeightFile, NeedsOneNameOfATiedTensorAndNoBatchCounter) {
 
 TEST_F(WeightFile, ReportsUnmatchedKeysBriefly) {
   StateDict model;
-  for (const char* name : {"a", "b", "c", "d", "e", "f", "g", "h"})
+  for (const char* name : {"a", "b", "c", "d", "e", "f", "g", "h"}) {
     model.emplace_back(name, Pair(0));
+  }
   const std::filesystem::path path = Save({{"a", Pair(1)}, {"z", Pair(1)}});
   const std::string report = "7 missing keys (b, c, d, e, f and 2 more) and 1 unexpected key (z)";
   EXPECT_THAT([&] { LoadWeights(path, model, true); }, Refuses(report));
