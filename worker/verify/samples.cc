@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/base/random.h"
 #include "common/step/shares.h"
 #include "worker/step/passes.h"
 
@@ -12,14 +13,17 @@ std::vector<SampleRequest> PickBatches(const v1::Job& job, int64_t dataset_size,
   const int64_t batch_size = std::min(job.batch_size(), dataset_size);
   if (batch_size == 0) return {};
   const int64_t batches = dataset_size / batch_size;
-  count = std::min(count, batches);
   size = std::min(size, batch_size);
+  const int64_t spacing = batch_size / size;
+  count = std::min(count, batches * spacing);
   std::vector<SampleRequest> picked;
   for (int64_t i = 0; i < count; ++i) {
     Parts samples;
     for (int64_t k = 0; k < size; ++k) {
+      // Uneven, in case the data repeats with the same period.
+      const auto jitter = static_cast<int64_t>(Mix(i * size + k) % spacing);
       v1::Range position;
-      position.set_begin(i * batches / count * batch_size + k * batch_size / size);
+      position.set_begin(i * batches / count * batch_size + k * batch_size / size + jitter);
       position.set_end(position.begin() + 1);
       samples.push_back(RequestFor(job, Split::kTrain, dataset_size, position));
     }

@@ -14,7 +14,7 @@ using Parts = std::vector<SampleRequest>;
 
 inline int64_t SizeOf(const SampleRequest& samples) { return std::ssize(samples.indices); }
 
-// Up to `count` batches from across the first epoch, each thinned evenly to at most `size` samples.
+// Up to `count` batches from across the first epoch, each thinned to at most `size` samples.
 std::vector<SampleRequest> PickBatches(const v1::Job& job, int64_t dataset_size, int64_t count,
                                        int64_t size);
 
