@@ -14,7 +14,7 @@ _MOST_SHAPES_LISTED = 12
 
 
 def to_device(batch: Any, device: torch.device, preserve: bool) -> Any:
-    """With `preserve`, changes to the result's containers, tensors and arrays don't reach `batch`."""
+    """With `preserve`, the result has its own copy of every container, tensor and array."""
     if device.type == "cpu" and not preserve:
         return batch
 
