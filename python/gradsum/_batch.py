@@ -19,7 +19,9 @@ def to_device(batch: Any, device: torch.device, preserve: bool) -> Any:
         return batch
 
     def move(leaf: Any, path: str) -> Any:
-        if isinstance(leaf, torch.Tensor | PackedSequence):
+        if isinstance(leaf, PackedSequence):
+            return (copy.deepcopy(leaf) if preserve else leaf).to(device)
+        if isinstance(leaf, torch.Tensor):
             return leaf.to(device, copy=preserve)
         return leaf.copy(order="K") if preserve else leaf
 
