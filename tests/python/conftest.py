@@ -1,0 +1,29 @@
+import sys
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("plain_loop", "processes")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def make_workload(tmp_path, monkeypatch):
+    """Makes a Workload of a class `Case` whose body overrides parts of a small regression."""
+    from gradsum._workload import Workload
+    from small_task import ORIGINS, PRELUDE, write_case
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    workloads = []
+
+    def make(body="pass", *, task="case.py:Case", args="", seed=0, loaders=0, prelude=""):
+        write_case(tmp_path / "case.py", PRELUDE + prelude, body)
+        workloads.append(Workload(task, bytes(tmp_path), args, ORIGINS, seed, "cpu", loaders))
+        return workloads[-1]
+
+    yield make
+    for workload in workloads:
+        workload.close()
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]

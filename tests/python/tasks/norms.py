@@ -1,0 +1,99 @@
+"""Models with normalisation layers, on samples of which only some have a label."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import default_collate
+
+import gradsum
+
+IGNORED = -100
+
+
+def sample(index):
+    generator = torch.Generator().manual_seed(index)
+    volume = torch.randn(2, 3, 4, 4, generator=generator) + index % 3
+    return volume, IGNORED if index % 4 == 1 else index % 3
+
+
+class Net(nn.Module):
+    def __init__(self, checkpointed):
+        super().__init__()
+        self.checkpointed = checkpointed
+        self.volume = nn.Sequential(nn.Conv3d(2, 2, 1), nn.BatchNorm3d(2), nn.Tanh())
+        self.image = nn.Sequential(
+            nn.Conv2d(6, 4, 3, padding=1),
+            nn.InstanceNorm2d(4, affine=True),
+            nn.Conv2d(4, 4, 1),
+            nn.BatchNorm2d(4, momentum=None),
+            nn.Tanh(),
+        )
+        self.sequence = nn.Sequential(
+            nn.BatchNorm1d(4).eval(), nn.Tanh(), nn.BatchNorm1d(4, affine=False), nn.Flatten()
+        )
+        self.vector = nn.Sequential(
+            nn.Linear(64, 5),
+            nn.BatchNorm1d(5, momentum=0.3, eps=0.01),
+            nn.Tanh(),
+            nn.Linear(5, 3),
+        )
+
+    def forward(self, volumes):
+        images = self.volume(volumes).flatten(1, 2)
+        if self.checkpointed and self.training:
+            images = checkpoint(self.image, images, use_reentrant=True)
+            vectors = checkpoint(self.sequence, images.flatten(2), use_reentrant=False)
+        else:
+            vectors = self.sequence(self.image(images).flatten(2))
+        return self.vector(vectors)
+
+
+class Norms(gradsum.Task):
+    def __init__(self, size, checkpointed=False):
+        self.size, self.checkpointed = size, checkpointed
+
+    def model(self):
+        return Net(self.checkpointed)
+
+    def dataset(self, split):
+        return [
+            sample(index) for index in (range(self.size) if split == "train" else range(50, 57))
+        ]
+
+    def step(self, model, batch):
+        volumes, labels = batch
+        logits, known = model(volumes), labels != IGNORED
+        if not known.any():
+            return gradsum.Output()
+        return F.cross_entropy(logits[known], labels[known], reduction="none")
+
+    def plain_loss(self, model, samples):
+        volumes, labels = default_collate(samples)
+        return F.cross_entropy(model(volumes), labels)
+
+    def plain_evaluation(self, model, samples):
+        return {"loss": self.plain_loss(model, samples).item()}
+
+
+class CountedNorms(Norms):
+    def counts(self, batch):
+        return {"loss": (batch[1] != IGNORED).sum()}
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.BatchNorm3d(2), nn.BatchNorm3d(2)
+
+    def forward(self, volumes, go_left):
+        return self.left(volumes) if go_left else self.right(volumes)
+
+
+class Branching(Norms):
+    def model(self):
+        return Branches()
+
+    def step(self, model, batch):
+        volumes, labels = batch
+        return model(volumes, go_left=labels[0] == 0).square()

@@ -1,0 +1,50 @@
+"""BatchNorm over the whole batch, and over groups."""
+
+import pytest
+from safetensors.torch import load_file
+
+from plain_loop import assert_equals_plain_loop, assert_record, assert_same_state
+from processes import Job
+
+
+def test_statistics_are_the_whole_batchs_with_one_sample_per_device(tmp_path):
+    # The second device's sample has no loss, and the last batch leaves a device without any.
+    job = Job(tmp_path, "norms.py:Norms", args={"size": 11}, batch_size=4, epochs=2)
+    job.train("--workers 2 --cpus 2")
+    assert_equals_plain_loop(job)
+
+
+def test_checkpointed_layers_share_statistics_over_uneven_shares(tmp_path):
+    args = {"size": 12, "checkpointed": True}
+    job = Job(tmp_path, "norms.py:CountedNorms", args=args, batch_size=7, epochs=2)
+    job.train("--cpus 2")
+    assert_equals_plain_loop(job)
+
+
+def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path):
+    job = Job(tmp_path, "norms.py:Branching", args={"size": 4}, batch_size=4, epochs=1)
+    log = job.train("--cpus 2", exit_code=2).log
+    assert "left" in log or "right" in log
+    assert "group_size" in log
+
+
+@pytest.mark.parametrize(("task", "flags"), [("Norms", "--cpus 2"), ("CountedNorms", "--cpus 1")])
+def test_each_group_has_its_own_statistics(tmp_path, task, flags):
+    # Groups of 4, 4 and 3, and then of 3 and 3.
+    settings = {"args": {"size": 17}, "batch_size": 11, "group_size": 4, "epochs": 2}
+    job = Job(tmp_path, f"norms.py:{task}", **settings)
+    job.train(flags)
+    assert_equals_plain_loop(job)
+
+
+def test_groups_make_a_random_job_the_same_on_any_number_of_workers(tmp_path):
+    settings = {"batch_size": 10, "group_size": 3, "epochs": 3, "shuffle": True, "seed": 5}
+    jobs = []
+    for flags in ("--workers 1 --loaders 2", "--workers 2 --loaders 0", "--workers 3 --loaders 0"):
+        jobs.append(Job(tmp_path / str(len(jobs)), "regression.py:Noisy", **settings))
+        jobs[-1].train(f"--cpus 1 {flags}")
+    first, *others = jobs
+    for job in others:
+        for record, expected in zip(job.records("train"), first.records("train"), strict=True):
+            assert_record(record, {key: expected[key] for key in ("loss", "grad_norm")})
+        assert_same_state(*(load_file(each.out / "model.safetensors") for each in (job, first)))

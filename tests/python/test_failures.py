@@ -1,0 +1,48 @@
+"""How a job ends when its task fails or its user interrupts it."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from processes import Job, living_processes
+
+
+@pytest.mark.parametrize("place", ["forward", "backward", "sample"])
+def test_an_exception_reaches_the_servers_log(tmp_path, place):
+    job = Job(tmp_path, "regression.py:Faulty", args={"place": place}, batch_size=4, epochs=1)
+    with job.serve() as (server, address):
+        with job.start("worker", "--server", address, "--cpus", 2) as worker:
+            worker.finish(1)
+        log = server.finish(1).log
+    assert "ValueError: the planted fault" in log
+    assert re.search(r'Traceback.*regression\.py", line \d+, in fail', log, re.DOTALL)
+    assert re.search(r"worker.*cpu.*samples.* 13\b", log), log
+    assert ("can't load sample 13" in log) == (place == "sample")
+    assert ("[2, 4] float32" in log) == (place == "forward")
+
+
+def test_a_hidden_divisor_stops_a_split_run(tmp_path):
+    job = Job(tmp_path, "regression.py:HiddenDivisor", batch_size=8, epochs=1)
+    log = job.train("--cpus 2", exit_code=2).log
+    assert '"weighted"' in log
+    assert "Mean(" in log
+
+
+def test_a_misspelt_argument_is_bad_usage(tmp_path):
+    job = Job(tmp_path, "regression.py:Faulty", args={"plaec": "sample"}, batch_size=8, epochs=1)
+    log = job.train("--cpus 1", exit_code=2).log
+    assert re.search(r'job\.yaml:1.*did you mean "place"', log), log
+    assert "Traceback" not in log
+
+
+def test_ctrl_c_leaves_no_process(tmp_path):
+    job = Job(tmp_path, "regression.py:Slow", batch_size=4, steps=100_000)
+    metrics = job.out / "metrics.jsonl"
+    flags = ["--out", job.out, "--cpus", 2, "--loaders", 1]
+    with job.start("gradsum", "train", job.file, *flags) as train:
+        train.wait_for(lambda: metrics.exists() and metrics.read_text(), "a step has committed")
+        assert len(living_processes(train.popen.pid)) >= 4
+        os.killpg(train.popen.pid, signal.SIGINT)
+        assert "Traceback" not in train.finish(-signal.SIGINT, 3).log
