@@ -4,5 +4,6 @@
 int main(int argc, char** argv) {
   gradsum::TaskRegistry tasks;
   gradsum::test::AddTestTasks(tasks);
+  gradsum::test::AddNormedTask(tasks);
   return gradsum::GradsumMain(argc, argv, tasks);
 }

@@ -8,4 +8,9 @@ namespace gradsum::test {
 // whose Knobs plant faults.
 void AddTestTasks(TaskRegistry& tasks);
 
+// Adds `normed`, which has BatchNorm and predictions. Where this variable is set, its process kills
+// itself in the middle of the second step's forward.
+inline constexpr char kDieBetweenLayers[] = "GRADSUM_TEST_DIE_BETWEEN_LAYERS";
+void AddNormedTask(TaskRegistry& tasks);
+
 }  // namespace gradsum::test
