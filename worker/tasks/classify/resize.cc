@@ -43,8 +43,9 @@ Filter TriangleFilter(int64_t inputs, int64_t outputs, int64_t output) {
 
 std::vector<Filter> Filters(int64_t inputs, int64_t outputs, int64_t first_output, int64_t count) {
   std::vector<Filter> filters(count);
-  for (int64_t i = 0; i < count; ++i)
+  for (int64_t i = 0; i < count; ++i) {
     filters[i] = TriangleFilter(inputs, outputs, first_output + i);
+  }
   return filters;
 }
 

@@ -25,8 +25,8 @@ struct View {
   bool operator==(const View&) const = default;
 };
 
-// Scales with Pillow's antialiased bilinear filter and its rounding. Only the window is computed,
-// so a long thin image costs no more than a square one.
+// Scales with Pillow's antialiased bilinear filter, along each row first. Only the window is
+// computed, so a long thin image costs no more than a square one.
 RgbImage Render(const RgbImage& image, const View& view);
 
 }  // namespace gradsum
