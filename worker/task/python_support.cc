@@ -36,6 +36,8 @@ absl::Status EnsurePythonFor(const std::string& task, const TaskRegistry& tasks,
   const std::string python_path =
       path != nullptr ? absl::StrCat(GRADSUM_PYTHON_PATH, ":", path) : GRADSUM_PYTHON_PATH;
   setenv("PYTHONPATH", python_path.c_str(), /*replace=*/1);
+  // Otherwise list(set(names)) would have another order, and so other class ids, on each device.
+  setenv("PYTHONHASHSEED", "0", /*replace=*/0);
   execvp(command[0].c_str(), ToArgv(command).data());
   return BadInput("the task \"", task, "\" needs Python, but ", command[0],
                   " can't be run: ", strerror(errno),
