@@ -20,7 +20,7 @@ def to_device(batch: Any, device: torch.device, preserve: bool) -> Any:
 
     def move(leaf: Any, path: str) -> Any:
         if isinstance(leaf, PackedSequence):
-            return (copy.deepcopy(leaf) if preserve else leaf).to(device)
+            return (copy.deepcopy(leaf) if preserve else leaf).to(device=device)
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, copy=preserve)
         return leaf.copy(order="K") if preserve else leaf
