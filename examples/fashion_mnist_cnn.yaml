@@ -7,5 +7,5 @@ batch_size: 128
 epochs: 5
 optimizer:
   name: adamw
-  lr: 1e-3
-schedule: cosine
+  lr: 3e-3
+schedule: {name: cosine, warmup_steps: 200}

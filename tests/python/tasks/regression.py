@@ -50,7 +50,8 @@ class Noisy(Regression):
         return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
 
     def transform(self, point, index):
-        return point + 0.1 * (torch.randn(4) + np.random.normal() + random.random())
+        shift = hash(str(index)) % 3  # as arbitrary as the order of a set of names
+        return point + 0.1 * (torch.randn(4) + np.random.normal() + random.random() + shift)
 
     def collate(self, samples):
         points, targets, indices = super().collate(samples)
