@@ -16,7 +16,7 @@ function(generate sources suffix flags)
   set(${sources} ${outputs} PARENT_SCOPE)
 endfunction()
 
-generate(messages pb --cpp_out=${generated} job model step coordinator shard device)
+generate(messages pb --cpp_out=${generated} job model step coordinator shard device checkpoint)
 add_library(gradsum_proto STATIC ${messages})
 target_include_directories(gradsum_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(gradsum_proto PUBLIC protobuf::libprotobuf)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <filesystem>
+
+#include <absl/status/status.h>
+#include <absl/strings/string_view.h>
+
+namespace gradsum {
+
+// Flushes a file or folder to the disk. A rename survives a power cut only once its folder is
+// synced.
+absl::Status Sync(const std::filesystem::path& path);
+
+// Replaces `path`. Readers, also after a power cut, see all of `text` or what was there before.
+absl::Status WriteDurably(const std::filesystem::path& path, absl::string_view text);
+
+}  // namespace gradsum

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "common/wire/address.h"
+
+namespace grpc {
+class ChannelArguments;
+class ChannelCredentials;
+class ClientContext;
+class ServerContext;
+class ServerCredentials;
+}  // namespace grpc
+
+namespace gradsum {
+
+// How a process proves itself to its peers and checks them. See docs/security.md. The default is
+// plain text with no token. Immutable, and so thread-safe.
+class Credentials {
+ public:
+  // The flags of the same names.
+  struct Options {
+    // Takes the place of GRADSUM_TOKEN.
+    std::optional<std::string> token_file;
+    std::optional<std::string> tls_ca;
+    std::optional<std::string> tls_cert;
+    std::optional<std::string> tls_key;
+    // The name that servers' certificates must have, in place of the host that is dialled.
+    std::optional<std::string> tls_name;
+    bool mutual_tls = false;
+    bool insecure = false;
+  };
+
+  // Reads and checks the files. An error is kInvalidArgument and never contains the token or key.
+  static absl::StatusOr<Credentials> Load(const Options& options);
+
+  // kInvalidArgument if these credentials can't, or may not, guard a listener on `address`.
+  absl::Status CheckMayListenOn(const Address& address) const;
+
+  std::shared_ptr<grpc::ServerCredentials> ForServer() const;
+  std::shared_ptr<grpc::ChannelCredentials> ForChannel(grpc::ChannelArguments& arguments) const;
+
+  // Every call is signed before it starts, and checked before its handler does anything else.
+  void Sign(grpc::ClientContext& call) const;
+  // OK or kUnauthenticated.
+  absl::Status Check(const grpc::ServerContext& call) const;
+
+  // Why a server that accepts TCP connections at `address` completes no handshake with these
+  // credentials, and what to do. Nothing if it isn't listening, or no cause can be found.
+  std::optional<std::string> DiagnoseHandshake(const Address& address) const;
+
+ private:
+  std::string token_;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "gradsum/v1/checkpoint.pb.h"
+#include "gradsum/v1/shard.pb.h"
+
+namespace gradsum {
+
+// The bytes of each of Schema.kept.
+using KeptBytes = std::vector<std::shared_ptr<const std::string>>;
+
+// How the shards hold the trained parameters now. A checkpoint's files don't depend on it.
+struct ShardedState {
+  v1::Partition partition;
+  // The optimizer's arrays, in the order that they follow the weights in a ChunkState.
+  std::vector<std::string> array_names;
+};
+
+// A checkpoint whose files match their checksums.
+struct StoredCheckpoint {
+  std::filesystem::path folder;
+  // Its model's kept_hashes are those of `kept`.
+  v1::Checkpoint checkpoint;
+  KeptBytes kept;
+};
+
+// A run's `checkpoints` folder. See docs/checkpoints.md. One thread at a time.
+class CheckpointStore {
+ public:
+  using ChunkSource = std::function<absl::StatusOr<v1::ChunkState>(int64_t chunk)>;
+  using ChunkTarget = std::function<absl::Status(int64_t chunk, v1::ChunkState state)>;
+
+  explicit CheckpointStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  // The latest whole checkpoint, with a warning for each later one that is damaged or half written.
+  // Nothing if none was ever finished. kInvalidArgument if all are damaged, or the latest has a
+  // newer format. Changes nothing.
+  absl::StatusOr<std::optional<StoredCheckpoint>> FindLatest() const;
+
+  // Call it once training goes on from `steps`. Removes half-written checkpoints, and renames later
+  // ones, which FindLatest found damaged, so that they neither count nor are lost.
+  absl::Status SetAsideAfter(int64_t steps);
+
+  // Writes a checkpoint whole or not at all, asking for each chunk at most once and in order. Only
+  // then points `best` at position.best, and prunes to the job's checkpoint.keep. If the step has a
+  // checkpoint already, its tensors are the same, and only its manifest is replaced.
+  absl::StatusOr<std::filesystem::path> Write(const v1::Checkpoint& checkpoint,
+                                              const KeptBytes& kept, const ShardedState& sharded,
+                                              const ChunkSource& source);
+
+  // Gives `target` each chunk in order. The partition has the checkpoint's parameters in any order.
+  static absl::Status ReadChunks(const StoredCheckpoint& stored, const ShardedState& sharded,
+                                 const ChunkTarget& target);
+
+ private:
+  std::filesystem::path folder_;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "worker/devices/device_choice.h"
+
+namespace gradsum {
+
+struct UsableDevices {
+  Devices devices;
+  // One for each GPU that was left out. They have been logged here, and are for the server's log.
+  std::vector<std::string> warnings;
+};
+
+// Logs each GPU's free memory and who holds the rest, and leaves out those that are full. Makes no
+// CUDA context. Fails if all are full. CPU devices, and GPUs that NVML can't describe, stay.
+absl::StatusOr<UsableDevices> LeaveOutFullGpus(const Devices& devices);
+
+}  // namespace gradsum
