@@ -100,7 +100,6 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   }
   if (share.samples() == 0) return absl::OkStatus();
   sum.set_samples(sum.samples() + share.samples());
-  sum.set_redo(sum.redo() || share.redo());
   AddBuffers(sum, share);
   for (const std::string& name : share.changed_parameters()) {
     if (std::ranges::count(sum.changed_parameters(), name) == 0) sum.add_changed_parameters(name);
