@@ -9,6 +9,7 @@
 #include "common/base/input_error.h"
 #include "common/base/status.h"
 #include "common/job/args_section.h"
+#include "common/job/checkpoint_section.h"
 #include "common/job/home.h"
 #include "common/job/optimizer_section.h"
 #include "common/job/overrides.h"
@@ -32,7 +33,8 @@ void AllowKeys(Setting& root) {
     }
   }
   root.Allow({"task", "args", "batch_size", "epochs", "steps", "seed", "shuffle", "drop_last",
-              "optimizer", "schedule", "clip_grad_norm", "group_size", "precision", "init"});
+              "optimizer", "schedule", "clip_grad_norm", "group_size", "precision", "init",
+              "checkpoint", "deterministic"});
 }
 
 void ReadLength(const Setting& root, v1::Job& job) {
@@ -91,9 +93,12 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
     job.set_clip_grad_norm(clip->Real(Range::kNonNegative));
   }
   if (const Setting* size = root.Find("group_size")) job.set_group_size(size->Whole(1, kMaxCount));
-  if (const Setting* precision = root.Find("precision"))
+  if (const Setting* precision = root.Find("precision")) {
     job.set_precision(ReadPrecision(*precision));
+  }
   if (const Setting* init = root.Find("init")) job.set_init(init->Text());
+  *job.mutable_checkpoint() = ReadCheckpointing(section("checkpoint"));
+  if (const Setting* fixed = root.Find("deterministic")) job.set_deterministic(fixed->Bool());
   for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
   return job;
 }
@@ -133,6 +138,8 @@ std::string JobToYaml(const v1::Job& job) {
   add("group_size", job.group_size() > 0 ? absl::StrCat(job.group_size()) : "null");
   add("precision", PrecisionNames()[job.precision()]);
   add("init", job.init().empty() ? "null" : FormatString(job.init()));
+  absl::StrAppend(&yaml, "checkpoint:", CheckpointingToYaml(job.checkpoint()));
+  add("deterministic", job.deterministic() ? "true" : "false");
   return yaml;
 }
 

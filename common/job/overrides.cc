@@ -52,6 +52,15 @@ Setting& Descend(Setting& parent, const std::string& key, const std::string& ori
   return parent.children.emplace_back(Setting{.key = key, .origin = origin});
 }
 
+// The key beside `name` that can't be used with it, if there is one.
+const char* RivalOf(const std::string& name) {
+  if (name == "steps") return "epochs";
+  if (name == "epochs") return "steps";
+  if (name == "checkpoint.best.max") return "min";
+  if (name == "checkpoint.best.min") return "max";
+  return nullptr;
+}
+
 void Apply(const std::string& text, Setting& job) {
   const std::string origin = "override " + Excerpt(Label(text));
   if (!IsUtf8(text)) RefuseAt(origin, "this is not UTF-8 text; write it as UTF-8");
@@ -70,13 +79,17 @@ void Apply(const std::string& text, Setting& job) {
   value.key = keys.back();
   value.origin = origin;
 
-  if ((name == "steps" || name == "epochs") && value.kind != Kind::kNull) {
-    const std::string other = name == "steps" ? "epochs" : "steps";
-    std::erase_if(job.children, [&](const Setting& child) { return child.key == other; });
+  // One of its settings replaces `checkpoint: true` or `checkpoint: false`.
+  if (Setting* checkpoint = job.Child("checkpoint");
+      name.starts_with("checkpoint.") && checkpoint != nullptr && ParseBool(checkpoint->text)) {
+    *checkpoint = {.key = "checkpoint"};
   }
-  Setting* target = &job;
-  for (const std::string& key : keys) target = &Descend(*target, key, origin);
-  *target = std::move(value);
+  Setting* parent = &job;
+  for (size_t i = 0; i + 1 < keys.size(); ++i) parent = &Descend(*parent, keys[i], origin);
+  if (const char* rival = RivalOf(name); rival != nullptr && value.kind != Kind::kNull) {
+    std::erase_if(parent->children, [&](const Setting& child) { return child.key == rival; });
+  }
+  Descend(*parent, keys.back(), origin) = std::move(value);
 }
 
 }  // namespace

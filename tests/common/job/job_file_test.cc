@@ -27,12 +27,13 @@ class JobFileTest : public test::JobFixture {
 };
 
 TEST_F(JobFileTest, FillsInDefaultsForMissingAndNullKeys) {
-  for (const char* rest : {"", "args:\nsteps: ~\nseed: null\nshuffle:\nschedule: ~\n"}) {
+  for (const char* rest : {"", "args:\nsteps: ~\nseed: null\nshuffle:\nschedule: ~\ncheckpoint:\n"}) {
     v1::Job job = Load(kMinimalJob + rest);
     job.clear_origins();
     job.clear_folder();
     ExpectProto(job, R"(task: "t" args_json: "{}" batch_size: 8 epochs: 2 shuffle: true
-        optimizer {algorithm: ALGORITHM_SGD defaults {lr: 0.001}} schedule {decay: DECAY_CONSTANT})");
+        optimizer {algorithm: ALGORITHM_SGD defaults {lr: 0.001}} schedule {decay: DECAY_CONSTANT}
+        checkpoint {enabled: true every_minutes: 10 keep: 3})");
   }
 }
 
@@ -146,6 +147,7 @@ TEST_F(JobFileTest, YamlOutputReadsBackToTheSameSettings) {
   const std::string rest = R"(seed: 18446744073709551615
 shuffle: false
 drop_last: true
+deterministic: true
 clip_grad_norm: 0.30000000000000004
 args: {"null": "~", "<<": "1", "a: b": [1e-8, 1e22, {"#": "x\n\"é\\"}], "": [], d: 2024_01, e: {}}
 )";
