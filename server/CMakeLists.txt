@@ -3,7 +3,7 @@ gradsum_library(gradsum_coordinator coordinator
   gradsum_job gradsum_layout gradsum_metrics gradsum_step)
 gradsum_library(gradsum_shard shard gradsum_job gradsum_step gradsum_tensor)
 gradsum_library(gradsum_checkpoint checkpoint
-  gradsum_layout gradsum_tensor nlohmann_json::nlohmann_json)
+  gradsum_layout gradsum_tensor gradsum_weights nlohmann_json::nlohmann_json PkgConfig::xxhash)
 gradsum_library(gradsum_rpc rpc gradsum_shard gradsum_wire)
 gradsum_library(gradsum_server .
   gradsum_checkpoint gradsum_coordinator gradsum_flags gradsum_rpc gradsum_shard)

@@ -55,11 +55,10 @@ v1::Checkpointing ReadCheckpointing(const Setting& section) {
 
 std::string CheckpointingToYaml(const v1::Checkpointing& settings) {
   if (!settings.enabled()) return " false\n";
-  return absl::StrCat("\n  every_steps: ", settings.every_steps(),
-                      "\n  every_minutes: ", FormatNumber(settings.every_minutes()),
-                      "\n  keep: ", settings.keep(),
-                      "\n  best: ", settings.has_best() ? FormatBest(settings.best()) : "null",
-                      "\n");
+  return absl::StrCat(
+      "\n  every_steps: ", settings.every_steps(),
+      "\n  every_minutes: ", FormatNumber(settings.every_minutes()), "\n  keep: ", settings.keep(),
+      "\n  best: ", settings.has_best() ? FormatBest(settings.best()) : "null", "\n");
 }
 
 }  // namespace gradsum

@@ -63,8 +63,8 @@ void DropInheritedSettings(Json& before, Json& now) {
 
 // A list of plain values, such as `betas`, reads better whole.
 bool IsListOfMaps(const Json& value) {
-  return value.is_array() && std::all_of(value.begin(), value.end(),
-                                         [](const Json& item) { return item.is_object(); });
+  return value.is_array() &&
+         std::all_of(value.begin(), value.end(), [](const Json& item) { return item.is_object(); });
 }
 
 // A null pointer stands for a key that is not set.

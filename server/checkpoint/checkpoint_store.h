@@ -33,7 +33,7 @@ struct StoredCheckpoint {
   KeptBytes kept;
 };
 
-// A run's `checkpoints` folder. See docs/checkpoints.md. One thread at a time.
+// A run's `checkpoints` folder. See docs/checkpoint-format.md. One thread at a time.
 class CheckpointStore {
  public:
   using ChunkSource = std::function<absl::StatusOr<v1::ChunkState>(int64_t chunk)>;

@@ -11,10 +11,10 @@
 #include <iterator>
 #include <numeric>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
+#include "common/base/durable_file.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
 
@@ -53,14 +53,6 @@ absl::StatusOr<std::string> EncodeHeader(const nlohmann::json& header) {
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
-}
-
-// A rename survives a power cut only once its folder is synced.
-absl::Status SyncFolderOf(const std::filesystem::path& path) {
-  const int folder = open((path.parent_path() / ".").c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (folder < 0) return WriteError(path);
-  const absl::Cleanup close_folder = [folder] { close(folder); };
-  return fsync(folder) == 0 ? absl::OkStatus() : WriteError(path);
 }
 
 }  // namespace
@@ -107,7 +99,7 @@ absl::Status SafetensorsWriter::Finish() {
     return WriteError(path_);
   }
   close(std::exchange(file_, -1));
-  return SyncFolderOf(path_);
+  return Sync(path_.parent_path() / ".");
 }
 
 absl::StatusOr<std::string> SafetensorsWriter::LayOut(const std::vector<v1::TensorSpec>& specs) {

@@ -38,16 +38,16 @@ TEST_F(JobChangesTest, SpellingAndOrderAreNoChange) {
 }
 
 TEST_F(JobChangesTest, NamesEachKeyAsTheJobFileDoes) {
-  EXPECT_THAT(Changes({"task=u", "batch_size=16", "seed=18446744073709551615", "shuffle=no",
-                       "drop_last=yes", "clip_grad_norm=0.5", "group_size=4", "precision=bf16",
-                       "schedule.warmup_steps=3"}),
-              ElementsAre("batch_size was 8 and is now 16", "clip_grad_norm was 0.0 and is now 0.5",
-                          "drop_last was false and is now true",
-                          "group_size was not set and is now 4",
-                          R"(precision was "fp32" and is now "bf16")",
-                          "schedule.warmup_steps was 0 and is now 3",
-                          "seed was 0 and is now 18446744073709551615",
-                          "shuffle was true and is now false", R"(task was "t" and is now "u")"));
+  EXPECT_THAT(
+      Changes({"task=u", "batch_size=16", "seed=18446744073709551615", "shuffle=no",
+               "drop_last=yes", "clip_grad_norm=0.5", "group_size=4", "precision=bf16",
+               "schedule.warmup_steps=3"}),
+      ElementsAre("batch_size was 8 and is now 16", "clip_grad_norm was 0.0 and is now 0.5",
+                  "drop_last was false and is now true", "group_size was not set and is now 4",
+                  R"(precision was "fp32" and is now "bf16")",
+                  "schedule.warmup_steps was 0 and is now 3",
+                  "seed was 0 and is now 18446744073709551615", "shuffle was true and is now false",
+                  R"(task was "t" and is now "u")"));
 }
 
 TEST_F(JobChangesTest, ReachesIntoArgs) {
@@ -63,10 +63,9 @@ TEST_F(JobChangesTest, ReachesIntoGroupsWithoutRepeatingWhatTheyInherit) {
   EXPECT_THAT(Changes({"optimizer.lr=0.01", "optimizer.betas=[0.8, 0.999]"}),
               ElementsAre("optimizer.betas was [0.9, 0.999] and is now [0.8, 0.999]",
                           "optimizer.lr was 0.1 and is now 0.01"));
-  EXPECT_THAT(
-      Changes({"optimizer.groups.0.lr=0.2", "optimizer.groups.1={match: a, lr: 0.3}"}),
-      ElementsAre("optimizer.groups.0.lr was 0.1 and is now 0.2",
-                  R"(optimizer.groups.1 was not set and is now {lr: 0.3, match: "a"})"));
+  EXPECT_THAT(Changes({"optimizer.groups.0.lr=0.2", "optimizer.groups.1={match: a, lr: 0.3}"}),
+              ElementsAre("optimizer.groups.0.lr was 0.1 and is now 0.2",
+                          R"(optimizer.groups.1 was not set and is now {lr: 0.3, match: "a"})"));
   EXPECT_THAT(Changes({"optimizer.name=adamw", "optimizer.weight_decay=0"}),
               ElementsAre(R"(optimizer.name was "adam" and is now "adamw")"));
 }

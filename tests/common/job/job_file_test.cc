@@ -27,7 +27,8 @@ class JobFileTest : public test::JobFixture {
 };
 
 TEST_F(JobFileTest, FillsInDefaultsForMissingAndNullKeys) {
-  for (const char* rest : {"", "args:\nsteps: ~\nseed: null\nshuffle:\nschedule: ~\ncheckpoint:\n"}) {
+  for (const char* rest :
+       {"", "args:\nsteps: ~\nseed: null\nshuffle:\nschedule: ~\ncheckpoint:\n"}) {
     v1::Job job = Load(kMinimalJob + rest);
     job.clear_origins();
     job.clear_folder();

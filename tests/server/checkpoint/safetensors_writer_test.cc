@@ -1,8 +1,5 @@
 #include "server/checkpoint/safetensors_writer.h"
 
-#include <sys/resource.h>
-
-#include <csignal>
 #include <fstream>
 #include <iterator>
 #include <string>
@@ -11,6 +8,7 @@
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
+#include "tests/server/checkpoint/file_size_limit.h"
 #include "tests/support/scratch_dir.h"
 #include "tests/support/status_matchers.h"
 
@@ -138,14 +136,10 @@ TEST_F(SafetensorsWriterTest, NamesAFileThatCannotBeCreated) {
 
 TEST_F(SafetensorsWriterTest, ReportsAWriteThatIsCutShort) {
   const auto writer = Create({Spec({"w"}, v1::DTYPE_U8, {2000})});
-  rlimit usual{};
-  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &usual), 0);
-  const rlimit tight = {.rlim_cur = 1000, .rlim_max = usual.rlim_max};
-  const auto usual_handler = std::signal(SIGXFSZ, SIG_IGN);
-  setrlimit(RLIMIT_FSIZE, &tight);
-  const absl::Status status = writer->Write(0, 0, std::string(2000, 'a'));
-  setrlimit(RLIMIT_FSIZE, &usual);
-  std::signal(SIGXFSZ, usual_handler);
+  const absl::Status status = [&] {
+    const test::FileSizeLimit limit(1000);
+    return writer->Write(0, 0, std::string(2000, 'a'));
+  }();
 
   EXPECT_THAT(std::string(status.message()),
               ::testing::HasSubstr("cannot write " + path_.string()));

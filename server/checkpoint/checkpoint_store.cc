@@ -1,0 +1,131 @@
+#include "server/checkpoint/checkpoint_store.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
+
+#include "common/base/durable_file.h"
+#include "common/base/fault_point.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "server/checkpoint/checkpoint_folders.h"
+#include "server/checkpoint/manifest.h"
+#include "server/checkpoint/read_tensors.h"
+#include "server/checkpoint/retention.h"
+#include "server/checkpoint/write_tensors.h"
+
+namespace gradsum {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<Manifest> ReadVerified(const fs::path& root, int64_t step) {
+  const fs::path folder = StepFolder(root, step);
+  GRADSUM_ASSIGN_OR_RETURN(Manifest manifest, ReadManifest(folder));
+  if (const int64_t found = manifest.checkpoint.position().steps(); found != step) {
+    return absl::DataLossError(absl::StrCat("its manifest is that of step ", found));
+  }
+  GRADSUM_RETURN_IF_ERROR(VerifyFiles(folder, manifest));
+  return manifest;
+}
+
+absl::StatusOr<StoredCheckpoint> Load(const fs::path& root, int64_t step) {
+  GRADSUM_ASSIGN_OR_RETURN(Manifest manifest, ReadVerified(root, step));
+  return ReadKept(StepFolder(root, step), std::move(manifest.checkpoint));
+}
+
+absl::Status WriteFolder(const fs::path& root, Manifest manifest, const KeptBytes& kept,
+                         const ShardedState& sharded, const CheckpointStore::ChunkSource& source) {
+  const int64_t step = manifest.checkpoint.position().steps();
+  const fs::path folder = StepFolder(root, step);
+  if (absl::StatusOr<Manifest> existing = ReadVerified(root, step); existing.ok()) {
+    manifest.files = std::move(existing->files);
+    FaultPoint("checkpoint_manifest");
+    return WriteManifest(folder, manifest);
+  }
+
+  GRADSUM_RETURN_IF_ERROR(RemoveLeftovers(root));
+  const fs::path partial = StepFolder(root, step, kPartial);
+  const absl::Cleanup remove_partial = [&] { RemoveCheckpointFiles(partial); };
+  std::error_code error;
+  fs::create_directories(partial, error);
+  GRADSUM_RETURN_IF_ERROR(FolderStatus(error, "create", partial));
+  // The root itself may be new.
+  GRADSUM_RETURN_IF_ERROR(Sync(root / ".."));
+
+  GRADSUM_RETURN_IF_ERROR(
+      WriteTensors(partial, manifest.checkpoint.model().schema(), kept, sharded, source));
+  // Chunks don't come in the files' order, so the hashes are read back, mostly from the page cache.
+  for (const char* name : kTensorFiles) {
+    GRADSUM_ASSIGN_OR_RETURN(manifest.files[name], Summarize(partial / name));
+  }
+  FaultPoint("checkpoint_manifest");
+  GRADSUM_RETURN_IF_ERROR(WriteManifest(partial, manifest));
+  FaultPoint("checkpoint_rename");
+  if (fs::exists(fs::symlink_status(folder, error))) GRADSUM_RETURN_IF_ERROR(SetAside(folder));
+  GRADSUM_RETURN_IF_ERROR(Rename(partial, folder));
+  return Sync(root);
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<StoredCheckpoint>> CheckpointStore::FindLatest() const {
+  GRADSUM_ASSIGN_OR_RETURN(const StepFolders finished, ListSteps(folder_, kFinished));
+  GRADSUM_ASSIGN_OR_RETURN(const StepFolders partial, ListSteps(folder_, kPartial));
+  std::optional<StoredCheckpoint> latest;
+  std::vector<std::string> damage;
+  for (const auto& [step, folder] : finished) {
+    absl::StatusOr<StoredCheckpoint> stored = Load(folder_, step);
+    if (stored.ok()) {
+      latest = *std::move(stored);
+      break;
+    }
+    if (absl::IsInvalidArgument(stored.status())) return stored.status();
+    damage.push_back(absl::StrCat(folder.string(), " is damaged: ", stored.status().message()));
+  }
+  if (!latest && !damage.empty()) {
+    return BadInput("no checkpoint in ", folder_.string(),
+                    " is whole. Restore one, or choose another --out to start afresh\n",
+                    absl::StrJoin(damage, "\n"));
+  }
+  const std::string remedy =
+      latest ? "; falling back to " + latest->folder.filename().string() : "; ignoring it";
+  for (const auto& [step, folder] : partial) {
+    if (latest && step <= latest->checkpoint.position().steps()) break;
+    LogWarning(absl::StrCat(folder.string(), " is half written", remedy));
+  }
+  for (const std::string& problem : damage) LogWarning(problem + remedy);
+  return latest;
+}
+
+absl::Status CheckpointStore::SetAsideAfter(int64_t steps) {
+  GRADSUM_RETURN_IF_ERROR(RemoveLeftovers(folder_));
+  GRADSUM_ASSIGN_OR_RETURN(const StepFolders finished, ListSteps(folder_, kFinished));
+  if (finished.empty()) return absl::OkStatus();
+  for (const auto& [step, folder] : finished) {
+    if (step > steps) GRADSUM_RETURN_IF_ERROR(SetAside(folder));
+  }
+  // The link may lead to one of those, or a crash may have come before it was moved.
+  const absl::StatusOr<Manifest> manifest = ReadManifest(StepFolder(folder_, steps));
+  LinkBest(folder_, manifest.ok() ? manifest->checkpoint.position() : v1::Position());
+  return Sync(folder_);
+}
+
+absl::StatusOr<fs::path> CheckpointStore::Write(const v1::Checkpoint& checkpoint,
+                                                const KeptBytes& kept, const ShardedState& sharded,
+                                                const ChunkSource& source) {
+  const fs::path folder = StepFolder(folder_, checkpoint.position().steps());
+  Manifest manifest{.checkpoint = checkpoint};
+  // They may be those of the starting values. FindLatest works them out afresh.
+  manifest.checkpoint.mutable_model()->clear_kept_hashes();
+  if (const absl::Status status = WriteFolder(folder_, std::move(manifest), kept, sharded, source);
+      !status.ok()) {
+    return absl::Status(
+        absl::IsInvalidArgument(status) ? absl::StatusCode::kInternal : status.code(),
+        absl::StrCat("cannot save ", folder.string(), ": ", status.message()));
+  }
+  LinkBest(folder_, checkpoint.position());
+  Prune(folder_, checkpoint);
+  return folder;
+}
+
+}  // namespace gradsum

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "gradsum/v1/checkpoint.pb.h"
+#include "server/checkpoint/checksum.h"
+
+namespace gradsum {
+
+struct Manifest {
+  v1::Checkpoint checkpoint;
+  // By name, for each of kTensorFiles.
+  std::map<std::string, FileSummary> files;
+};
+
+// Adds or replaces the manifest of the checkpoint in `folder`, atomically and durably.
+absl::Status WriteManifest(const std::filesystem::path& folder, const Manifest& manifest);
+
+// kDataLoss if the manifest is damaged. kInvalidArgument if it is whole, but from a newer release.
+absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& folder);
+
+// kDataLoss unless the tensor files are as the manifest describes them.
+absl::Status VerifyFiles(const std::filesystem::path& folder, const Manifest& manifest);
+
+}  // namespace gradsum

@@ -1,0 +1,78 @@
+#include "server/checkpoint/read_tensors.h"
+
+#include <xxhash.h>
+
+#include "common/base/status.h"
+#include "common/layout/layout.h"
+#include "common/layout/tensor_spec.h"
+#include "server/checkpoint/checkpoint_folders.h"
+#include "server/checkpoint/safetensors_reader.h"
+#include "server/checkpoint/stored_tensors.h"
+
+namespace gradsum {
+namespace {
+
+absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
+                                         const ShardedState& sharded, SafetensorsReader& model,
+                                         SafetensorsReader& optimizer) {
+  const size_t row_bytes = layout.Chunk(chunk).size * sizeof(float);
+  v1::ChunkState state;
+  state.mutable_values()->resize(row_bytes * (1 + sharded.array_names.size()));
+  const absl::Span<char> values = absl::MakeSpan(*state.mutable_values());
+  for (const Segment& segment : layout.Segments(layout.Chunk(chunk))) {
+    const v1::TensorSpec& parameter = sharded.partition.schema().parameters(segment.tensor);
+    const int64_t offset = segment.offset_in_tensor * int64_t{sizeof(float)};
+    size_t place = segment.offset_in_extent * sizeof(float);
+    const size_t bytes = segment.size * sizeof(float);
+    GRADSUM_RETURN_IF_ERROR(model.Read(WeightsOf(parameter), offset, values.subspan(place, bytes)));
+    for (const std::string& array : sharded.array_names) {
+      place += row_bytes;
+      GRADSUM_RETURN_IF_ERROR(
+          optimizer.Read(ArrayOf(parameter, array), offset, values.subspan(place, bytes)));
+    }
+    int64_t steps = 0;
+    GRADSUM_RETURN_IF_ERROR(
+        optimizer.Read(StepCountOf(parameter), 0, {reinterpret_cast<char*>(&steps), sizeof steps}));
+    state.add_steps(steps);
+  }
+  return state;
+}
+
+}  // namespace
+
+absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder,
+                                          v1::Checkpoint checkpoint) {
+  GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader file, SafetensorsReader::Open(folder / kModelFile));
+  StoredCheckpoint stored{.folder = folder, .checkpoint = std::move(checkpoint)};
+  v1::Description& model = *stored.checkpoint.mutable_model();
+  model.clear_kept_hashes();
+  for (const v1::TensorSpec& spec : model.schema().kept()) {
+    std::string bytes(ByteCount(spec), '\0');
+    GRADSUM_RETURN_IF_ERROR(file.Read(spec, 0, absl::MakeSpan(bytes)));
+    model.add_kept_hashes(XXH3_64bits(bytes.data(), bytes.size()));
+    stored.kept.push_back(std::make_shared<const std::string>(std::move(bytes)));
+  }
+  return stored;
+}
+
+absl::Status CheckpointStore::ReadChunks(const StoredCheckpoint& stored,
+                                         const ShardedState& sharded, const ChunkTarget& target) {
+  GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(sharded.partition));
+  if (const int count = stored.checkpoint.model().schema().parameters_size();
+      count != layout.tensors()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        stored.folder.string(), " has ", count, " trained parameters, not ", layout.tensors()));
+  }
+  GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader model,
+                           SafetensorsReader::Open(stored.folder / kModelFile));
+  GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader optimizer,
+                           SafetensorsReader::Open(stored.folder / kOptimizerFile));
+  for (int64_t chunk = 0; chunk < layout.chunks(); ++chunk) {
+    GRADSUM_ASSIGN_OR_RETURN(v1::ChunkState state,
+                             ReadChunk(layout, chunk, sharded, model, optimizer));
+    GRADSUM_RETURN_IF_ERROR(target(chunk, std::move(state)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradsum

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+
+#include "gradsum/v1/checkpoint.pb.h"
+
+// Which checkpoints in `root` stay. `latest` is whole and durable, so a failure here loses nothing
+// and is only a warning.
+
+namespace gradsum {
+
+// Points the link `best` at the best step. If that step has no checkpoint, the link stays as it is,
+// unless it leads nowhere.
+void LinkBest(const std::filesystem::path& root, const v1::Position& latest);
+
+// Keeps `latest` and those just before it, job.checkpoint.keep in all. Also keeps the best step,
+// the target of `best`, later steps, and links that the user made to checkpoints elsewhere.
+void Prune(const std::filesystem::path& root, const v1::Checkpoint& latest);
+
+}  // namespace gradsum

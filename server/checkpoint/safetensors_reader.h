@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <string>
+
+#include <absl/status/statusor.h>
+#include <absl/types/span.h>
+
+#include "common/weights/safetensors_header.h"
+
+namespace gradsum {
+
+// Reads a safetensors file piece by piece, in any order. Not thread-safe.
+class SafetensorsReader {
+ public:
+  static absl::StatusOr<SafetensorsReader> Open(const std::filesystem::path& path);
+
+  // Fills `bytes` from byte `offset` within the tensor that has the first name of `spec`.
+  // kDataLoss if the file has none of that shape and dtype.
+  absl::Status Read(const v1::TensorSpec& spec, int64_t offset, absl::Span<char> bytes);
+
+ private:
+  SafetensorsReader() = default;
+
+  std::filesystem::path path_;
+  std::ifstream file_;
+  std::map<std::string, SafetensorsEntry> entries_;
+};
+
+}  // namespace gradsum
