@@ -4,7 +4,7 @@ include(GoogleTest)
 # Tests are mostly macro expansions and templates, which are slow to optimize and quick to run.
 add_compile_options(-O0)
 
-gradsum_library(gradsum_test_support support gradsum_base GTest::gmock)
+gradsum_library(gradsum_test_support support gradsum_base GTest::gmock OpenSSL::SSL)
 
 # gradsum_test(FOLDER DEPENDENCY...): one program, named after FOLDER, from its *_test.cc files.
 function(gradsum_test folder)
@@ -16,6 +16,7 @@ function(gradsum_test folder)
 endfunction()
 
 gradsum_test(common/base gradsum_base)
+gradsum_test(common/flags gradsum_flags)
 gradsum_test(common/job gradsum_job)
 gradsum_test(common/layout gradsum_layout)
 gradsum_test(common/step gradsum_step)

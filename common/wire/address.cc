@@ -1,6 +1,9 @@
 #include "common/wire/address.h"
 
+#include <arpa/inet.h>
+
 #include <algorithm>
+#include <optional>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
@@ -10,6 +13,18 @@
 #include "gradsum/v1/coordinator.pb.h"
 
 namespace gradsum {
+namespace {
+
+// An IPv4 address comes back mapped, as ::ffff:a.b.c.d.
+std::optional<in6_addr> ParseIp(const std::string& host) {
+  in6_addr ip;
+  const bool is_v4 = inet_pton(AF_INET, host.c_str(), &ip) == 1;
+  const std::string text = is_v4 ? "::ffff:" + host : host.substr(0, host.find('%'));
+  if (inet_pton(AF_INET6, text.c_str(), &ip) != 1) return std::nullopt;
+  return ip;
+}
+
+}  // namespace
 
 absl::StatusOr<Address> Address::Parse(absl::string_view text) {
   const size_t colon = text.rfind(':');
@@ -34,8 +49,22 @@ std::string Address::ToString() const {
 }
 
 bool Address::IsLoopback() const {
-  return host == "localhost" || host == "::1" || absl::StartsWith(host, "127.");
+  // Short and octal forms don't count: 0177.0.0.1 is loopback to some resolvers only.
+  const std::optional<in6_addr> ip = ParseIp(host);
+  if (!ip) return absl::EqualsIgnoreCase(host, "localhost");
+  return IN6_IS_ADDR_LOOPBACK(&*ip) ||
+         (IN6_IS_ADDR_V4MAPPED(&*ip) && ip->s6_addr[12] == IN_LOOPBACKNET);
 }
+
+bool Address::IsWildcard() const {
+  if (const std::optional<in6_addr> ip = ParseIp(host)) {
+    return IN6_IS_ADDR_UNSPECIFIED(&*ip) || (IN6_IS_ADDR_V4MAPPED(&*ip) && ip->s6_addr32[3] == 0);
+  }
+  in_addr short_form;
+  return inet_aton(host.c_str(), &short_form) != 0 && short_form.s_addr == INADDR_ANY;
+}
+
+bool Address::IsIp() const { return ParseIp(host).has_value(); }
 
 Address Resolve(const v1::Endpoint& endpoint, const Address& coordinator) {
   return {.host = endpoint.host().empty() ? coordinator.host : endpoint.host(),

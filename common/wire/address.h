@@ -20,9 +20,12 @@ struct Address {
   static absl::StatusOr<Address> Parse(absl::string_view text);
 
   std::string ToString() const;
+  // True only where that is certain without a look-up: it lets a listener go unguarded.
   bool IsLoopback() const;
   // Stands for all of a host's addresses, so nobody can connect to it by this name.
-  bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }
+  bool IsWildcard() const;
+  // The host is an IP address, not a name.
+  bool IsIp() const;
 };
 
 // Where a process that reaches the coordinator at `coordinator` finds `endpoint`.

@@ -18,6 +18,9 @@ class ServerCredentials;
 
 namespace gradsum {
 
+class Token;
+struct TlsSettings;
+
 // How a process proves itself to its peers and checks them. See docs/security.md. The default is
 // plain text with no token. Immutable, and so thread-safe.
 class Credentials {
@@ -54,7 +57,11 @@ class Credentials {
   std::optional<std::string> DiagnoseHandshake(const Address& address) const;
 
  private:
-  std::string token_;
+  // Each is null if it isn't in use.
+  std::shared_ptr<const Token> token_;
+  std::shared_ptr<const TlsSettings> tls_;
+  bool mutual_tls_ = false;
+  bool insecure_ = false;
 };
 
 }  // namespace gradsum

@@ -2,7 +2,7 @@
 
 system_packages=(
   ca-certificates ccache cmake g++ git mold ninja-build pkgconf python3-dev python3-venv
-  libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+  libabsl-dev libgrpc++-dev libprotobuf-dev libssl-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libjpeg-dev libpng-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
   libgmock-dev libgtest-dev dataset-fashion-mnist iproute2
 )
@@ -41,8 +41,8 @@ Going on with what is there. If that fails, install these and run this again:
              /usr/bin/python3 (3.11 or later) with venv and headers; optionally ccache, mold and
              iproute2
   libraries  gRPC 1.51 or later with its C++ plug-in, Protobuf with protoc, Abseil, CLI11, xxHash,
-             yaml-cpp, nlohmann-json, zlib, libjpeg-turbo, libpng, GoogleTest and GoogleMock, all
-             with their headers
+             OpenSSL 3, yaml-cpp, nlohmann-json, zlib, libjpeg-turbo, libpng, GoogleTest and
+             GoogleMock, all with their headers
   data       Fashion-MNIST's four IDX files in /usr/share/datasets/fashion-mnist
 Debian calls them: ${system_packages[*]}"
 }

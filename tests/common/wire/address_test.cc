@@ -24,6 +24,28 @@ TEST(Address, RefusesAnythingElse) {
   }
 }
 
+TEST(Address, IsLoopbackOnlyWhereNoLookUpCouldSayOtherwise) {
+  for (const char* host : {"localhost", "LOCALHOST", "127.0.0.1", "127.255.3.4", "::1", "::1%lo",
+                           "0:0:0:0:0:0:0:1", "::ffff:127.0.0.1", "::FFFF:7f00:1"}) {
+    EXPECT_TRUE(Address{host}.IsLoopback()) << host;
+  }
+  for (const char* host :
+       {"127.evil.example", "127.0.0.1.example", "localhost.example", "127.1", "0177.0.0.1",
+        "128.0.0.1", "0.0.0.0", "::", "::ffff:10.0.0.1", "::127.0.0.1", "7f00::1", ""}) {
+    EXPECT_FALSE(Address{host}.IsLoopback()) << host;
+  }
+}
+
+TEST(Address, KnowsTheWildcardInEverySpelling) {
+  for (const char* host :
+       {"0.0.0.0", "0", "0.0", "000.0.0.0", "::", "::0", "0:0:0:0:0:0:0:0", "::ffff:0.0.0.0"}) {
+    EXPECT_TRUE(Address{host}.IsWildcard()) << host;
+  }
+  for (const char* host : {"0.0.0.1", "::1", "0.example", "localhost", ""}) {
+    EXPECT_FALSE(Address{host}.IsWildcard()) << host;
+  }
+}
+
 TEST(Address, AnEndpointWithoutAHostIsOnTheCoordinators) {
   const Address coordinator{"head", 7100};
   EXPECT_EQ(Resolve(v1::Endpoint(), coordinator).ToString(), "head:7100");

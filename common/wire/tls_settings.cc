@@ -1,0 +1,110 @@
+#include "common/wire/tls_settings.h"
+
+#include <openssl/err.h>
+#include <openssl/pem.h>
+
+#include <utility>
+#include <vector>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/match.h>
+
+#include "common/base/status.h"
+#include "common/wire/certificate.h"
+
+namespace gradsum {
+namespace {
+
+using Certificates = std::vector<OpenSslPtr<X509>>;
+
+OpenSslPtr<BIO> Reader(const CredentialFile& file) {
+  return OpenSslPtr<BIO>(BIO_new_mem_buf(file.text.data(), static_cast<int>(file.text.size())));
+}
+
+// OpenSSL's default would ask on the terminal.
+int NoPassphrase(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
+
+const char* OpenSslReason() {
+  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
+  return reason != nullptr ? reason : "OpenSSL gives no reason";
+}
+
+absl::StatusOr<Certificates> ParseCertificates(const CredentialFile& file) {
+  const OpenSslPtr<BIO> reader = Reader(file);
+  Certificates certificates;
+  while (X509* next = PEM_read_bio_X509_AUX(reader.get(), nullptr, NoPassphrase, nullptr)) {
+    certificates.emplace_back(next);
+  }
+  if (ERR_GET_REASON(ERR_peek_last_error()) != PEM_R_NO_START_LINE) {
+    return BadInput(file.origin, ": certificate ", certificates.size() + 1, " is damaged (",
+                    OpenSslReason(), ")");
+  }
+  if (!certificates.empty()) return certificates;
+  return BadInput(file.origin, " holds no PEM certificate; ",
+                  absl::StrContains(file.text, "PRIVATE KEY-----")
+                      ? "it holds a private key, which goes with --tls-key"
+                      : "convert a DER file with `openssl x509 -inform der`");
+}
+
+absl::StatusOr<OpenSslPtr<EVP_PKEY>> ParseKey(const CredentialFile& file) {
+  OpenSslPtr<EVP_PKEY> key(
+      PEM_read_bio_PrivateKey(Reader(file).get(), nullptr, NoPassphrase, nullptr));
+  if (key) return key;
+  if (absl::StrContains(file.text, "ENCRYPTED")) {
+    return BadInput(file.origin, " needs a passphrase; save it without one with `openssl pkey`");
+  }
+  return BadInput(file.origin, " holds no PEM private key");
+}
+
+absl::Status UseIdentity(const TlsSettings& tls) {
+  GRADSUM_ASSIGN_OR_RETURN(const Certificates chain, ParseCertificates(tls.certificate));
+  GRADSUM_ASSIGN_OR_RETURN(const OpenSslPtr<EVP_PKEY> key, ParseKey(tls.key));
+  X509* own = chain[0].get();
+  if (X509_check_private_key(own, key.get()) != 1) {
+    return BadInput(tls.key.origin, " is not the key of ",
+                    chain.size() > 1 ? "the first certificate in " : "", tls.certificate.origin);
+  }
+  if (const ASN1_TIME* end = X509_get0_notAfter(own); X509_cmp_current_time(end) < 0) {
+    return BadInput(tls.certificate.origin, " expired on ", TimeText(end), "; renew it");
+  }
+  SSL_CTX* context = tls.context.get();
+  bool usable =
+      SSL_CTX_use_certificate(context, own) == 1 && SSL_CTX_use_PrivateKey(context, key.get()) == 1;
+  for (size_t i = 1; usable && i < chain.size(); ++i) {
+    usable = SSL_CTX_add1_chain_cert(context, chain[i].get()) == 1;
+  }
+  if (!usable) return BadInput(tls.certificate.origin, " can't be used: ", OpenSslReason());
+  return absl::OkStatus();
+}
+
+absl::Status UseTrusted(const TlsSettings& tls) {
+  GRADSUM_ASSIGN_OR_RETURN(const Certificates trusted, ParseCertificates(tls.trusted));
+  X509_STORE* store = SSL_CTX_get_cert_store(tls.context.get());
+  // As in gRPC, a trusted certificate need not be a root.
+  X509_STORE_set_flags(store, X509_V_FLAG_PARTIAL_CHAIN);
+  for (const OpenSslPtr<X509>& certificate : trusted) X509_STORE_add_cert(store, certificate.get());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<TlsSettings> TlsSettings::Load(const Credentials::Options& options) {
+  // gRPC would take errors left on this thread for its own.
+  const absl::Cleanup clear_errors = ERR_clear_error;
+  TlsSettings tls{.server_name = options.tls_name,
+                  .context = OpenSslPtr<SSL_CTX>(SSL_CTX_new(TLS_client_method()))};
+  if (!tls.context) return BadInput("TLS can't be set up: ", OpenSslReason());
+  if (options.tls_cert && options.tls_key) {
+    GRADSUM_ASSIGN_OR_RETURN(tls.certificate, ReadCredentialFile("--tls-cert", *options.tls_cert));
+    GRADSUM_ASSIGN_OR_RETURN(tls.key, ReadCredentialFile("--tls-key", *options.tls_key));
+    GRADSUM_RETURN_IF_ERROR(UseIdentity(tls));
+  }
+  tls.trusted = tls.certificate;
+  if (options.tls_ca) {
+    GRADSUM_ASSIGN_OR_RETURN(tls.trusted, ReadCredentialFile("--tls-ca", *options.tls_ca));
+  }
+  GRADSUM_RETURN_IF_ERROR(UseTrusted(tls));
+  return tls;
+}
+
+}  // namespace gradsum

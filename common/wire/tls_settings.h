@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "common/wire/credential_file.h"
+#include "common/wire/credentials.h"
+#include "common/wire/openssl.h"
+
+namespace gradsum {
+
+// The TLS flags with their files read, for gRPC, and parsed, for diagnosing a handshake.
+struct TlsSettings {
+  // Checks what gRPC would only report as a failure to bind or connect. `options` has a CA, or a
+  // certificate and its key, or both.
+  static absl::StatusOr<TlsSettings> Load(const Credentials::Options& options);
+
+  bool has_certificate() const { return !certificate.text.empty(); }
+
+  // Without --tls-ca this is `certificate`. Left empty, gRPC would trust every public CA.
+  CredentialFile trusted;
+  CredentialFile certificate;
+  CredentialFile key;
+  std::optional<std::string> server_name;
+  // A client's context that holds the three files.
+  OpenSslPtr<SSL_CTX> context;
+};
+
+}  // namespace gradsum

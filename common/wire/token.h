@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+namespace gradsum {
+
+// A job's shared secret.
+class Token {
+ public:
+  // In base64 it still fits gRPC's 8 KiB of metadata.
+  static constexpr size_t kMaxBytes = 4096;
+
+  // From `file`, else from GRADSUM_TOKEN. Nothing if there is neither.
+  static absl::StatusOr<std::optional<Token>> Load(const std::optional<std::string>& file);
+
+  // The value of a call's `authorization` header.
+  std::string Header() const;
+
+  // The time this takes tells nothing of the token, not even its length.
+  bool Matches(absl::string_view header) const;
+
+ private:
+  using Digest = std::array<unsigned char, 32>;
+
+  explicit Token(absl::string_view secret);
+  static Digest DigestOf(absl::string_view text);
+
+  // Printable ASCII, as metadata must be.
+  std::string text_;
+  Digest digest_;
+};
+
+}  // namespace gradsum
