@@ -113,7 +113,7 @@ absl::Status CheckpointStore::SetAsideAfter(int64_t steps) {
 absl::StatusOr<fs::path> CheckpointStore::Write(const v1::Checkpoint& checkpoint,
                                                 const KeptBytes& kept, const ShardedState& sharded,
                                                 const ChunkSource& source) {
-  const fs::path folder = StepFolder(folder_, checkpoint.position().steps());
+  fs::path folder = StepFolder(folder_, checkpoint.position().steps());
   Manifest manifest{.checkpoint = checkpoint};
   // They may be those of the starting values. FindLatest works them out afresh.
   manifest.checkpoint.mutable_model()->clear_kept_hashes();

@@ -143,6 +143,8 @@ class StoreFixture : public testing::Test {
 
   std::string Read(const std::string& name) const { return ReadFile(root_ / name); }
   void Put(const std::string& name, const std::string& bytes) const {
+    // ext4 flushes a file that is overwritten, which is slow.
+    std::filesystem::remove(root_ / name);
     scratch_.Write(root_ / name, bytes);
   }
 
