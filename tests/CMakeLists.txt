@@ -34,6 +34,7 @@ gradsum_test(worker/task gradsum_task)
 gradsum_test(worker/tasks/classify gradsum_classify)
 add_subdirectory(end_to_end)
 add_subdirectory(package)
+add_subdirectory(worker/devices)
 
 # The optimizers' reference is torch.optim itself.
 set_source_files_properties(server/shard/optimizer_test.cc PROPERTIES COMPILE_DEFINITIONS

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+namespace gradsum {
+
+struct GpuUsage {
+  struct Holder {
+    // In a container this may be the host's number for the process.
+    unsigned pid = 0;
+    uint64_t bytes = 0;
+  };
+
+  // Empty if the driver won't say.
+  std::string name;
+  uint64_t total_bytes = 0;
+  uint64_t free_bytes = 0;
+  // By processes; the driver's own share is in neither this nor the free bytes.
+  uint64_t used_bytes = 0;
+  // Largest first. A container may hide some or all of them.
+  std::vector<Holder> holders;
+};
+
+// Asks NVML about the GPU or MIG instance that CUDA calls `gpu`. Makes no CUDA context.
+absl::StatusOr<GpuUsage> QueryGpuUsage(int gpu);
+
+}  // namespace gradsum
