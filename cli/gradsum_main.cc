@@ -20,6 +20,9 @@ Action DefineTrainCommand(CLI::App& app, const TaskRegistry& tasks) {
   flags->devices.AddTo(app);
   AddCount(app, "--workers", flags->workers, 1024,
            "Worker processes. Each has --cpus, or a part of --gpus. Default: one, in this process");
+  app.add_option("--token-file", flags->security.token_file,
+                 "A secret that other processes on this machine need to join the job")
+      ->type_name("FILE");
   return [flags, tasks = WithBuiltInTasks(tasks)] { return Train(*flags, tasks); };
 }
 
@@ -27,7 +30,8 @@ std::shared_ptr<OneDeviceFlags> AddOneDeviceFlags(CLI::App& app) {
   auto flags = std::make_shared<OneDeviceFlags>();
   AddJobArguments(app, flags->job, flags->overrides);
   flags->devices.AddTo(app);
-  app.remove_option(app.get_option("--bucket-size"));
+  for (const char* flag : {"--bucket-size", "--max-samples"})
+    app.remove_option(app.get_option(flag));
   return flags;
 }
 

@@ -1,19 +1,23 @@
 #include "cli/train.h"
 
+#include <algorithm>
+#include <functional>
+#include <future>
 #include <memory>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include <absl/strings/str_join.h>
-#include <absl/synchronization/notification.h>
 #include <absl/time/clock.h>
 
 #include "common/base/child_process.h"
+#include "common/base/periodic.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 #include "common/base/text.h"
 #include "common/step/shares.h"
 #include "common/tensor/compute_threads.h"
+#include "worker/devices/gpu_memory.h"
 #include "worker/task/python_support.h"
 #include "worker/worker.h"
 
@@ -27,13 +31,20 @@ constexpr int64_t kGpuChunkSize = int64_t{1} << 22;
 
 constexpr absl::Duration kTimeToExit = absl::Seconds(20);
 
+std::vector<std::string> ChildCommand(const TrainFlags& flags, const TaskRegistry& tasks,
+                                      const std::string& subcommand) {
+  std::vector<std::string> command = SelfCommand(tasks, subcommand);
+  if (flags.security.token_file) command.push_back("--token-file=" + *flags.security.token_file);
+  return command;
+}
+
 // Each worker has all of the CPU devices asked for, or its part of the GPUs.
 std::vector<std::string> WorkerCommand(const TrainFlags& flags, const TaskRegistry& tasks,
-                                       const Devices& devices, int worker, const Address& server) {
-  const auto workers = static_cast<int>(flags.workers.value_or(1));
+                                       const Devices& devices, int worker, int workers,
+                                       const Address& server) {
   const auto count = static_cast<int>(devices.size());
   const bool cpus = devices[0] == kCpu;
-  std::vector<std::string> command = SelfCommand(tasks, "worker");
+  std::vector<std::string> command = ChildCommand(flags, tasks, "worker");
   command.push_back("--server=" + server.ToString());
   command.push_back(
       absl::StrCat("--threads=", flags.devices.ThreadsEach(cpus ? workers * count : count)));
@@ -50,57 +61,72 @@ std::vector<std::string> WorkerCommand(const TrainFlags& flags, const TaskRegist
   if (flags.devices.bucket_size) {
     command.push_back(absl::StrCat("--bucket-size=", *flags.devices.bucket_size));
   }
+  if (flags.devices.max_samples) {
+    command.push_back(absl::StrCat("--max-samples=", *flags.devices.max_samples));
+  }
   return command;
 }
 
 // Ends the job when it can only wait for a process that is gone. Nobody else is going to join it.
-void Supervise(JobServer& server, Children& shards, Children& workers,
-               const absl::Notification& ended) {
-  while (!ended.WaitForNotificationWithTimeout(absl::Milliseconds(100))) {
-    for (const auto& shard : shards) {
-      if (const auto ending = shard->WaitUntil(absl::InfinitePast()); ending && !ending->ok()) {
-        server.Abort(WithContext(*ending, "lost a shard"));
-      }
-    }
-    size_t failed = 0;
-    absl::Status last;
-    for (const auto& worker : workers) {
-      if (const auto ending = worker->WaitUntil(absl::InfinitePast()); ending && !ending->ok()) {
-        ++failed;
-        last = *ending;
-      }
-    }
-    if (failed > 0 && (failed == workers.size() || !server.TrainingHasBegun())) {
-      server.Abort(WithContext(last, "too few workers are left"));
-    }
+void Supervise(JobServer& server, Children& shards, Children& workers) {
+  if (StopSignal() != 0) return;
+  const bool has_begun = server.TrainingHasBegun();
+  for (const auto& shard : shards) {
+    const auto ending = shard->WaitUntil(absl::InfinitePast());
+    if (ending && !ending->ok() && !has_begun) server.Abort(WithContext(*ending, "lost a shard"));
+  }
+  size_t gone = 0;
+  absl::Status cause = absl::CancelledError("they were asked to leave");
+  for (const auto& worker : workers) {
+    const auto ending = worker->WaitUntil(absl::InfinitePast());
+    if (ending) ++gone;
+    if (ending && !ending->ok()) cause = *ending;
+  }
+  if (gone > 0 && (gone == workers.size() || !has_begun)) {
+    server.Abort(WithContext(cause, "too few workers are left"));
   }
 }
 
-absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices, bool shard_on_device,
-                          JobServer& server, const TaskRegistry& tasks) {
+absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices,
+                          const ServerOptions& server_options, JobServer& server,
+                          const TaskRegistry& tasks,
+                          const std::function<absl::Status(const absl::Status&)>& end_job) {
   HubOptions options{.server = server.address(),
-                     .threads = flags.devices.ThreadsEach(static_cast<int>(devices.size())),
-                     .loaders = static_cast<int>(flags.devices.loaders.value_or(0)),
+                     .network = server_options.network,
+                     .leaves_on_signal = false,
                      .link_to_own_shard = [&] { return server.LinkToOwnShard(); },
-                     .shard_on_device = shard_on_device};
-  options.bucket_size = flags.devices.bucket_size.value_or(options.bucket_size);
-  GRADSUM_ASSIGN_OR_RETURN(const auto team, Team::Start(devices, SelfCommand(tasks, "worker")));
-  return RunWorker(options, server.OpenLocalWorkStream(), *team, tasks);
+                     .shard_on_device = server_options.shard_gpu >= 0};
+  auto team = flags.devices.StartTeam(devices, SelfCommand(tasks, "worker"), options);
+  if (!team.ok()) return end_job(team.status());
+  return RunWorker(
+      options, server.OpenLocalWorkStream(), *std::move(team), tasks,
+      [&](const WorkerEnding& ending) {
+        // To start it afresh would end the server too.
+        const absl::Status& status = ending.parting.status;
+        return end_job(ending.parting.rejoin ? absl::CancelledError(status.message()) : status);
+      });
 }
 
 }  // namespace
 
 absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
-  GRADSUM_ASSIGN_OR_RETURN(JobServer::Options options, flags.job.ToOptions());
+  GRADSUM_ASSIGN_OR_RETURN(ServerOptions options, flags.job.ToOptions(flags.security));
   GRADSUM_RETURN_IF_ERROR(EnsurePythonFor(options.job.task(), tasks, ""));
-  GRADSUM_ASSIGN_OR_RETURN(const Devices devices,
+  CatchStopSignals();
+  GRADSUM_ASSIGN_OR_RETURN(const Devices chosen,
                            ChooseDevices(flags.devices.gpus, flags.devices.cpus, CountVisibleGpus));
-  const int64_t worker_processes = flags.workers.value_or(0);
-  if (devices[0] != kCpu && worker_processes > std::ssize(devices)) {
-    return BadInput("--workers ", worker_processes, " can't share ",
-                    Counted(std::ssize(devices), "GPU"), ": each needs at least one");
+  GRADSUM_ASSIGN_OR_RETURN(const UsableDevices usable, LeaveOutFullGpus(chosen));
+  const Devices& devices = usable.devices;
+  int64_t worker_processes = flags.workers.value_or(0);
+  if (devices[0] != kCpu) {
+    if (worker_processes > std::ssize(chosen)) {
+      return BadInput("--workers ", worker_processes, " can't share ",
+                      Counted(std::ssize(chosen), "GPU"), ": each needs at least one");
+    }
+    worker_processes = std::min(worker_processes, std::ssize(devices));
   }
-  options.coordinator.min_workers = static_cast<int>(flags.workers.value_or(1));
+  options.coordinator.min_workers = std::max(static_cast<int>(worker_processes), 1);
+  options.coordinator.others_may_join = false;
   const bool shard_on_gpu = worker_processes == 0 && options.coordinator.shards == 1 &&
                             devices.size() == 1 && devices[0] != kCpu;
   if (shard_on_gpu) {
@@ -111,28 +137,30 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   GRADSUM_ASSIGN_OR_RETURN(const auto server, JobServer::Start(options));
 
   Children shards(options.coordinator.shards - 1);
-  std::vector<std::string> join = SelfCommand(tasks, "server");
+  std::vector<std::string> join = ChildCommand(flags, tasks, "server");
   join.push_back("--join=" + server->address().ToString());
   for (auto& shard : shards) {
     GRADSUM_ASSIGN_OR_RETURN(shard, ChildProcess::Start(join));
   }
   Children workers(worker_processes);
   for (int i = 0; i < worker_processes; ++i) {
-    GRADSUM_ASSIGN_OR_RETURN(workers[i], ChildProcess::Start(WorkerCommand(flags, tasks, devices, i,
-                                                                           server->address())));
+    GRADSUM_ASSIGN_OR_RETURN(
+        workers[i],
+        ChildProcess::Start(WorkerCommand(flags, tasks, devices, i,
+                                          static_cast<int>(worker_processes), server->address())));
   }
 
   absl::Status status;
   {
-    absl::Notification ended;
-    const std::jthread supervisor([&] { Supervise(*server, shards, workers, ended); });
-    const std::jthread serving([&] {
-      status = server->RunToEnd();
-      ended.Notify();
-    });
-    if (worker_processes == 0) {
-      server->Abort(RunOwnWorker(flags, devices, shard_on_gpu, *server, tasks));
-    }
+    const Periodic supervisor([&] { Supervise(*server, shards, workers); });
+    std::future<absl::Status> serving =
+        std::async(std::launch::async, [&] { return server->RunToEnd(); });
+    const auto end_job = [&](const absl::Status& reason) {
+      server->Abort(reason);
+      return serving.get();
+    };
+    status = worker_processes > 0 ? serving.get()
+                                  : RunOwnWorker(flags, devices, options, *server, tasks, end_job);
   }
   const absl::Time deadline = absl::Now() + (status.ok() ? kTimeToExit : absl::ZeroDuration());
   for (const Children* children : {&workers, &shards}) {

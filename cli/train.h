@@ -14,6 +14,7 @@ struct TrainFlags {
   JobFlags job;
   DeviceFlags devices;
   std::optional<int64_t> workers;
+  Credentials::Options security;
 };
 
 // Runs the server in this process, and the worker too unless --workers asks for processes.

@@ -28,6 +28,11 @@ auto InPython(Body body) {
     // A path that is not UTF-8 is still worth showing.
     const auto text = described[1].attr("encode")("utf-8", "backslashreplace").cast<std::string>();
     if (described[0].cast<bool>()) throw InputError(text);
+    if (py::module_::import("gradsum._errors")
+            .attr("free_if_out_of_memory")(error.value())
+            .cast<bool>()) {
+      ThrowIfError(absl::ResourceExhaustedError(text));
+    }
     throw std::runtime_error(text);
   }
 }

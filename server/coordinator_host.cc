@@ -6,32 +6,32 @@
 
 #include <absl/time/clock.h>
 
+#include "common/base/fault_point.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
-#include "common/step/protocol.h"
 
 namespace gradsum {
 namespace {
 
-// How long members get to read their last message and hang up.
-constexpr absl::Duration kFarewell = absl::Seconds(10);
+// Nothing follows a Stop or Rejoin.
+template <typename Out>
+void Post(BlockingQueue<Out>& outbox, Out message) {
+  const bool last = message.has_stop() || message.has_rejoin();
+  outbox.Push(std::move(message));
+  if (last) outbox.Close();
+}
 
 template <typename Out>
 void Post(const std::map<MemberId, BlockingQueue<Out>*>& outboxes, MemberId id, Out message) {
   if (const auto found = outboxes.find(id); found != outboxes.end()) {
-    found->second->Push(std::move(message));
+    Post(*found->second, std::move(message));
   }
 }
 
 }  // namespace
 
-CoordinatorHost::CoordinatorHost(v1::Job job, Coordinator::Options options)
-    : coordinator_(std::move(job), options) {}
-
-void CoordinatorHost::Open(MetricsLog log) {
-  absl::MutexLock lock(&mutex_);
-  log_ = std::move(log);
-}
+CoordinatorHost::CoordinatorHost(Coordinator coordinator, LogOpener open_log)
+    : open_log_(std::move(open_log)), coordinator_(std::move(coordinator)) {}
 
 void CoordinatorHost::ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream) {
   if (v1::WorkRequest first; stream.Read(first)) {
@@ -47,22 +47,23 @@ void CoordinatorHost::ServeShard(MessageStream<v1::ServeRequest, v1::ServeRespon
 template <typename In, typename Out>
 void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes<Out>& outboxes,
                             Commands (Coordinator::*handle)(MemberId, const In&)) {
+  if (!message.has_hello()) return;
   BlockingQueue<Out> outbox;
   MemberId id = 0;
   {
-    const auto open = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return log_ || ending_; };
-    absl::MutexLock lock(&mutex_, absl::Condition(&open));
+    absl::MutexLock lock(&mutex_);
     id = ++last_member_;
     outboxes.open[id] = &outbox;
-    if (outboxes.farewell) outbox.Push(*outboxes.farewell);
+    if (outboxes.farewell) Post(outbox, *outboxes.farewell);
   }
   const std::jthread writer([&] {
     while (const std::optional<Out> message = outbox.Pop()) stream.Write(*message);
   });
+  // A second hello would bring back a member that was dismissed.
   do {
     absl::MutexLock lock(&mutex_);
     Execute((coordinator_.*handle)(id, message));
-  } while (stream.Read(message));
+  } while (stream.Read(message) && !message.has_hello());
   stream.Close();
   outbox.Close();
   absl::MutexLock lock(&mutex_);
@@ -71,6 +72,7 @@ void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes
 }
 
 void CoordinatorHost::Execute(Commands commands) {
+  absl::Status status;
   for (Command& command : commands) {
     if (auto* to_worker = std::get_if<TellWorker>(&command)) {
       Post(workers_.open, to_worker->worker, std::move(to_worker->message));
@@ -79,54 +81,67 @@ void CoordinatorHost::Execute(Commands commands) {
     } else if (const auto* notice = std::get_if<Notice>(&command)) {
       (notice->warning ? LogWarning : LogInfo)(notice->text);
     } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
-      progress_.emplace(std::cout,
-                        Progress::Options{begins->total_steps, begins->total_epochs, StdoutColumns},
-                        absl::Now());
+      status.Update(Begin(*begins));
     } else if (const auto* record = std::get_if<Record>(&command)) {
-      if (const absl::Status status = Log(*record); !status.ok()) Execute(coordinator_.End(status));
-    } else if (auto* save = std::get_if<SaveModel>(&command)) {
-      save_ = std::move(*save);
+      status.Update(Log(*record));
+    } else if (auto* chore = std::get_if<Chore>(&command)) {
+      chores_.push_back(std::move(*chore));
     } else {
-      ending_ = std::get<JobEnds>(command).status;
+      ending_ = std::get<Parting>(command);
+      if (progress_) progress_->Clear();
     }
   }
+  // With no checkpoint, which would keep the step that the log lacks from being redone.
+  if (!status.ok()) Execute(coordinator_.End({status}));
+}
+
+absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
+  progress_.emplace(std::cout,
+                    Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
+                    absl::Now());
+  GRADSUM_ASSIGN_OR_RETURN(log_, open_log_(begins.position));
+  return absl::OkStatus();
 }
 
 absl::Status CoordinatorHost::Log(const Record& record) {
+  FaultPoint("commit");
   const absl::Time now = absl::Now();
   if (progress_) progress_->Show(record, now);
   return log_ ? log_->Append(record, now) : absl::OkStatus();
 }
 
-absl::Status CoordinatorHost::RunToEnd(const Saver& save) {
-  std::optional<SaveModel> to_save;
-  const KeptStore* kept = nullptr;
-  {
-    const auto trained = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return save_ || ending_; };
-    absl::MutexLock lock(&mutex_, absl::Condition(&trained));
-    if (progress_) progress_->Clear();
-    if (!ending_) to_save = save_;
-    kept = &coordinator_.kept();
-  }
-  if (to_save) End(save(*to_save, *kept));
+std::variant<Chore, Parting> CoordinatorHost::AwaitChore() {
+  const auto any = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return ending_ || !chores_.empty(); };
+  absl::MutexLock lock(&mutex_, absl::Condition(&any));
+  if (ending_) return *ending_;
+  Chore chore = std::move(chores_.front());
+  chores_.pop_front();
+  return chore;
+}
 
+void CoordinatorHost::SendOff(const Parting& parting, absl::Duration patience) {
   absl::MutexLock lock(&mutex_);
-  absl::Status status = ending_.value_or(absl::OkStatus());
   // Workers go first, so that none sees a shard vanish and takes it for a failure.
-  SendOff(workers_, status);
-  SendOff(shards_, status);
-  return status;
+  SendOff(workers_, parting, patience);
+  SendOff(shards_, parting, patience);
 }
 
 template <typename Out>
-void CoordinatorHost::SendOff(Outboxes<Out>& outboxes, const absl::Status& status) {
+void CoordinatorHost::SendOff(Outboxes<Out>& outboxes, const Parting& parting,
+                              absl::Duration patience) {
+  const absl::Status& status = parting.status;
   Out farewell;
-  *farewell.mutable_stop() = ToOutcome(WithContext(status, "the job failed"));
+  if (parting.rejoin) {
+    farewell.mutable_rejoin()->set_reason(absl::StrCat("the server says: ", status.message()));
+  } else {
+    *farewell.mutable_stop() = ToOutcome(
+        WithContext(status, absl::IsCancelled(status) ? "the server says" : "the job failed"));
+  }
   outboxes.farewell = farewell;
-  for (const auto& [id, outbox] : outboxes.open) outbox->Push(farewell);
+  for (const auto& [id, outbox] : outboxes.open) Post(*outbox, farewell);
   const auto all_gone = [&] { return outboxes.open.empty(); };
   mutex_.AssertHeld();
-  mutex_.AwaitWithTimeout(absl::Condition(&all_gone), kFarewell);
+  mutex_.AwaitWithTimeout(absl::Condition(&all_gone), patience);
 }
 
 bool CoordinatorHost::TrainingHasBegun() {
@@ -134,9 +149,24 @@ bool CoordinatorHost::TrainingHasBegun() {
   return progress_.has_value();
 }
 
-void CoordinatorHost::End(const absl::Status& status) {
+void CoordinatorHost::Tick() {
   absl::MutexLock lock(&mutex_);
-  Execute(coordinator_.End(status));
+  Execute(coordinator_.OnTick(absl::FromChrono(std::chrono::steady_clock::now() - start_)));
+}
+
+void CoordinatorHost::OnCheckpointEnded(const absl::Status& status) {
+  absl::MutexLock lock(&mutex_);
+  Execute(coordinator_.OnCheckpointEnded(status));
+}
+
+void CoordinatorHost::StopEarly(Parting parting) {
+  absl::MutexLock lock(&mutex_);
+  Execute(coordinator_.StopEarly(std::move(parting)));
+}
+
+void CoordinatorHost::End(Parting parting) {
+  absl::MutexLock lock(&mutex_);
+  Execute(coordinator_.End(std::move(parting)));
 }
 
 }  // namespace gradsum

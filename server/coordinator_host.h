@@ -1,5 +1,8 @@
 #pragma once
 
+#include <chrono>
+#include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 
@@ -18,25 +21,30 @@ namespace gradsum {
 // thread that read them, and carries out its commands. Thread-safe.
 class CoordinatorHost {
  public:
-  using Saver = std::function<absl::Status(const SaveModel&, const KeptStore&)>;
+  // Called when training begins.
+  using LogOpener = std::function<absl::StatusOr<MetricsLog>(const v1::Position&)>;
 
-  CoordinatorHost(v1::Job job, Coordinator::Options options);
-
-  // Lets members in. Until then they wait.
-  void Open(MetricsLog log);
+  CoordinatorHost(Coordinator coordinator, LogOpener open_log);
 
   // Each returns when its stream ends. `first` has been read from it already.
   void ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream);
   void ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream,
                   v1::ServeRequest first);
 
-  // Waits for the job to end, calling `save` on the way, and then sends the members off.
-  absl::Status RunToEnd(const Saver& save);
+  // Waits for the next chore, or for the end.
+  std::variant<Chore, Parting> AwaitChore();
+
+  // Tells every member, and any that comes later, how its part ends. Gives them up to `patience`
+  // to hang up.
+  void SendOff(const Parting& parting, absl::Duration patience);
 
   bool TrainingHasBegun();
 
-  // Ends the job, unless it has ended already.
-  void End(const absl::Status& status);
+  // As Coordinator's.
+  void Tick();
+  void OnCheckpointEnded(const absl::Status& status);
+  void StopEarly(Parting parting);
+  void End(Parting parting);
 
  private:
   // A member's messages go through a queue, so one that is slow to read holds up nobody else.
@@ -51,9 +59,13 @@ class CoordinatorHost {
   void Serve(MessageStream<In, Out>& stream, In message, Outboxes<Out>& outboxes,
              Commands (Coordinator::*handle)(MemberId, const In&));
   template <typename Out>
-  void SendOff(Outboxes<Out>& outboxes, const absl::Status& status);
+  void SendOff(Outboxes<Out>& outboxes, const Parting& parting, absl::Duration patience);
   void Execute(Commands commands) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Begin(const TrainingBegins& begins) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Log(const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const LogOpener open_log_;
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 
   absl::Mutex mutex_;
   Coordinator coordinator_ ABSL_GUARDED_BY(mutex_);
@@ -63,8 +75,8 @@ class CoordinatorHost {
   Outboxes<v1::ServeResponse> shards_;
   std::optional<MetricsLog> log_ ABSL_GUARDED_BY(mutex_);
   std::optional<Progress> progress_ ABSL_GUARDED_BY(mutex_);
-  std::optional<SaveModel> save_ ABSL_GUARDED_BY(mutex_);
-  std::optional<absl::Status> ending_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Chore> chores_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Parting> ending_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsum

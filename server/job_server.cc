@@ -1,12 +1,13 @@
 #include "server/job_server.h"
 
+#include <csignal>
+#include <random>
 #include <utility>
 
 #include "common/base/log.h"
+#include "common/base/periodic.h"
 #include "common/base/status.h"
-#include "common/step/protocol.h"
-#include "common/wire/grpc_shard_link.h"
-#include "server/checkpoint/model_file.h"
+#include "common/base/stop_signal.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/shard_service.h"
 #include "server/shard/local_shard_link.h"
@@ -15,89 +16,124 @@ namespace gradsum {
 namespace {
 
 constexpr absl::Duration kShardDialTime = absl::Seconds(10);
+// How long members get to read their last message and hang up.
+constexpr absl::Duration kFarewell = absl::Seconds(10);
 
 }  // namespace
 
-JobServer::JobServer(const Options& options)
-    : listen_(options.listen), host_(options.job, options.coordinator), shard_(options.shard_gpu) {}
-
-absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(const Options& options) {
+absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(const ServerOptions& options) {
+  const Credentials& credentials = options.network.credentials;
+  GRADSUM_RETURN_IF_ERROR(credentials.CheckMayListenOn(options.listen));
   std::unique_ptr<JobServer> server(new JobServer(options));
   JobServer& self = *server;
-  MemberHandlers handlers = {.worker = [&self](auto& stream) { self.host_.ServeWorker(stream); },
-                             .shard = [&self](auto& stream) { self.ServeShard(stream); }};
-  handlers.introduction.set_task(options.job.task());
-  handlers.introduction.set_loopback_only(options.listen.IsLoopback());
-  const auto shard_for_peers = [&self, on_host = options.shard_gpu < 0] {
-    return on_host ? self.shard_.shard() : nullptr;
-  };
   GRADSUM_ASSIGN_OR_RETURN(self.folder_, RunFolder::Claim(options.out));
-  GRADSUM_ASSIGN_OR_RETURN(self.listener_,
-                           Listener::Start(options.listen, {MakeCoordinatorService(handlers),
-                                                            MakeShardService(shard_for_peers)}));
-  GRADSUM_ASSIGN_OR_RETURN(MetricsLog log, MetricsLog::Create(self.folder_->metrics_path()));
+  GRADSUM_RETURN_IF_ERROR(self.Incarnate());
+  const MemberHandlers handlers = {
+      .introduce = [&self] { return self.Introduce(); },
+      .worker = [&self](auto& stream) { self.current()->host().ServeWorker(stream); },
+      .shard = [&self](auto& stream) { self.ServeShard(stream); }};
+  const ShardGate gate = {credentials, [&self] {
+                            return self.options_.shard_gpu < 0 ? self.current()->shard() : nullptr;
+                          }};
+  GRADSUM_ASSIGN_OR_RETURN(
+      self.listener_,
+      Listener::Start(options.listen, options.network,
+                      {MakeCoordinatorService(handlers, credentials), MakeShardService(gate)}));
   GRADSUM_RETURN_IF_ERROR(self.folder_->Describe(options.job, self.address()));
-  self.host_.Open(std::move(log));
-  self.shard_thread_ = std::jthread([&self, channel = self.listener_->InProcessChannel()] {
-    // How the job ended is RunToEnd's to report.
-    self.shard_.Run(OpenServeStream(channel), v1::ShardHello()).IgnoreError();
-  });
   return server;
 }
 
-JobServer::~JobServer() { Abort(absl::CancelledError("the server stopped")); }
+JobServer::~JobServer() { to_local_worker_.Close(); }
 
-absl::Status JobServer::RunToEnd() {
-  return host_.RunToEnd([this](const auto& save, const auto& kept) { return Save(save, kept); });
+absl::Status JobServer::Incarnate() {
+  GRADSUM_ASSIGN_OR_RETURN(std::optional<StoredCheckpoint> resume,
+                           folder_->FindResumePoint(options_.job));
+  ServerOptions options = options_;
+  // Drawn, not counted: a number that was never saved can't be used twice, even by another job.
+  std::random_device entropy;
+  options.coordinator.incarnation = std::uniform_int_distribution<uint64_t>(1)(entropy);
+  options.coordinator.patience = options.network.peer_timeout;
+  options.coordinator.restarted = has_trained_;
+  auto next = std::make_shared<Incarnation>(std::move(options), *folder_, std::move(resume));
+  absl::MutexLock lock(&mutex_);
+  current_.swap(next);
+  return absl::OkStatus();
 }
 
-Address JobServer::AddressOf(const v1::Endpoint& shard) const {
-  return Resolve(shard, listen_.IsWildcard() ? Address{"localhost"} : listen_);
+std::shared_ptr<Incarnation> JobServer::current() {
+  absl::MutexLock lock(&mutex_);
+  return current_;
+}
+
+absl::Status JobServer::RunToEnd() {
+  const Periodic clock([this] {
+    // After SIGTERM, a scheduler is likely to start the server again.
+    if (StopSignal() != 0)
+      current()->host().StopEarly({StoppedBySignal(), StopSignal() == SIGTERM});
+    current()->host().Tick();
+  });
+  while (true) {
+    const std::shared_ptr<Incarnation> incarnation = current();
+    Parting parting = incarnation->Run();
+    parting.rejoin = parting.rejoin && options_.coordinator.others_may_join;
+    if (parting.rejoin && StopSignal() == 0) {
+      LogWarning(parting.status.message());
+      has_trained_ = has_trained_ || incarnation->host().TrainingHasBegun();
+      const absl::Status status = Incarnate();
+      if (status.ok()) {
+        incarnation->host().SendOff(parting, absl::ZeroDuration());
+        continue;
+      }
+      parting = {status};
+    }
+    going_away_ = parting.rejoin;
+    incarnation->host().SendOff(parting, kFarewell);
+    return parting.status;
+  }
+}
+
+absl::StatusOr<v1::IntroduceResponse> JobServer::Introduce() const {
+  if (going_away_) return absl::UnavailableError("the server is stopping");
+  v1::IntroduceResponse introduction;
+  introduction.set_task(options_.job.task());
+  introduction.set_loopback_only(options_.listen.IsLoopback());
+  introduction.set_peer_timeout_ms(absl::ToInt64Milliseconds(options_.network.peer_timeout));
+  return introduction;
+}
+
+// Checkpoints and the final weights are read from here, which is too late to find that they can't.
+absl::Status JobServer::CheckReachable(const v1::Endpoint& shard) const {
+  if (shard.host().size() > kMaxNameBytes || shard.port() == 0) {
+    return BadInput("it has no valid address");
+  }
+  const ShardContact contact = options_.ContactFor(shard, /*incarnation=*/0);
+  GRADSUM_RETURN_IF_ERROR(Address::Parse(contact.address.ToString()).status());
+  return AwaitShard(*MakeChannel(contact.address, contact.network), contact, kShardDialTime,
+                    [] { return StopSignal() != 0; });
 }
 
 void JobServer::ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream) {
   v1::ServeRequest first;
   if (!stream.Read(first)) return;
-  // The final weights are pulled from here, and the end of the job is too late to find that they
-  // can't be.
-  if (const v1::Endpoint& endpoint = first.hello().endpoint(); endpoint.port() != 0) {
-    const Address address = AddressOf(endpoint);
-    const absl::Status reached =
-        AwaitConnection(*MakeChannel(address), address, kShardDialTime, /*cancelled=*/false);
-    if (!reached.ok()) {
-      const absl::Status refusal =
-          BadInput("the server can't reach the shard that is joining: ", reached.message(),
-                   "; check that shard's --listen and --advertise");
-      LogWarning(refusal.message());
-      v1::ServeResponse response;
-      *response.mutable_stop() = ToOutcome(refusal);
-      stream.Write(response);
-      return;
-    }
-  }
-  host_.ServeShard(stream, std::move(first));
+  const absl::Status reached = CheckReachable(first.hello().endpoint());
+  if (reached.ok()) return current()->host().ServeShard(stream, std::move(first));
+  if (StopSignal() != 0) return;
+  const absl::Status refusal =
+      BadInput("the server can't reach the shard that is joining: ", reached.message());
+  LogWarning(refusal.message());
+  v1::ServeResponse response;
+  *response.mutable_stop() = ToOutcome(refusal);
+  stream.Write(response);
 }
 
-absl::Status JobServer::Save(const SaveModel& save, const KeptStore& kept) {
-  const auto link_to = [&](const Layout& layout, int shard) {
-    const v1::Endpoint& endpoint = save.setup.shards(shard);
-    if (endpoint.port() == 0) return MakeLocalShardLink(shard_.shard(), /*pull_to_host=*/true);
-    return MakeGrpcShardLink(AddressOf(endpoint), layout, shard, nullptr);
-  };
-  GRADSUM_RETURN_IF_ERROR(
-      WriteModelFile(folder_->model_path(),
-                     {save.setup.partition(), save.version, link_to,
-                      [&](int tensor) -> absl::string_view { return kept.bytes(tensor); }}));
-  LogInfo(absl::StrCat("wrote ", folder_->model_path().string()));
-  return absl::OkStatus();
-}
-
-std::unique_ptr<WorkStream> JobServer::OpenLocalWorkStream() const {
-  return OpenWorkStream(listener_->InProcessChannel());
+std::unique_ptr<WorkStream> JobServer::OpenLocalWorkStream() {
+  std::unique_ptr<WorkStream> stream = to_local_worker_.OtherEnd();
+  local_worker_thread_ = std::jthread([this] { current()->host().ServeWorker(to_local_worker_); });
+  return stream;
 }
 
 std::unique_ptr<ShardLink> JobServer::LinkToOwnShard() {
-  return MakeLocalShardLink(shard_.shard(), /*pull_to_host=*/false);
+  return MakeLocalShardLink(current()->shard(), /*pull_to_host=*/false);
 }
 
 }  // namespace gradsum

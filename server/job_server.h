@@ -1,59 +1,57 @@
 #pragma once
 
-#include <filesystem>
+#include <atomic>
 #include <memory>
 #include <thread>
 
 #include <absl/status/statusor.h>
 
 #include "common/wire/shard_link.h"
-#include "server/coordinator_host.h"
+#include "server/incarnation.h"
 #include "server/rpc/listener.h"
-#include "server/run_folder.h"
-#include "server/shard_member.h"
 
 namespace gradsum {
 
-// A job's coordinator and first shard.
+// A job's coordinator and first shard. When a shard is lost, it sends every member away to rejoin
+// and starts over from the last checkpoint, just as a restarted server would.
 class JobServer {
  public:
-  struct Options {
-    v1::Job job;
-    std::filesystem::path out;
-    Address listen;
-    Coordinator::Options coordinator;
-    // The CUDA device for this process's shard, or -1. Only this process can then reach the shard.
-    int shard_gpu = -1;
-  };
-
-  static absl::StatusOr<std::unique_ptr<JobServer>> Start(const Options& options);
+  static absl::StatusOr<std::unique_ptr<JobServer>> Start(const ServerOptions& options);
   ~JobServer();
 
-  // Returns when the job has ended, the model is written and the members are gone.
+  // Returns when the job has ended or a stop signal has come, and the members are gone.
   absl::Status RunToEnd();
 
-  // Ends the job with an error. Any thread may call it.
-  void Abort(const absl::Status& status) { host_.End(status); }
+  // Saves a checkpoint and ends the job, unless it has ended already. Any thread may call it.
+  void Abort(const absl::Status& status) { current()->host().StopEarly({status}); }
 
-  bool TrainingHasBegun() { return host_.TrainingHasBegun(); }
+  bool TrainingHasBegun() { return current()->host().TrainingHasBegun(); }
   const Address& address() const { return listener_->address(); }
 
-  // For a worker in this process. The link is there once the worker has been sent its setup.
-  std::unique_ptr<WorkStream> OpenLocalWorkStream() const;
+  // For one worker in this process. The link is there once the worker has been sent its setup.
+  std::unique_ptr<WorkStream> OpenLocalWorkStream();
   std::unique_ptr<ShardLink> LinkToOwnShard();
 
  private:
-  explicit JobServer(const Options& options);
+  explicit JobServer(ServerOptions options) : options_(std::move(options)) {}
 
-  Address AddressOf(const v1::Endpoint& shard) const;
+  absl::Status Incarnate();
+  std::shared_ptr<Incarnation> current();
+  absl::StatusOr<v1::IntroduceResponse> Introduce() const;
+  absl::Status CheckReachable(const v1::Endpoint& shard) const;
   void ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream);
-  absl::Status Save(const SaveModel& save, const KeptStore& kept);
 
-  const Address listen_;
+  const ServerOptions options_;
   std::unique_ptr<RunFolder> folder_;
-  CoordinatorHost host_;
-  ShardMember shard_;
-  std::jthread shard_thread_;
+  // Members that are to wait for the next server must not find this one.
+  std::atomic<bool> going_away_ = false;
+  bool has_trained_ = false;
+
+  absl::Mutex mutex_;
+  std::shared_ptr<Incarnation> current_ ABSL_GUARDED_BY(mutex_);
+
+  PipeEnd<v1::WorkRequest, v1::WorkResponse> to_local_worker_;
+  std::jthread local_worker_thread_;
   std::unique_ptr<Listener> listener_;
 };
 

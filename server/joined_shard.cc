@@ -1,22 +1,24 @@
 #include "server/joined_shard.h"
 
 #include "common/base/log.h"
+#include "common/base/periodic.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/shard_service.h"
 #include "server/shard_member.h"
 
 namespace gradsum {
+namespace {
 
-absl::Status RunJoinedShard(const JoinOptions& options) {
+absl::StatusOr<Parting> ServeOnce(const JoinOptions& options, const CoordinatorContact& contact) {
   ShardMember member(/*gpu=*/-1);
-  GRADSUM_ASSIGN_OR_RETURN(const CoordinatorContact contact,
-                           DialCoordinator(options.coordinator, options.connect_timeout));
   const Address listen = options.listen.value_or(
       Address{.host = contact.job.loopback_only() ? "127.0.0.1" : "0.0.0.0"});
+  const ShardGate gate = {options.credentials, [&] { return member.shard(); }};
   GRADSUM_ASSIGN_OR_RETURN(
       const auto listener,
-      Listener::Start(listen, {MakeShardService([&] { return member.shard(); })}));
+      Listener::Start(listen, contact.network, {MakeShardService(gate), MakeStateService(gate)}));
 
   const Address advertised = options.advertise.value_or(listener->address());
   v1::ShardHello hello;
@@ -30,7 +32,27 @@ absl::Status RunJoinedShard(const JoinOptions& options) {
   }
   LogStatus(absl::StrCat("serving a shard on ", listener->address().ToString(), " for the job at ",
                          options.coordinator.ToString()));
-  return member.Run(OpenServeStream(contact.channel), hello);
+  const Periodic signal_watch([&] {
+    if (StopSignal() != 0) member.Leave();
+  });
+  return member.Run(OpenServeStream(contact), hello);
+}
+
+}  // namespace
+
+absl::Status RunJoinedShard(const JoinOptions& options) {
+  if (options.listen)
+    GRADSUM_RETURN_IF_ERROR(options.credentials.CheckMayListenOn(*options.listen));
+  for (Parting parting;;) {
+    const absl::StatusOr<CoordinatorContact> contact =
+        DialCoordinator(options.coordinator, options.credentials,
+                        parting.finishing ? kTimeForLastReply : options.connect_timeout);
+    if (!contact.ok()) return parting.finishing ? absl::OkStatus() : contact.status();
+    GRADSUM_ASSIGN_OR_RETURN(parting, ServeOnce(options, *contact));
+    if (!parting.rejoin) return parting.status;
+    if (StopSignal() != 0) return StoppedBySignal();
+    LogStatus(absl::StrCat("rejoining: ", parting.status.message()));
+  }
 }
 
 }  // namespace gradsum

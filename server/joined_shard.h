@@ -5,7 +5,7 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
-#include "common/wire/address.h"
+#include "common/wire/credentials.h"
 
 namespace gradsum {
 
@@ -16,9 +16,10 @@ struct JoinOptions {
   // Where workers find this shard. By default where it listens.
   std::optional<Address> advertise;
   absl::Duration connect_timeout;
+  Credentials credentials;
 };
 
-// Serves as one more shard of a job, until the job ends.
+// Serves as one more shard of a job until it ends, starting afresh whenever the job does.
 absl::Status RunJoinedShard(const JoinOptions& options);
 
 }  // namespace gradsum

@@ -9,7 +9,12 @@
 #include <string>
 #include <system_error>
 
+#include <absl/strings/str_join.h>
+
+#include "common/base/durable_file.h"
+#include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/job/job_changes.h"
 #include "common/job/job_file.h"
 
 namespace gradsum {
@@ -29,14 +34,20 @@ bool IsUsersJobFile(const fs::path& file) {
   return HasContents(file) && !first_line.starts_with(kWrittenJobMark);
 }
 
-// Readers see all of the text or no file.
-absl::Status WriteWhole(const fs::path& path, const std::string& text) {
-  const fs::path partial = path.string() + ".partial";
-  std::ofstream file(partial);
-  file << text;
-  file.close();
-  if (file && std::rename(partial.c_str(), path.c_str()) == 0) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("can't write ", path.string(), ": ", strerror(errno)));
+// A file, because NFS locks only what is open for writing. The kernel lets go of it however the
+// server ends.
+absl::StatusOr<UniqueFd> Lock(const fs::path& folder) {
+  UniqueFd lock(open((folder / ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock.valid()) {
+    return BadInput("--out ", folder.string(), " can't be written: ", strerror(errno));
+  }
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  if (errno == EWOULDBLOCK) {
+    return BadInput("--out ", folder.string(), " is in use by another server");
+  }
+  LogWarning(absl::StrCat("--out ", folder.string(), " can't be locked (", strerror(errno),
+                          "), so make sure that no other server uses it"));
+  return lock;
 }
 
 }  // namespace
@@ -45,22 +56,11 @@ absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Claim(const fs::path& path
   std::error_code error;
   fs::create_directories(path, error);
   if (error) return BadInput("--out ", path.string(), " can't be a folder: ", error.message());
-  if (access(path.c_str(), W_OK) != 0) {
-    return BadInput("--out ", path.string(), " can't be written: ", strerror(errno));
-  }
-  UniqueFd lock(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Other errors come from network file systems that can't lock, which is no reason to stop.
-  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return BadInput("--out ", path.string(), " is in use by another server");
-  }
-  if (HasContents(path / "metrics.jsonl") || HasContents(path / "model.safetensors")) {
-    return BadInput("--out ", path.string(),
-                    " already holds a run; choose another folder, or remove this one");
-  }
   if (IsUsersJobFile(path / "job.yaml")) {
     return BadInput("--out ", path.string(),
                     " has a job.yaml that the run would overwrite; choose another folder");
   }
+  GRADSUM_ASSIGN_OR_RETURN(UniqueFd lock, Lock(path));
   return std::unique_ptr<RunFolder>(new RunFolder(path, std::move(lock)));
 }
 
@@ -69,9 +69,47 @@ RunFolder::~RunFolder() {
   fs::remove(path_ / "address", ignored);
 }
 
+absl::StatusOr<std::optional<StoredCheckpoint>> RunFolder::FindResumePoint(
+    const v1::Job& job) const {
+  GRADSUM_ASSIGN_OR_RETURN(std::optional<StoredCheckpoint> latest, checkpoints_.FindLatest());
+  if (!latest) {
+    if (HasContents(model_path()) ||
+        (HasContents(metrics_path()) && !HasContents(path_ / "job.yaml"))) {
+      return BadInput("--out ", path_.string(), " already holds a run, with no checkpoint to ",
+                      "resume from; choose another folder, or remove this one");
+    }
+    return std::nullopt;
+  }
+  const std::vector<std::string> changes = IncompatibleChanges(latest->checkpoint.job(), job);
+  if (!changes.empty()) {
+    return BadInput("--out ", path_.string(), " holds a run that this job can't resume:\n",
+                    absl::StrJoin(changes, "\n"), "\nUndo that, or choose another --out. To go on ",
+                    "from its weights there, set init: ",
+                    fs::absolute(latest->folder / "model.safetensors").string());
+  }
+  LogInfo(absl::StrCat("resuming from ", latest->folder.string()));
+  return latest;
+}
+
 absl::Status RunFolder::Describe(const v1::Job& job, const Address& address) const {
-  GRADSUM_RETURN_IF_ERROR(WriteWhole(path_ / "job.yaml", JobToYaml(job)));
-  return WriteWhole(path_ / "address", address.ToString() + "\n");
+  GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / "job.yaml", JobToYaml(job)));
+  return WriteDurably(path_ / "address", address.ToString() + "\n");
+}
+
+absl::StatusOr<MetricsLog> RunFolder::RewindTo(const v1::Position& position) {
+  GRADSUM_RETURN_IF_ERROR(checkpoints_.SetAsideAfter(position.steps()));
+  if (position.steps() == 0 && HasContents(metrics_path())) {
+    const fs::path previous = path_ / "metrics.previous.jsonl";
+    std::error_code error;
+    fs::rename(metrics_path(), previous, error);
+    if (error) {
+      return absl::InternalError(
+          absl::StrCat("can't write ", previous.string(), ": ", error.message()));
+    }
+    LogWarning(absl::StrCat("the run has no checkpoint, so it starts over. Its log so far is in ",
+                            previous.string()));
+  }
+  return MetricsLog::Open(metrics_path(), position.steps(), position.evaluation_due());
 }
 
 }  // namespace gradsum

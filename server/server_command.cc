@@ -6,6 +6,8 @@
 
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
+#include "common/flags/security_flags.h"
 #include "common/job/home.h"
 #include "common/job/job_file.h"
 #include "common/layout/layout.h"
@@ -22,10 +24,11 @@ struct ServerFlags {
   std::optional<std::string> join;
   std::optional<std::string> advertise;
   std::optional<int64_t> connect_timeout;
+  Credentials::Options security;
 };
 
 absl::Status Coordinate(const ServerFlags& flags) {
-  GRADSUM_ASSIGN_OR_RETURN(JobServer::Options options, flags.job.ToOptions());
+  GRADSUM_ASSIGN_OR_RETURN(ServerOptions options, flags.job.ToOptions(flags.security));
   GRADSUM_ASSIGN_OR_RETURN(options.listen,
                            ParseAddressFlag("--listen", flags.listen.value_or("127.0.0.1:7100")));
   options.coordinator.min_workers = static_cast<int>(flags.min_workers.value_or(1));
@@ -40,6 +43,7 @@ absl::Status Join(const std::string& coordinator, const ServerFlags& flags) {
   }
   JoinOptions options{.connect_timeout = ConnectTimeout(flags.connect_timeout)};
   GRADSUM_ASSIGN_OR_RETURN(options.coordinator, ParsePeerFlag("--join", coordinator));
+  GRADSUM_ASSIGN_OR_RETURN(options.credentials, Credentials::Load(flags.security));
   if (flags.listen) {
     GRADSUM_ASSIGN_OR_RETURN(options.listen, ParseAddressFlag("--listen", *flags.listen));
   }
@@ -61,16 +65,21 @@ void AddJobArguments(CLI::App& app, std::optional<std::string>& job,
 void JobFlags::AddTo(CLI::App& app) {
   AddJobArguments(app, job, overrides);
   app.add_option("--out", out, "The folder for the results (required)")->type_name("DIR");
-  AddCount(app, "--shards", shards, 4096, "How many shards hold the weights. Default: 1");
+  AddCount(app, "--shards", shards, kMaxMembers, "How many shards hold the weights. Default: 1");
   AddCount(app, "--chunk-size", chunk_size, Layout::kMaxChunkSize,
            "The most floats in one message to or from a shard");
+  AddCount(app, "--peer-timeout", peer_timeout, absl::ToInt64Seconds(kLongestPeerTimeout),
+           "Give up on a frozen or cut-off process within this time. Default: 15")
+      ->type_name("SECONDS");
 }
 
-absl::StatusOr<JobServer::Options> JobFlags::ToOptions() const {
+absl::StatusOr<ServerOptions> JobFlags::ToOptions(const Credentials::Options& security) const {
   if (!job) return BadInput("a job file is required; see --help");
   if (!out || out->empty()) return BadInput("--out DIR is required; see --help");
-  JobServer::Options options{.out = ExpandHome(*out), .listen = {.host = "127.0.0.1"}};
+  ServerOptions options{.out = ExpandHome(*out), .listen = {.host = "127.0.0.1"}};
   GRADSUM_ASSIGN_OR_RETURN(options.job, LoadJob(*job, overrides));
+  GRADSUM_ASSIGN_OR_RETURN(options.network.credentials, Credentials::Load(security));
+  if (peer_timeout) options.network.peer_timeout = absl::Seconds(*peer_timeout);
   options.coordinator.shards = static_cast<int>(shards.value_or(1));
   options.coordinator.max_chunk_size = chunk_size.value_or(options.coordinator.max_chunk_size);
   return options;
@@ -81,21 +90,24 @@ Action DefineServerCommand(CLI::App& app) {
       "With JOB: coordinates the job and holds its first shard. With --join: holds one more.");
   auto flags = std::make_shared<ServerFlags>();
   flags->job.AddTo(app);
-  AddCount(app, "--min-workers", flags->min_workers, 1 << 16,
+  AddCount(app, "--min-workers", flags->min_workers, kMaxMembers,
            "Start once this many workers are ready. Default: 1");
   app.add_option("--listen", flags->listen,
                  "Where to listen. Default: 127.0.0.1:7100, or with --join a free port")
       ->type_name("HOST:PORT");
   CLI::Option* join = app.add_option("--join", flags->join, "The server of the job to join")
                           ->type_name("HOST:PORT");
-  for (const char* other : {"--out", "--shards", "--chunk-size", "--min-workers"}) {
+  for (const char* other :
+       {"--out", "--shards", "--chunk-size", "--min-workers", "--peer-timeout"}) {
     join->excludes(app.get_option(other));
   }
   app.add_option("--advertise", flags->advertise, "Where workers find this shard")
       ->type_name("HOST:PORT")
       ->needs(join);
   AddConnectTimeout(app, flags->connect_timeout)->needs(join);
+  AddSecurityFlags(app, flags->security, /*listens=*/true);
   return [flags] {
+    CatchStopSignals();
     // Each worker's stream sums and updates on a thread of its own.
     UseComputeThreads(1);
     return flags->join ? Join(*flags->join, *flags) : Coordinate(*flags);

@@ -23,11 +23,12 @@ struct JobFlags {
   std::optional<std::string> out;
   std::optional<int64_t> shards;
   std::optional<int64_t> chunk_size;
+  std::optional<int64_t> peer_timeout;
 
   void AddTo(CLI::App& app);
 
   // Reads the job file. The server listens on a free loopback port.
-  absl::StatusOr<JobServer::Options> ToOptions() const;
+  absl::StatusOr<ServerOptions> ToOptions(const Credentials::Options& security) const;
 };
 
 // Makes `app` the server command.

@@ -8,22 +8,34 @@
 
 namespace gradsum {
 
-absl::Status ShardMember::Run(std::unique_ptr<ServeStream> stream, v1::ShardHello hello) {
+Parting ShardMember::Run(std::unique_ptr<ServeStream> stream, v1::ShardHello hello) {
+  v1::ServeRequest request;
+  hello.set_protocol(kProtocolVersion);
+  *request.mutable_hello() = std::move(hello);
+  stream->Write(request);
   {
     absl::MutexLock lock(&mutex_);
     stream_ = stream.get();
   }
-  v1::ServeRequest request;
-  hello.set_protocol(kProtocolVersion);
-  *request.mutable_hello() = std::move(hello);
-  Send(request);
-
-  absl::Status status = Serve(*stream);
+  Parting parting = Serve(*stream);
   stream->Close();
+  std::shared_ptr<Shard> shard;
+  {
+    absl::MutexLock lock(&mutex_);
+    stream_ = nullptr;
+    shard = shard_;
+  }
+  // Not under the lock: a push that holds a chunk may be waiting to send its report.
+  if (shard) shard->Close();
+  return parting;
+}
+
+void ShardMember::Leave() {
   absl::MutexLock lock(&mutex_);
-  stream_ = nullptr;
-  if (shard_) shard_->Close();
-  return status;
+  if (stream_ == nullptr || std::exchange(leaving_, true)) return;
+  v1::ServeRequest request;
+  request.mutable_leave();
+  stream_->Write(request);
 }
 
 std::shared_ptr<Shard> ShardMember::shard() {
@@ -31,13 +43,32 @@ std::shared_ptr<Shard> ShardMember::shard() {
   return shard_;
 }
 
-absl::Status ShardMember::Serve(ServeStream& stream) {
-  for (v1::ServeResponse response; stream.Read(response);) {
-    if (response.has_stop()) return MarkAsFromServer(ToStatus(response.stop()));
-    if (response.has_setup()) SetUp(response.setup());
-    if (response.has_clip() && shard()) shard()->Clip(response.clip());
+Parting ShardMember::Serve(ServeStream& stream) {
+  bool finishing = false;
+  for (v1::ServeResponse order; stream.Read(order);) {
+    if (order.has_stop()) return {MarkAsFromServer(ToStatus(order.stop()))};
+    if (order.has_rejoin()) return {absl::UnavailableError(order.rejoin().reason()), true};
+    finishing = finishing || order.has_finishing();
+    if (const std::shared_ptr<Shard> set_up = shard()) {
+      Obey(*set_up, order);
+    } else if (order.has_setup()) {
+      SetUp(order.setup());
+    }
   }
-  return absl::UnavailableError("lost the connection to the coordinator");
+  return {absl::UnavailableError("lost the connection to the coordinator"), true, finishing};
+}
+
+void ShardMember::Obey(Shard& shard, const v1::ServeResponse& order) {
+  if (order.has_clip()) shard.Clip(order.clip());
+  if (order.has_drop()) shard.Drop(order.drop().attempt());
+  if (!order.has_hold()) return;
+  v1::ServeRequest answer;
+  if (const absl::Status status = shard.Hold(order.hold().version()); status.ok()) {
+    *answer.mutable_held() = order.hold();
+  } else {
+    *answer.mutable_failure() = ToOutcome(status);
+  }
+  Send(answer);
 }
 
 void ShardMember::SetUp(const v1::ShardSetup& setup) {

@@ -5,6 +5,7 @@
 #include <absl/status/status.h>
 #include <absl/synchronization/mutex.h>
 
+#include "common/step/protocol.h"
 #include "common/wire/control_stream.h"
 #include "server/shard/shard.h"
 
@@ -16,14 +17,18 @@ class ShardMember {
   // `gpu` is the CUDA device to keep the shard on, or -1 for the CPU.
   explicit ShardMember(int gpu) : gpu_(gpu) {}
 
-  // Joins the job and serves it to the end, then closes the shard. Returns how the job ended.
-  absl::Status Run(std::unique_ptr<ServeStream> stream, v1::ShardHello hello);
+  // Joins an incarnation of the job and serves it to the end, then closes the shard. Call it once.
+  Parting Run(std::unique_ptr<ServeStream> stream, v1::ShardHello hello);
+
+  // Asks the coordinator to save the shard's state and let it go. Repeats do nothing.
+  void Leave();
 
   // Null until the coordinator has set it up.
   std::shared_ptr<Shard> shard();
 
  private:
-  absl::Status Serve(ServeStream& stream);
+  Parting Serve(ServeStream& stream);
+  void Obey(Shard& shard, const v1::ServeResponse& order);
   void SetUp(const v1::ShardSetup& setup);
   void Send(const v1::ServeRequest& request);
 
@@ -32,6 +37,7 @@ class ShardMember {
   std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
   // Null outside Run.
   ServeStream* stream_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradsum

@@ -15,28 +15,31 @@ namespace gradsum {
 namespace {
 
 // A device may be deep in a forward pass or a collective that nothing can interrupt.
-constexpr absl::Duration kTimeToStop = absl::Seconds(15);
+constexpr absl::Duration kTimeToStop = absl::Seconds(5);
 
 }  // namespace
 
 absl::Status RunWorker(const HubOptions& options, std::unique_ptr<WorkStream> coordinator,
-                       Team& team, const TaskRegistry& tasks) {
-  absl::Status status;
+                       std::unique_ptr<Team> team, const TaskRegistry& tasks,
+                       const std::function<absl::Status(const WorkerEnding&)>& conclude) {
+  WorkerEnding ending;
   absl::Notification stopped;
   std::jthread watchdog;
   std::jthread hub_thread([&] {
-    Hub hub(options, std::move(coordinator), team);
-    status = hub.Run();
+    Hub hub(options, std::move(coordinator), *team);
+    ending = {hub.Run(), hub.has_trained()};
     watchdog = std::jthread([&] {
-      if (!stopped.WaitForNotificationWithTimeout(kTimeToStop)) std::_Exit(ReportExit(status));
+      if (stopped.WaitForNotificationWithTimeout(kTimeToStop)) return;
+      std::_Exit(ReportExit(conclude(ending)));
     });
   });
-  RunDevice(team.first_device(), tasks,
-            [&](std::shared_ptr<GroupPort> port) { team.inbox().Push(std::move(port)); });
+  RunDevice(team->first_device(), tasks,
+            [&](std::shared_ptr<GroupPort> port) { team->inbox().Push(std::move(port)); });
   hub_thread.join();
+  team.reset();
   stopped.Notify();
   watchdog.join();
-  return status;
+  return conclude(ending);
 }
 
 void RunDeviceProcess(const TaskRegistry& tasks) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include <absl/status/status.h>
@@ -9,10 +10,17 @@
 
 namespace gradsum {
 
-// Runs a worker to its end: the first device on the calling thread, and the hub on another.
-// If the device or a collective then won't stop, the process exits.
+struct WorkerEnding {
+  Parting parting;
+  bool has_trained = false;
+};
+
+// Runs a worker to its end: the first device on the calling thread, and the hub on another. Returns
+// what `conclude` makes of that. If the device or a collective won't stop, another thread calls
+// `conclude` instead, and the process exits.
 absl::Status RunWorker(const HubOptions& options, std::unique_ptr<WorkStream> coordinator,
-                       Team& team, const TaskRegistry& tasks);
+                       std::unique_ptr<Team> team, const TaskRegistry& tasks,
+                       const std::function<absl::Status(const WorkerEnding&)>& conclude);
 
 // The whole life of one of a Team's child processes.
 void RunDeviceProcess(const TaskRegistry& tasks);

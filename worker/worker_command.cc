@@ -7,10 +7,14 @@
 
 #include <CLI/CLI.hpp>
 
+#include "common/base/launch.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 #include "common/base/usable_cpus.h"
+#include "common/flags/security_flags.h"
 #include "common/job/home.h"
+#include "worker/devices/gpu_memory.h"
 #include "worker/task/python_support.h"
 #include "worker/tasks/classify/classify.h"
 #include "worker/worker.h"
@@ -18,15 +22,41 @@
 namespace gradsum {
 namespace {
 
+// Hidden flags by which a worker tells its next life where the job was.
+constexpr char kRejoiningFlag[] = "--has-trained";
+constexpr char kFinishingFlag[] = "--job-was-finishing";
+
 struct WorkerFlags {
   std::optional<std::string> server;
   DeviceFlags devices;
   std::optional<std::string> root;
   std::optional<int64_t> connect_timeout;
+  Credentials::Options security;
   bool device_process = false;
+  bool rejoining = false;
+  bool finishing = false;
 };
 
+// A worker rejoins as a new program in the same process. Nothing else is sure to leave no trace of
+// an aborted collective, of the task's globals, or of weights that were rolled back.
+absl::Status Conclude(const WorkerEnding& ending, const WorkerFlags& flags, Launch launch) {
+  const Parting& parting = ending.parting;
+  if (StopSignal() != 0 && (parting.rejoin || parting.status.ok())) {
+    LogStatus("left the job");
+    return absl::OkStatus();
+  }
+  if (parting.status.ok()) LogStatus("the job has finished");
+  if (!parting.rejoin) return parting.status;
+  LogStatus(absl::StrCat("rejoining: ", parting.status.message()));
+  std::erase(launch.words, kFinishingFlag);
+  if (parting.finishing) launch.words.emplace_back(kFinishingFlag);
+  if (ending.has_trained && !flags.rejoining) launch.words.emplace_back(kRejoiningFlag);
+  return launch.Exec();
+}
+
 absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_subcommand) {
+  // A device's process takes no notice of them: it is its hub that decides when to stop.
+  CatchStopSignals();
   if (flags.device_process) {
     RunDeviceProcess(tasks);
     return absl::OkStatus();
@@ -39,8 +69,6 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   };
   // A mistake in the list shouldn't have to wait for the server.
   if (flags.devices.gpus) GRADSUM_RETURN_IF_ERROR(choose_devices().status());
-  options.loaders = static_cast<int>(flags.devices.loaders.value_or(0));
-  options.bucket_size = flags.devices.bucket_size.value_or(options.bucket_size);
   if (flags.root) {
     options.root = std::filesystem::absolute(ExpandHome(*flags.root));
     if (std::error_code ignored; !std::filesystem::is_directory(*options.root, ignored)) {
@@ -48,18 +76,28 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
     }
   }
 
-  GRADSUM_ASSIGN_OR_RETURN(const CoordinatorContact contact,
-                           DialCoordinator(options.server, ConnectTimeout(flags.connect_timeout)));
+  GRADSUM_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(flags.security));
+  options.connect_timeout = ConnectTimeout(flags.connect_timeout);
+  const Launch launch = Launch::OfThisProcess();
+
+  const absl::StatusOr<CoordinatorContact> contact = DialCoordinator(
+      options.server, credentials, flags.finishing ? kTimeForLastReply : options.connect_timeout);
+  if (StopSignal() != 0 || (flags.finishing && !contact.ok())) return Conclude({}, flags, launch);
+  GRADSUM_RETURN_IF_ERROR(contact.status());
   GRADSUM_RETURN_IF_ERROR(
-      EnsurePythonFor(contact.job.task(), tasks, is_subcommand ? "" : "worker"));
-  GRADSUM_ASSIGN_OR_RETURN(const Devices devices, choose_devices());
-  options.threads = flags.devices.ThreadsEach(static_cast<int>(devices.size()));
-  GRADSUM_ASSIGN_OR_RETURN(const std::unique_ptr<Team> team,
-                           Team::Start(devices, SelfCommand(tasks, is_subcommand ? "worker" : "")));
+      EnsurePythonFor(contact->job.task(), tasks, is_subcommand ? "" : "worker"));
+  options.network = contact->network;
+  options.hello.set_rejoining(flags.rejoining);
+  GRADSUM_ASSIGN_OR_RETURN(const Devices chosen, choose_devices());
+  GRADSUM_ASSIGN_OR_RETURN(const UsableDevices usable, LeaveOutFullGpus(chosen));
+  for (const std::string& warning : usable.warnings) options.hello.add_warnings(warning);
+  GRADSUM_ASSIGN_OR_RETURN(
+      std::unique_ptr<Team> team,
+      flags.devices.StartTeam(usable.devices, SelfCommand(tasks, is_subcommand ? "worker" : ""),
+                              options));
   LogStatus(absl::StrCat("working for the job at ", options.server.ToString()));
-  GRADSUM_RETURN_IF_ERROR(RunWorker(options, OpenWorkStream(contact.channel), *team, tasks));
-  LogStatus("the job has finished");
-  return absl::OkStatus();
+  return RunWorker(options, OpenWorkStream(*contact), std::move(team), tasks,
+                   [&](const WorkerEnding& ending) { return Conclude(ending, flags, launch); });
 }
 
 }  // namespace
@@ -68,12 +106,25 @@ void DeviceFlags::AddTo(CLI::App& app) {
   CLI::Option* gpu_flag =
       app.add_option("--gpus", gpus, "GPUs to use: 0,1 or all. Default: all, else the CPU")
           ->type_name("LIST");
-  AddCount(app, "--cpus", cpus, 1024, "CPU devices to use, one process each")->excludes(gpu_flag);
+  AddCount(app, "--cpus", cpus, kMaxDevices, "CPU devices to use, one process each")
+      ->excludes(gpu_flag);
   AddCount(app, "--threads", threads, 4096, "Threads per device. Default: a share of the cores");
   AddCount(app, "--loaders", loaders, 1024,
            "Processes (for a C++ task, threads) per device that load samples ahead", /*least=*/0);
   AddCount(app, "--bucket-size", bucket_size, int64_t{1} << 40,
            "Floats of gradient that are reduced and sent together");
+  AddCount(app, "--max-samples", max_samples, int64_t{1} << 40,
+           "The most samples that a device takes in one pass. Default: as many as fit");
+}
+
+absl::StatusOr<std::unique_ptr<Team>> DeviceFlags::StartTeam(const Devices& devices,
+                                                             std::vector<std::string> command,
+                                                             HubOptions& options) const {
+  options.hello.set_max_samples(max_samples.value_or(0));
+  options.threads = ThreadsEach(static_cast<int>(devices.size()));
+  options.loaders = static_cast<int>(loaders.value_or(0));
+  options.bucket_size = bucket_size.value_or(options.bucket_size);
+  return Team::Start(devices, std::move(command));
 }
 
 int DeviceFlags::ThreadsEach(int devices) const {
@@ -88,7 +139,10 @@ Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks) {
   app.add_option("--root", flags->root, "Where this host has the job file's folder")
       ->type_name("DIR");
   AddConnectTimeout(app, flags->connect_timeout);
+  AddSecurityFlags(app, flags->security, /*listens=*/false);
   app.add_flag(Team::kDeviceFlag, flags->device_process)->group("");
+  app.add_flag(kRejoiningFlag, flags->rejoining)->group("");
+  app.add_flag(kFinishingFlag, flags->finishing)->group("");
   return [flags, tasks = WithBuiltInTasks(tasks), is_subcommand = app.get_parent() != nullptr] {
     return Run(*flags, tasks, is_subcommand);
   };

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/flags/command.h"
+#include "worker/hub/hub.h"
 #include "worker/task/registry.h"
 
 namespace gradsum {
@@ -16,11 +17,17 @@ struct DeviceFlags {
   std::optional<int64_t> threads;
   std::optional<int64_t> loaders;
   std::optional<int64_t> bucket_size;
+  std::optional<int64_t> max_samples;
 
   void AddTo(CLI::App& app);
 
   // --threads, or else an equal part of the cores for each of `devices`.
   int ThreadsEach(int devices) const;
+
+  // Starts the devices' processes with `command`, and fills in what `options` says of them.
+  absl::StatusOr<std::unique_ptr<Team>> StartTeam(const Devices& devices,
+                                                  std::vector<std::string> command,
+                                                  HubOptions& options) const;
 };
 
 // Makes `app` the worker command: the whole program, or a subcommand of `gradsum`.

@@ -7,7 +7,6 @@
 
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
@@ -52,7 +51,7 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(std::vector<st
 
 ChildProcess::~ChildProcess() {
   if (ending_) return;
-  kill(pid_, SIGKILL);
+  Kill();
   waitpid(pid_, nullptr, 0);
 }
 
@@ -71,6 +70,13 @@ std::optional<absl::Status> ChildProcess::WaitUntil(absl::Time deadline) {
   return ending_;
 }
 
+bool ChildProcess::IsFrozen() const {
+  siginfo_t state = {};
+  return waitid(P_PID, pid_, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 && state.si_pid == pid_;
+}
+
+void ChildProcess::Kill() const { kill(pid_, SIGKILL); }
+
 void DieWithParent(pid_t parent) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) raise(SIGKILL);
@@ -83,7 +89,5 @@ std::vector<char*> ToArgv(std::vector<std::string>& words) {
   argv.push_back(nullptr);
   return argv;
 }
-
-std::string ThisProgram() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
 }  // namespace gradsum

@@ -32,10 +32,14 @@ class ChildProcess {
   // says how it ended.
   std::optional<absl::Status> WaitUntil(absl::Time deadline);
 
+  // Any thread may call these two. Only one that IsFrozen, stopped by a signal, is sure to exist.
+  bool IsFrozen() const;
+  void Kill() const;
+
  private:
   explicit ChildProcess(pid_t pid) : pid_(pid) {}
 
-  pid_t pid_;
+  const pid_t pid_;
   std::optional<absl::Status> ending_;
 };
 
@@ -44,8 +48,5 @@ void DieWithParent(pid_t parent);
 
 // Pointers into `words`, and a null one.
 std::vector<char*> ToArgv(std::vector<std::string>& words);
-
-// The path of the running program.
-std::string ThisProgram();
 
 }  // namespace gradsum

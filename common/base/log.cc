@@ -57,7 +57,10 @@ absl::Status MarkAsFromServer(absl::Status status) {
 
 int ReportExit(const absl::Status& status) {
   if (status.ok()) return 0;
-  (status.GetPayload(kFromServer) ? LogStatus : LogInfo)(absl::StrCat("error: ", status.message()));
+  const bool stopped = absl::IsCancelled(status);
+  (status.GetPayload(kFromServer) ? LogStatus : LogInfo)(
+      absl::StrCat(stopped ? "" : "error: ", status.message()));
+  if (stopped) return kStoppedEarlyExitCode;
   return absl::IsInvalidArgument(status) ? kBadInputExitCode : 1;
 }
 

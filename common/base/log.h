@@ -24,6 +24,7 @@ void LeaveLoggingToServer();
 absl::Status MarkAsFromServer(absl::Status status);
 
 inline constexpr int kBadInputExitCode = 2;
+inline constexpr int kStoppedEarlyExitCode = 3;
 
 // Logs `status` if it is an error, and returns the exit code for it.
 int ReportExit(const absl::Status& status);

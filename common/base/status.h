@@ -7,7 +7,7 @@
 #include <absl/strings/str_cat.h>
 
 // Errors travel as absl::Status. kInvalidArgument is reserved for a user's mistake in the flags,
-// job or data, which a retry won't mend.
+// job or data, which a retry won't mend, and kCancelled for a job that stops early and can resume.
 
 #define GRADSUM_RETURN_IF_ERROR(expression)                                 \
   do {                                                                      \

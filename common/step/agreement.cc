@@ -7,6 +7,7 @@
 
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
+#include "common/step/protocol.h"
 
 namespace gradsum {
 namespace {
@@ -59,6 +60,12 @@ absl::Status CheckData(const char* name, const v1::DatasetSpec& job,
 }
 
 }  // namespace
+
+absl::Status CheckProtocol(int protocol) {
+  if (protocol == kProtocolVersion) return absl::OkStatus();
+  return BadInput("it speaks protocol version ", protocol, ", but the server speaks ",
+                  kProtocolVersion, "; run the same gradsum release everywhere");
+}
 
 absl::Status CheckAgreement(const v1::Description& job, const v1::Description& worker) {
   if (job.source_hash() != worker.source_hash()) {

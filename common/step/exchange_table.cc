@@ -46,6 +46,12 @@ absl::Status ExchangeTable::Finish() {
   return CheckNobodyWaitsInVain();
 }
 
+const v1::Exchange* ExchangeTable::Open() const {
+  const auto open =
+      std::ranges::find_if(waiting_, [](const auto& queue) { return !queue.empty(); });
+  return open == waiting_.end() ? nullptr : &open->front();
+}
+
 // A share finishes only after each of its exchanges was answered, so any that is left is one too
 // many.
 absl::Status ExchangeTable::CheckNobodyWaitsInVain() const {

@@ -22,6 +22,11 @@ class ExchangeTable {
   // A share has made its last exchange.
   absl::Status Finish();
 
+  // How many of a share's exchanges have no answer yet.
+  size_t Unanswered(int share) const { return waiting_[share].size(); }
+  // An exchange that some shares are waiting at, or null.
+  const v1::Exchange* Open() const;
+
  private:
   absl::Status CheckNobodyWaitsInVain() const;
 

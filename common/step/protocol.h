@@ -5,6 +5,7 @@
 
 #include <absl/status/status.h>
 
+#include "common/step/limits.h"
 #include "gradsum/v1/step.pb.h"
 
 namespace gradsum {
@@ -22,6 +23,23 @@ inline v1::Outcome ToOutcome(const absl::Status& status) {
 inline absl::Status ToStatus(const v1::Outcome& outcome) {
   return {static_cast<absl::StatusCode>(outcome.code()), outcome.message()};
 }
+
+// A member's failure. Whatever code it gives, it can't make the job count as finished or stopped.
+inline absl::Status ToFailure(const v1::Outcome& outcome) {
+  const absl::Status status = ToStatus(outcome);
+  const std::string message = outcome.message().substr(0, kMaxTextBytes);
+  return status.ok() || absl::IsCancelled(status) ? absl::UnknownError(message)
+                                                  : absl::Status(status.code(), message);
+}
+
+// How a member's part in an incarnation of the job ends.
+struct Parting {
+  absl::Status status;
+  // The job goes on, or may, and the member should join it afresh. `status` says why.
+  bool rejoin = false;
+  // Training was done before the connection was lost.
+  bool finishing = false;
+};
 
 // Cuts a kept tensor into messages that are small enough not to hold up a control stream.
 inline std::vector<v1::KeptPiece> CutIntoPieces(int tensor, const std::string& bytes) {

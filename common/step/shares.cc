@@ -16,10 +16,8 @@ v1::Range InGroups(v1::Range range, int64_t group_size) {
   return range;
 }
 
-v1::Range ShareOf(const v1::Range& range, int64_t parts, int64_t first, int64_t count) {
+v1::Range Slice(const v1::Range& range, int64_t begin, int64_t end) {
   v1::Range share = range;
-  int64_t begin = Boundary(UnitsOf(range), parts, first);
-  int64_t end = Boundary(UnitsOf(range), parts, first + count);
   if (range.groups() > 0) {
     share.set_groups(end - begin);
     begin = Boundary(SizeOf(range), range.groups(), begin);
@@ -28,6 +26,11 @@ v1::Range ShareOf(const v1::Range& range, int64_t parts, int64_t first, int64_t 
   share.set_begin(range.begin() + begin);
   share.set_end(range.begin() + end);
   return share;
+}
+
+v1::Range ShareOf(const v1::Range& range, int64_t parts, int64_t part) {
+  return Slice(range, Boundary(UnitsOf(range), parts, part),
+               Boundary(UnitsOf(range), parts, part + 1));
 }
 
 }  // namespace gradsum

@@ -16,8 +16,10 @@ inline int64_t UnitsOf(const v1::Range& range) {
 // `range` as groups of at most `group_size`, unless that is 0.
 v1::Range InGroups(v1::Range range, int64_t group_size);
 
-// Cuts `range`, or its groups if it has any, into `parts` as torch.tensor_split does, and returns
-// `count` consecutive ones from `first`, joined. Cutting the result again gives the same parts.
-v1::Range ShareOf(const v1::Range& range, int64_t parts, int64_t first, int64_t count = 1);
+// The units [begin, end) of `range`, counted from its start.
+v1::Range Slice(const v1::Range& range, int64_t begin, int64_t end);
+
+// One of the `parts` that torch.tensor_split cuts `range` into, or its groups if it has any.
+v1::Range ShareOf(const v1::Range& range, int64_t parts, int64_t part);
 
 }  // namespace gradsum

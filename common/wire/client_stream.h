@@ -9,6 +9,8 @@
 #include <grpcpp/support/sync_stream.h>
 
 #include "common/base/message_stream.h"
+#include "common/wire/credentials.h"
+#include "common/wire/rpc_status.h"
 
 namespace gradsum {
 
@@ -16,10 +18,12 @@ namespace gradsum {
 template <typename In, typename Out>
 class ClientStream final : public MessageStream<In, Out> {
  public:
-  explicit ClientStream(std::shared_ptr<grpc::Channel> channel) : channel_(std::move(channel)) {}
+  ClientStream(std::shared_ptr<grpc::Channel> channel, const Credentials& credentials)
+      : channel_(std::move(channel)) {
+    credentials.Sign(context_);
+  }
 
   grpc::Channel& channel() { return *channel_; }
-  bool started() const { return call_ != nullptr; }
 
   // `method` must outlive the stream. This is what a generated stub does, but generated stubs
   // have no blocking calls on raw buffers.
@@ -37,7 +41,7 @@ class ClientStream final : public MessageStream<In, Out> {
     for (In unread; call_->Read(&unread);) {
     }
     const grpc::Status status = call_->Finish();
-    return absl::UnavailableError(status.ok() ? "the stream ended" : status.error_message());
+    return status.ok() ? absl::UnavailableError("the stream ended") : FromRpc(status);
   }
 
  private:

@@ -6,51 +6,77 @@
 
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 #include "common/wire/client_stream.h"
 #include "gradsum/v1/coordinator.grpc.pb.h"
 
 namespace gradsum {
 namespace {
 
-absl::Status AwaitServer(grpc::Channel& channel, const Address& address, absl::Duration timeout) {
-  const std::atomic<bool> never = false;
-  const absl::Duration patience = std::min(timeout, absl::Seconds(1));
-  if (AwaitConnection(channel, address, patience, never).ok()) return absl::OkStatus();
-  LogInfo(absl::StrCat("waiting for a server at ", address.ToString()));
-  if (AwaitConnection(channel, address, timeout - patience, never).ok()) return absl::OkStatus();
-  return absl::UnavailableError(absl::StrCat(
-      "no server answered at ", address.ToString(), " within ", absl::FormatDuration(timeout),
-      "; check that it is running and that its --listen address can be reached from here"));
+// kUnavailable or kDeadlineExceeded if it is worth trying again.
+absl::Status Introduce(CoordinatorContact& contact, absl::Duration timeout) {
+  const Credentials& credentials = contact.network.credentials;
+  const auto channel = MakeChannel(contact.address, contact.network);
+  GRADSUM_RETURN_IF_ERROR(AwaitConnection(*channel, contact.address, credentials, timeout,
+                                          [] { return StopSignal() != 0; }));
+  grpc::ClientContext call;
+  credentials.Sign(call);
+  call.set_deadline(absl::ToChronoTime(absl::Now() + contact.network.peer_timeout));
+  absl::Status status = FromRpc(
+      v1::CoordinatorService::Stub(channel).Introduce(&call, v1::IntroduceRequest(), &contact.job));
+  if (absl::IsUnimplemented(status)) {
+    return BadInput(contact.address.ToString(), " is not a job's server; give the --listen ",
+                    "address of the server that was started with the job file");
+  }
+  if (absl::IsUnauthenticated(status)) {
+    return BadInput("the server at ", contact.address.ToString(),
+                    " refused this process: ", status.message());
+  }
+  return status;
+}
+
+template <typename In, typename Out>
+std::unique_ptr<MessageStream<In, Out>> Open(const CoordinatorContact& contact,
+                                             const char* method) {
+  auto stream = std::make_unique<ClientStream<In, Out>>(
+      MakeChannel(contact.address, contact.network), contact.network.credentials);
+  stream->Start(method);
+  return stream;
 }
 
 }  // namespace
 
-absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address, absl::Duration timeout) {
-  CoordinatorContact contact{.channel = MakeChannel(address)};
-  GRADSUM_RETURN_IF_ERROR(AwaitServer(*contact.channel, address, timeout));
-  grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + absl::Seconds(30)));
-  const grpc::Status status = v1::CoordinatorService::NewStub(contact.channel)
-                                  ->Introduce(&context, v1::IntroduceRequest(), &contact.job);
-  if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
-    return BadInput(address.ToString(), " is not a job's server; give the --listen address of ",
-                    "the server that was started with the job file");
+absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address,
+                                                   const Credentials& credentials,
+                                                   absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
+  CoordinatorContact contact{.address = address, .network = {credentials}};
+  absl::Status status = Introduce(contact, std::min(timeout, absl::Seconds(1)));
+  for (bool first = true; absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+       first = false) {
+    if (StopSignal() != 0) return StoppedBySignal();
+    if (first) LogInfo(absl::StrCat("waiting for a server at ", address.ToString()));
+    if (absl::Now() >= deadline) {
+      return absl::DeadlineExceededError(absl::StrCat(
+          "no server answered at ", address.ToString(), " within ", absl::FormatDuration(timeout),
+          "; check that it is running and that its --listen address can be reached from here"));
+    }
+    // A server that is shutting down answers at once.
+    if (absl::IsUnavailable(status)) absl::SleepFor(absl::Milliseconds(200));
+    status = Introduce(contact, deadline - absl::Now());
   }
-  if (status.ok()) return contact;
-  return absl::UnavailableError(
-      absl::StrCat("lost the server at ", address.ToString(), ": ", status.error_message()));
+  GRADSUM_RETURN_IF_ERROR(status);
+  contact.network.peer_timeout = std::clamp(absl::Milliseconds(contact.job.peer_timeout_ms()),
+                                            absl::Seconds(1), kLongestPeerTimeout);
+  return contact;
 }
 
-std::unique_ptr<WorkStream> OpenWorkStream(const std::shared_ptr<grpc::Channel>& channel) {
-  auto stream = std::make_unique<ClientStream<v1::WorkResponse, v1::WorkRequest>>(channel);
-  stream->Start("/gradsum.v1.CoordinatorService/Work");
-  return stream;
+std::unique_ptr<WorkStream> OpenWorkStream(const CoordinatorContact& contact) {
+  return Open<v1::WorkResponse, v1::WorkRequest>(contact, "/gradsum.v1.CoordinatorService/Work");
 }
 
-std::unique_ptr<ServeStream> OpenServeStream(const std::shared_ptr<grpc::Channel>& channel) {
-  auto stream = std::make_unique<ClientStream<v1::ServeResponse, v1::ServeRequest>>(channel);
-  stream->Start("/gradsum.v1.CoordinatorService/Serve");
-  return stream;
+std::unique_ptr<ServeStream> OpenServeStream(const CoordinatorContact& contact) {
+  return Open<v1::ServeResponse, v1::ServeRequest>(contact, "/gradsum.v1.CoordinatorService/Serve");
 }
 
 }  // namespace gradsum

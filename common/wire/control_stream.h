@@ -8,19 +8,27 @@
 
 namespace gradsum {
 
+// How long a member that lost its server after the last step waits to see whether it comes back.
+inline constexpr absl::Duration kTimeForLastReply = absl::Seconds(10);
+
 struct CoordinatorContact {
-  std::shared_ptr<grpc::Channel> channel;
+  Address address;
+  // With the job's peer timeout.
+  Network network;
   v1::IntroduceResponse job;
 };
 
-// Connects to a coordinator that may not have started yet, saying so if it has to wait.
-absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address, absl::Duration timeout);
+// Finds a coordinator that may not have started yet, saying so if it has to wait. Fails with
+// kDeadlineExceeded if there is none in time, and with kCancelled on a stop signal.
+absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address,
+                                                   const Credentials& credentials,
+                                                   absl::Duration timeout);
 
 // A member's stream to the coordinator. It is in the job until the stream is closed or destroyed.
 using WorkStream = MessageStream<v1::WorkResponse, v1::WorkRequest>;
 using ServeStream = MessageStream<v1::ServeResponse, v1::ServeRequest>;
 
-std::unique_ptr<WorkStream> OpenWorkStream(const std::shared_ptr<grpc::Channel>& channel);
-std::unique_ptr<ServeStream> OpenServeStream(const std::shared_ptr<grpc::Channel>& channel);
+std::unique_ptr<WorkStream> OpenWorkStream(const CoordinatorContact& contact);
+std::unique_ptr<ServeStream> OpenServeStream(const CoordinatorContact& contact);
 
 }  // namespace gradsum

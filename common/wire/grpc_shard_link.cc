@@ -18,18 +18,28 @@ namespace {
 // when its last share arrives, so a flow that runs ahead takes bandwidth from the one that matters.
 constexpr int64_t kStreamWindowBytes = 1 << 20;
 
-// The shard is already listening, so a longer silence means a wrong address or a firewall.
-constexpr absl::Duration kConnectTimeout = absl::Seconds(20);
-
 class GrpcShardLink final : public ShardLink {
  public:
-  GrpcShardLink(const Address& address, Layout layout, int shard, std::shared_ptr<const void> owner)
-      : address_(address),
+  GrpcShardLink(const ShardContact& contact, Layout layout, int shard,
+                std::shared_ptr<const void> owner)
+      : contact_(contact),
         layout_(std::move(layout)),
         shard_(shard),
         owner_(std::move(owner)),
-        push_(MakeChannel(address)),
-        pull_(MakeChannel(address)) {}
+        push_(MakeChannel(contact.address, contact.network), contact.network.credentials),
+        pull_(MakeChannel(contact.address, contact.network), contact.network.credentials) {}
+
+  absl::Status Connect(absl::Duration timeout) override {
+    for (grpc::Channel* channel : {&push_.channel(), &pull_.channel()}) {
+      GRADSUM_RETURN_IF_ERROR(
+          Named(AwaitShard(*channel, contact_, timeout, [&] { return closed_.load(); })));
+    }
+    push_.Start(kPushMethod);
+    pull_.Start(kPullMethod);
+    // Version 0 never exists, so this only finds out whether the right shard lets us in.
+    bool whole = false;
+    return Named(Fetch(0, nullptr, whole));
+  }
 
   absl::Status Push(v1::PushHeader header, absl::Span<const float> values) override {
     if (push_status_.ok()) push_status_ = Named(Send(header, values));
@@ -38,7 +48,7 @@ class GrpcShardLink final : public ShardLink {
 
   absl::StatusOr<bool> Pull(uint64_t version, ChunkSink& sink) override {
     bool whole = false;
-    if (pull_status_.ok()) pull_status_ = Named(Fetch(version, sink, whole));
+    if (pull_status_.ok()) pull_status_ = Named(Fetch(version, &sink, whole));
     GRADSUM_RETURN_IF_ERROR(pull_status_);
     return whole;
   }
@@ -52,24 +62,11 @@ class GrpcShardLink final : public ShardLink {
  private:
   absl::Status Named(const absl::Status& status) const {
     if (status.ok()) return status;
-    return WithContext(status, "shard ", shard_, " at ", address_.ToString());
-  }
-
-  template <typename Stream>
-  absl::Status StartOnce(Stream& stream, const char* method) {
-    if (stream.started()) return absl::OkStatus();
-    const absl::Status status =
-        AwaitConnection(stream.channel(), address_, kConnectTimeout, closed_);
-    if (!status.ok()) {
-      return absl::UnavailableError(
-          absl::StrCat(status.message(), "; check that shard's --listen and --advertise"));
-    }
-    stream.Start(method);
-    return absl::OkStatus();
+    return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
   }
 
   absl::Status Send(v1::PushHeader& header, absl::Span<const float> values) {
-    GRADSUM_RETURN_IF_ERROR(StartOnce(push_, kPushMethod));
+    header.set_incarnation(contact_.incarnation);
     const int64_t window = PushWindow(layout_.chunk_size(), header.shares());
     while (sent_ - taken_ >= window && asked_ > taken_) {
       v1::PushResponse response;
@@ -84,9 +81,9 @@ class GrpcShardLink final : public ShardLink {
     return push_.Write(MakeFrame(header, values, owner_)) ? absl::OkStatus() : push_.Ending();
   }
 
-  absl::Status Fetch(uint64_t version, ChunkSink& sink, bool& whole) {
-    GRADSUM_RETURN_IF_ERROR(StartOnce(pull_, kPullMethod));
+  absl::Status Fetch(uint64_t version, ChunkSink* sink, bool& whole) {
     v1::PullRequest request;
+    request.set_incarnation(contact_.incarnation);
     request.set_version(version);
     if (!pull_.Write(request)) return pull_.Ending();
     for (int64_t chunk = shard_; chunk < layout_.chunks(); chunk += layout_.shards()) {
@@ -98,16 +95,16 @@ class GrpcShardLink final : public ShardLink {
       if (header.version() != version || header.chunk() != chunk) {
         return absl::DataLossError("it sent a chunk that was not asked for");
       }
-      if (header.superseded()) return absl::OkStatus();
+      if (header.superseded() || sink == nullptr) return absl::OkStatus();
       GRADSUM_RETURN_IF_ERROR(
-          reader.ReadValues(absl::MakeSpan(sink.PlaceFor(chunk), layout_.Chunk(chunk).size)));
-      GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));
+          reader.ReadValues(absl::MakeSpan(sink->PlaceFor(chunk), layout_.Chunk(chunk).size)));
+      GRADSUM_RETURN_IF_ERROR(sink->Filled(chunk));
     }
     whole = true;
     return absl::OkStatus();
   }
 
-  const Address address_;
+  const ShardContact contact_;
   const Layout layout_;
   const int shard_;
   const std::shared_ptr<const void> owner_;
@@ -132,9 +129,9 @@ int64_t PushWindow(int64_t chunk_size, int shares) {
   return std::max<int64_t>(bytes / (chunk_size * int64_t{sizeof(float)}), 1);
 }
 
-std::unique_ptr<ShardLink> MakeGrpcShardLink(const Address& address, const Layout& layout,
+std::unique_ptr<ShardLink> MakeGrpcShardLink(const ShardContact& contact, const Layout& layout,
                                              int shard, std::shared_ptr<const void> owner) {
-  return std::make_unique<GrpcShardLink>(address, layout, shard, std::move(owner));
+  return std::make_unique<GrpcShardLink>(contact, layout, shard, std::move(owner));
 }
 
 }  // namespace gradsum

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "common/layout/layout.h"
-#include "common/wire/address.h"
+#include "common/wire/network.h"
 #include "common/wire/shard_link.h"
 
 namespace gradsum {
@@ -15,9 +15,9 @@ inline constexpr int64_t kShardBufferBytes = 32 << 20;
 // How many chunks one of `shares` workers may send before the shard has taken them. At least 1.
 int64_t PushWindow(int64_t chunk_size, int shares);
 
-// A link to shard number `shard`, which connects on first use. Pushes and pulls have a connection
+// A link to shard number `shard`. Pushes and pulls have a connection
 // each, so that neither waits behind the other. `owner` keeps the pushed memory alive.
-std::unique_ptr<ShardLink> MakeGrpcShardLink(const Address& address, const Layout& layout,
+std::unique_ptr<ShardLink> MakeGrpcShardLink(const ShardContact& contact, const Layout& layout,
                                              int shard, std::shared_ptr<const void> owner);
 
 }  // namespace gradsum

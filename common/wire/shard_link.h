@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 #include <absl/types/span.h>
 
 #include "gradsum/v1/shard.pb.h"
@@ -26,6 +27,10 @@ class ChunkSink {
 class ShardLink {
  public:
   virtual ~ShardLink() = default;
+
+  // Comes first. Fails with kDeadlineExceeded if the shard can't be reached in time. Here and
+  // below, kUnavailable means a broken connection or a shard that has started over.
+  virtual absl::Status Connect(absl::Duration timeout) = 0;
 
   // Sends one chunk. An attempt's chunks go in order. Blocks while the shard is behind. `values`
   // may still be read afterwards, until the attempt is committed or dropped.

@@ -6,7 +6,7 @@ import sys
 
 
 def main() -> int:
-    # Python's handler would wait for the interpreter, which is idle while C++ runs the job.
+    # Python's handler would wait for the interpreter, which is idle while C++ runs the command.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)

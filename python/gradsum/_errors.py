@@ -1,6 +1,7 @@
 """Turns exceptions into the text that the server logs."""
 
 import difflib
+import gc
 import importlib
 import traceback
 from collections.abc import Iterable
@@ -31,6 +32,17 @@ def describe(error: BaseException) -> tuple[bool, str]:
     if trace.stack or trace.__cause__ or trace.__context__ or isinstance(error, SyntaxError):
         lines.append("".join(trace.format()).rstrip())
     return False, _printable("\n".join(lines))
+
+
+def free_if_out_of_memory(error: BaseException) -> bool:
+    """Return whether a device ran out of memory, and if so let go of the failed pass's tensors."""
+    import torch  # not at the top: a loader imports this module before it may take that long
+
+    if not isinstance(error, torch.OutOfMemoryError):
+        return False
+    traceback.clear_frames(error.__traceback__)
+    gc.collect()
+    return True
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

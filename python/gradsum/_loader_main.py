@@ -56,6 +56,9 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
+    # A scheduler sends it to every process, and the worker still needs samples to finish its step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
     with socket.socket(fileno=descriptor) as pipe, contextlib.suppress(ConnectionError):
         _serve(pipe)

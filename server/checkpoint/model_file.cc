@@ -3,6 +3,7 @@
 #include <set>
 #include <vector>
 
+#include "common/base/fault_point.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
@@ -57,10 +58,11 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const ModelSource
 
   FileSink sink(schema, layout, *writer);
   for (int shard = 0; shard < layout.ShardsInUse(); ++shard) {
-    GRADSUM_ASSIGN_OR_RETURN(const bool whole,
-                             source.link_to(layout, shard)->Pull(source.version, sink));
+    FaultPoint("save_model");
+    GRADSUM_ASSIGN_OR_RETURN(const auto link, source.link_to(layout, shard));
+    GRADSUM_ASSIGN_OR_RETURN(const bool whole, link->Pull(source.version, sink));
     if (!whole) {
-      return absl::DataLossError(absl::StrCat("shard ", shard, " lacks the final weights"));
+      return absl::UnavailableError(absl::StrCat("shard ", shard, " lacks the final weights"));
     }
   }
   for (int i = 0; i < schema.kept_size(); ++i) {

@@ -16,8 +16,8 @@ namespace gradsum {
 struct ModelSource {
   v1::Partition partition;
   uint64_t version = 0;
-  // A link that pulls into host memory.
-  std::function<std::unique_ptr<ShardLink>(const Layout&, int shard)> link_to;
+  // A connected link that pulls into host memory.
+  std::function<absl::StatusOr<std::unique_ptr<ShardLink>>(const Layout&, int shard)> link_to;
   std::function<absl::string_view(int tensor)> kept_bytes;
 };
 

@@ -8,57 +8,125 @@
 #include "common/step/tally.h"
 
 namespace gradsum {
+namespace {
 
-Attempt::Attempt(uint64_t id, Kind kind, std::vector<MemberId> workers, int shards)
+// A share's counts, and one BatchNorm exchange behind them.
+constexpr size_t kMostUnanswered = 2;
+
+}  // namespace
+
+Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards)
     : id_(id),
       kind_(kind),
-      workers_(std::move(workers)),
-      shards_(kind == Kind::kUpload || kind == Kind::kTrain ? shards : 0),
-      exchanges_(static_cast<int>(workers_.size())) {}
+      shares_(std::move(shares)),
+      shards_(std::move(shards)),
+      exchanges_(static_cast<int>(shares_.size())) {
+  for (Share& share : shares_) {
+    ranks_.emplace(share.worker, static_cast<int>(ranks_.size()));
+    share.predicted = share.begin;
+  }
+}
 
-bool Attempt::Involves(MemberId worker) const {
-  return std::ranges::binary_search(workers_, worker);
+absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) const {
+  const int rank = ranks_.at(worker);
+  const Share& share = shares_[rank];
+  if (answer.exchange().attempt() == id_ &&
+      (kind_ != Kind::kTrain || share.report || exchanges_.Unanswered(rank) >= kMostUnanswered)) {
+    return absl::OutOfRangeError("it made an exchange out of turn");
+  }
+  if (const v1::Predictions& some = answer.predictions();
+      some.attempt() == id_ && (kind_ != Kind::kEvaluate || some.first() < share.predicted ||
+                                some.first() > share.end - std::max(some.values_size(), 1))) {
+    return absl::OutOfRangeError("it sent predictions for samples that it wasn't given");
+  }
+  if (const v1::Report& report = answer.report(); report.attempt() == id_ &&
+                                                  kind_ != Kind::kScore &&
+                                                  report.samples() != share.end - share.begin) {
+    return absl::OutOfRangeError(absl::StrCat("it reported ", report.samples(),
+                                              " samples, but was given ", share.end - share.begin));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<v1::Exchange>> Attempt::Add(MemberId worker,
                                                          const v1::Exchange& exchange) {
-  if (exchange.attempt() != id_ || !Involves(worker)) return std::nullopt;
-  const auto share = std::ranges::lower_bound(workers_, worker) - workers_.begin();
-  return exchanges_.Add(static_cast<int>(share), exchange);
+  if (exchange.attempt() != id_) return std::nullopt;
+  GRADSUM_ASSIGN_OR_RETURN(auto sum, exchanges_.Add(ranks_.at(worker), exchange));
+  if (sum && sum->label().empty()) counts_exchanged_ = true;
+  return sum;
 }
 
 std::optional<double> Attempt::Add(MemberId shard, const v1::Summed& summed) {
-  if (summed.attempt() != id_ || !summed_.emplace(shard, summed.squared_norm()).second ||
-      summed_.size() != shards_) {
+  if (summed.attempt() != id_ || !std::ranges::binary_search(shards_, shard) ||
+      !summed_.emplace(shard, summed.squared_norm()).second || summed_.size() != shards_.size()) {
     return std::nullopt;
   }
   return GradientNorm();
 }
 
 absl::Status Attempt::Add(MemberId worker, const v1::Report& report) {
-  if (report.attempt() != id_ || !Involves(worker)) return absl::OkStatus();
-  reports_.emplace(worker, report);
+  Share& share = shares_[ranks_.at(worker)];
+  if (report.attempt() != id_ || share.report) return absl::OkStatus();
+  share.report = report;
+  ++reports_;
   return exchanges_.Finish();
 }
 
-void Attempt::Add(const v1::Predictions& predictions) {
-  if (predictions.attempt() == id_) predictions_.emplace(predictions.first(), predictions);
+void Attempt::Add(MemberId worker, const v1::Predictions& predictions) {
+  if (predictions.attempt() != id_) return;
+  shares_[ranks_.at(worker)].predicted = predictions.first() + predictions.values_size();
+  predictions_[predictions.first()] = predictions;
 }
 
 void Attempt::Add(MemberId shard, const v1::Updated& updated) {
-  if (updated.attempt() == id_) updated_.emplace(shard, updated.squared_norm());
+  if (updated.attempt() == id_ && std::ranges::binary_search(shards_, shard)) {
+    updated_.emplace(shard, updated.squared_norm());
+  }
 }
 
 bool Attempt::Complete() const {
   // A gradient that isn't finite is never clipped, so its shards never update.
-  return reports_.size() == workers_.size() &&
-         (updated_.size() == shards_ ||
-          (summed_.size() == shards_ && !std::isfinite(GradientNorm())));
+  return reports_ == shares_.size() &&
+         (updated_.size() == shards_.size() ||
+          (summed_.size() == shards_.size() && !std::isfinite(GradientNorm())));
+}
+
+Attempt::Awaited Attempt::WhoIsAwaited() const {
+  Awaited awaited;
+  for (const Share& share : shares_) {
+    if (!share.report && exchanges_.Unanswered(ranks_.at(share.worker)) == 0) {
+      awaited.members.push_back(share.worker);
+    }
+  }
+  if (!awaited.members.empty()) {
+    const v1::Exchange* open = exchanges_.Open();
+    awaited.phase = open != nullptr && !open->label().empty()
+                        ? absl::StrCat("on the way to ", open->label(), " (BatchNorm)")
+                        : WorkersPhase();
+    return awaited;
+  }
+  const bool summing = !summed_.empty() && summed_.size() < shards_.size();
+  for (const MemberId shard : shards_) {
+    if (!(summing ? summed_ : updated_).contains(shard)) awaited.members.push_back(shard);
+  }
+  awaited.phase = kind_ == Kind::kTrain ? "in the push and update" : "in taking the weights";
+  return awaited;
+}
+
+const char* Attempt::WorkersPhase() const {
+  if (kind_ == Kind::kUpload) return "in the upload of the starting weights";
+  if (kind_ == Kind::kEvaluate) return "in evaluation";
+  if (kind_ == Kind::kScore) return "in the task's evaluate";
+  // A lone share exchanges nothing, so nothing marks the end of its forward.
+  if (shares_.size() == 1) return "in loading samples, forward or backward";
+  return counts_exchanged_ ? "in backward" : "in loading samples or forward";
 }
 
 absl::StatusOr<v1::Report> Attempt::TotalReport() const {
   v1::Report total;
-  for (const auto& [worker, share] : reports_) GRADSUM_RETURN_IF_ERROR(AddReport(total, share));
+  for (const Share& share : shares_) {
+    if (share.report) GRADSUM_RETURN_IF_ERROR(AddReport(total, *share.report));
+  }
   return total;
 }
 

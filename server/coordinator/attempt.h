@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -13,31 +14,54 @@
 
 namespace gradsum {
 
-// Collects the answers to one attempt. Answers to another attempt, or from a worker with no share,
-// are ignored, as is a second report. Sums are taken in a fixed order, whatever the order of
+// Collects the answers to one attempt. Answers to another attempt, or from a member with no part
+// in it, are ignored, as is a second report. Sums are taken in a fixed order, whatever the order of
 // arrival.
 class Attempt {
  public:
-  enum class Kind : uint8_t { kUpload, kTrain, kEvaluate, kScore };
+  enum class Kind : uint8_t { kUpload, kRestore, kTrain, kEvaluate, kScore };
 
-  // `workers` is in the order of their shares, which is that of their ids.
-  Attempt(uint64_t id, Kind kind, std::vector<MemberId> workers, int shards);
+  struct Share {
+    MemberId worker = 0;
+    // The positions that it covers, and how many each device has. Empty unless samples are run.
+    int64_t begin = 0;
+    int64_t end = 0;
+    std::vector<int64_t> device_samples;
+
+    std::optional<v1::Report> report;
+    // Predictions so far end here.
+    int64_t predicted = 0;
+  };
+
+  struct Awaited {
+    std::vector<MemberId> members;
+    // Such as "in forward".
+    std::string phase;
+  };
+
+  // `shards` are those that must answer.
+  Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards);
 
   uint64_t id() const { return id_; }
   Kind kind() const { return kind_; }
-  const std::vector<MemberId>& workers() const { return workers_; }
-  bool Involves(MemberId worker) const;
+  const std::vector<Share>& shares() const { return shares_; }
+  bool Involves(MemberId worker) const { return ranks_.contains(worker); }
+
+  // Whether an answer fits the share that an involved worker was given. Check before adding.
+  absl::Status Check(MemberId worker, const v1::WorkRequest& answer) const;
 
   // Each returns the whole batch's figure, once, when the last answer is in.
   absl::StatusOr<std::optional<v1::Exchange>> Add(MemberId worker, const v1::Exchange& exchange);
   std::optional<double> Add(MemberId shard, const v1::Summed& summed);
 
   absl::Status Add(MemberId worker, const v1::Report& report);
-  void Add(const v1::Predictions& predictions);
+  void Add(MemberId worker, const v1::Predictions& predictions);
   void Add(MemberId shard, const v1::Updated& updated);
 
   // Every worker has reported, and every shard has updated or is not going to.
   bool Complete() const;
+  // Those that the others are waiting for.
+  Awaited WhoIsAwaited() const;
 
   absl::StatusOr<v1::Report> TotalReport() const;
   double GradientNorm() const;
@@ -45,13 +69,17 @@ class Attempt {
   std::map<int64_t, v1::Predictions> TakePredictions() { return std::move(predictions_); }
 
  private:
+  const char* WorkersPhase() const;
+
   uint64_t id_;
   Kind kind_;
-  std::vector<MemberId> workers_;
-  size_t shards_;
+  std::vector<Share> shares_;
+  std::map<MemberId, int> ranks_;
+  std::vector<MemberId> shards_;
   ExchangeTable exchanges_;
+  bool counts_exchanged_ = false;
+  size_t reports_ = 0;
   std::map<int64_t, v1::Predictions> predictions_;
-  std::map<MemberId, v1::Report> reports_;
   std::map<MemberId, double> summed_;
   std::map<MemberId, double> updated_;
 };

@@ -7,7 +7,9 @@
 
 #include <absl/status/status.h>
 
+#include "common/step/protocol.h"
 #include "gradsum/v1/coordinator.pb.h"
+#include "server/checkpoint/checkpoint_store.h"
 #include "server/metrics/record.h"
 
 namespace gradsum {
@@ -33,24 +35,40 @@ struct Notice {
   bool warning = false;
 };
 
+// Whatever the run folder holds from after `position` is void from now on.
 struct TrainingBegins {
   int64_t total_steps = 0;
   int64_t total_epochs = 0;
+  v1::Position position;
 };
 
-// Write the final model from the shards and Coordinator::kept, then call Coordinator::End.
-struct SaveModel {
+// Write the checkpoint that the job resumes from to the shards, as `version`.
+struct RestoreShards {
   uint64_t version = 0;
   v1::WorkerSetup setup;
 };
 
-// The last command: pass `status` on to every member.
-struct JobEnds {
-  absl::Status status;
+// The shards hold `version`. Write it while training goes on, then call OnCheckpointEnded.
+struct WriteCheckpoint {
+  uint64_t version = 0;
+  v1::WorkerSetup setup;
+  KeptBytes kept;
+  v1::Checkpoint checkpoint;
 };
 
-using Command =
-    std::variant<TellWorker, TellShard, Notice, TrainingBegins, Record, SaveModel, JobEnds>;
+// Write the final model, then call End.
+struct SaveModel {
+  uint64_t version = 0;
+  v1::WorkerSetup setup;
+  KeptBytes kept;
+};
+
+// The work that takes long, and so can't be done between two events.
+using Chore = std::variant<RestoreShards, WriteCheckpoint, SaveModel>;
+
+// The last command is a Parting, to be passed on to every member. With `rejoin`, a new coordinator
+// should take over from the last checkpoint.
+using Command = std::variant<TellWorker, TellShard, Notice, TrainingBegins, Record, Chore, Parting>;
 using Commands = std::vector<Command>;
 
 }  // namespace gradsum

@@ -3,25 +3,45 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/step/protocol.h"
+#include "common/step/limits.h"
 
 namespace gradsum {
 
-Coordinator::Coordinator(v1::Job job, Options options) : job_(std::move(job)), options_(options) {}
+Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheckpoint> resume)
+    : job_(std::move(job)),
+      options_(options),
+      resume_(std::move(resume)),
+      stall_after_(2 * options.patience),
+      restarted_(options.restarted),
+      checkpoints_(job_.checkpoint(), resume_ ? resume_->checkpoint.position() : v1::Position()) {
+  if (!resume_) return;
+  const v1::Position& position = resume_->checkpoint.position();
+  steps_ = position.steps();
+  evaluation_due_ = position.evaluation_due();
+  skips_in_a_row_ = position.skips_in_a_row();
+  loss_scale_ = LossScale(position.loss_scale());
+}
 
 Commands Coordinator::OnWorker(MemberId worker, const v1::WorkRequest& request) {
   if (phase_ >= Phase::kSaving) return {};
   const auto seat = roster_.workers.find(worker);
   if (seat == roster_.workers.end()) {
     if (request.has_hello()) Welcome(worker, request.hello());
+  } else if (const absl::Status status = CheckLimits(request); !status.ok()) {
+    Dismiss(worker, status);
   } else if (request.has_loaded()) {
     Admit(worker, request.loaded());
   } else if (request.has_failure()) {
-    OnWorkerFailure(worker, ToStatus(request.failure()));
-  } else if (request.has_leaving()) {
-    Dismiss(worker, ToStatus(request.leaving()));
+    OnWorkerFailure(worker, ToFailure(request.failure()));
+  } else if (request.has_trouble()) {
+    Dismiss(worker, ToFailure(request.trouble()));
+  } else if (request.has_leave()) {
+    seat->second.leaving = anyone_leaving_ = true;
+  } else if (request.has_redo()) {
+    OnRedo(worker, request.redo());
   } else if (request.has_done() && seat->second.state == WorkerSeat::State::kSettingUp) {
     seat->second.state = WorkerSeat::State::kReady;
+    if (phase_ == Phase::kGathering) moved_at_ = now_;
   } else {
     OnAnswer(worker, request);
   }
@@ -31,13 +51,17 @@ Commands Coordinator::OnWorker(MemberId worker, const v1::WorkRequest& request) 
 Commands Coordinator::OnShard(MemberId shard, const v1::ServeRequest& request) {
   if (phase_ >= Phase::kSaving) return {};
   const auto seat = roster_.shards.find(shard);
-  if (seat == roster_.shards.end()) {
-    if (request.has_hello()) Welcome(shard, request.hello());
+  if (request.has_leave()) {
+    OnShardLeaving(shard);
+  } else if (seat == roster_.shards.end()) {
+    if (request.has_hello() && !roster_.spares.contains(shard)) Welcome(shard, request.hello());
   } else if (request.has_failure()) {
-    Stop(WithContext(ToStatus(request.failure()), seat->second.name));
+    Stop({WithContext(ToFailure(request.failure()), seat->second.name)});
   } else if (request.has_done() && shards_set_up_) {
     seat->second.ready = true;
     SetUpWorkers();
+  } else if (request.has_held()) {
+    OnHeld(shard, request.held().version());
   } else {
     OnAnswer(shard, request);
   }
@@ -45,18 +69,30 @@ Commands Coordinator::OnShard(MemberId shard, const v1::ServeRequest& request) {
 }
 
 Commands Coordinator::OnDisconnect(MemberId member) {
+  // While the model is being saved, a lost shard shows there, if it matters.
   if (phase_ >= Phase::kSaving) return {};
-  if (roster_.shards.contains(member)) {
-    RemoveShard(member);
-  } else if (roster_.workers.contains(member)) {
-    Warn(absl::StrCat("lost ", roster_.workers.at(member).name));
+  if (roster_.workers.contains(member)) {
+    if (!winding_down_) Warn(absl::StrCat("lost ", roster_.workers.at(member).name));
     RemoveWorker(member);
+  } else {
+    RemoveShard(member);
   }
   return Flush();
 }
 
-Commands Coordinator::End(const absl::Status& status) {
-  Stop(status);
+Commands Coordinator::OnTick(absl::Duration now) {
+  now_ = now;
+  if (phase_ < Phase::kSaving) ReportStall();
+  return Flush();
+}
+
+Commands Coordinator::StopEarly(Parting parting) {
+  WindDown(std::move(parting));
+  return Flush();
+}
+
+Commands Coordinator::End(Parting parting) {
+  Stop(std::move(parting));
   return Flush();
 }
 
@@ -68,10 +104,24 @@ v1::ServeResponse& Coordinator::ToShard(MemberId id) {
   return std::get<TellShard>(commands_.emplace_back(TellShard{id})).message;
 }
 
-void Coordinator::Stop(const absl::Status& status) {
-  if (std::exchange(phase_, Phase::kEnded) != Phase::kEnded) {
-    commands_.emplace_back(JobEnds{status});
+void Coordinator::WindDown(Parting parting) {
+  // A reason to end for good outranks one to start over.
+  if (winding_down_ && (parting.rejoin || !winding_down_->rejoin)) return;
+  winding_down_ = std::move(parting);
+  DropAttempt();
+}
+
+void Coordinator::Stop(Parting parting) {
+  if (std::exchange(phase_, Phase::kEnded) == Phase::kEnded) return;
+  if (winding_down_ && !winding_down_->rejoin && parting.rejoin) parting = *winding_down_;
+  if (absl::IsCancelled(parting.status)) {
+    const int64_t saved = checkpoints_.saved_steps();
+    parting.status = absl::CancelledError(
+        absl::StrCat(parting.status.message(), "; ",
+                     saved > 0 ? absl::StrCat("the job resumes from its checkpoint at step ", saved)
+                               : "the job has no checkpoint, so it starts over"));
   }
+  commands_.emplace_back(std::move(parting));
 }
 
 Commands Coordinator::Flush() {

@@ -8,9 +8,11 @@
 #include <vector>
 
 #include <absl/status/status.h>
+#include <absl/time/time.h>
 
 #include "gradsum/v1/coordinator.pb.h"
 #include "server/coordinator/attempt.h"
+#include "server/coordinator/checkpoint_policy.h"
 #include "server/coordinator/commands.h"
 #include "server/coordinator/kept_store.h"
 #include "server/coordinator/loss_scale.h"
@@ -23,8 +25,10 @@ namespace gradsum {
 // and commands come out: it has no socket, clock, thread or tensor. Not thread-safe.
 //
 // The first worker to load defines the model. The shards are set up for it, then the workers, and
-// one worker uploads the starting weights. From then on one attempt is under way at a time. It is
-// committed, skipped if it isn't finite, or dropped and tried again.
+// the shards get the weights from one worker or from a checkpoint. From then on one attempt is
+// under way at a time. It is committed, skipped if it isn't finite, or dropped and tried again.
+//
+// One Coordinator is one incarnation of the job. It outlives any worker, but not a shard.
 class Coordinator {
  public:
   struct Options {
@@ -32,72 +36,124 @@ class Coordinator {
     int min_workers = 1;
     // In floats.
     int64_t max_chunk_size = 1 << 16;
+    uint64_t incarnation = 0;
+    // How long a restarted job waits for min_workers. A stall is reported after twice as long.
+    absl::Duration patience = absl::Seconds(15);
+    // False where waiting for another worker would be in vain.
+    bool others_may_join = true;
+    // An earlier incarnation has trained.
+    bool restarted = false;
   };
 
   // This many skipped steps in a row fail the job.
   static constexpr int kMaxSkips = 20;
 
-  Coordinator(v1::Job job, Options options);
+  Coordinator(v1::Job job, Options options, std::optional<StoredCheckpoint> resume = std::nullopt);
 
   Commands OnWorker(MemberId worker, const v1::WorkRequest& request);
   Commands OnShard(MemberId shard, const v1::ServeRequest& request);
   Commands OnDisconnect(MemberId member);
+  // `now` is the time since this was made. Call it every so often.
+  Commands OnTick(absl::Duration now);
+  Commands OnCheckpointEnded(const absl::Status& status);
 
-  // Ends the job, unless it has ended already.
-  Commands End(const absl::Status& status);
-
-  // Doesn't change after SaveModel.
-  const KeptStore& kept() const { return kept_; }
+  // Saves what has been committed in a checkpoint, and then ends.
+  Commands StopEarly(Parting parting);
+  // Ends at once, unless it has ended already.
+  Commands End(Parting parting);
 
  private:
   enum class Phase : uint8_t { kGathering, kTraining, kSaving, kEnded };
 
-  // Who takes part: coordinator_members.cc.
+  struct OpenCheckpoint {
+    WriteCheckpoint write;
+    // The shards that have yet to confirm their hold.
+    std::set<MemberId> unheld;
+  };
+
+  // Who works: coordinator_workers.cc.
   void Welcome(MemberId id, const v1::WorkerHello& hello);
-  void Welcome(MemberId id, const v1::ShardHello& hello);
   void Admit(MemberId id, const v1::Description& description);
-  absl::Status AdoptModel(const v1::Description& description);
-  void SetUpShards();
+  absl::Status AdoptModel(v1::Description description);
   void SetUpWorkers();
-  v1::WorkerSetup WorkerSetup() const;
   void OnWorkerFailure(MemberId id, const absl::Status& status);
+  void OnRedo(MemberId id, const v1::Redo& redo);
   void Dismiss(MemberId id, const absl::Status& reason);
+  void ReleaseLeavingWorkers();
   void RemoveWorker(MemberId id);
+
+  // Who holds the weights: coordinator_shards.cc.
+  void Welcome(MemberId id, const v1::ShardHello& hello);
+  void SeatShards();
+  v1::WorkerSetup WorkerSetup() const;
+  void OnShardLeaving(MemberId id);
   void RemoveShard(MemberId id);
-  void SayWhoIsAwaited();
 
   // What they do: coordinator_steps.cc.
   void Advance();
+  bool MayBegin(const std::vector<MemberId>& workers);
   void BeginTraining(const std::vector<MemberId>& workers);
+  void Finish();
+  void Open(Attempt::Kind kind, std::vector<Attempt::Share> shares);
   void StartUpload(MemberId source);
   void StartScoring(MemberId worker);
   void StartAttempt(const std::vector<MemberId>& workers);
+  void OnTooLittleMemory(int64_t capacity);
+
+  // What comes of it: coordinator_results.cc.
   void OnAnswer(MemberId worker, const v1::WorkRequest& request);
   void OnAnswer(MemberId shard, const v1::ServeRequest& request);
   void DropAttempt();
-
-  // What comes of it: coordinator_results.cc.
   absl::Status FinishAttempt(Attempt& attempt);
   absl::Status FinishEvaluation(Attempt& attempt, Record record);
   absl::Status FinishStep(const Attempt& attempt, const v1::Report& report, Record record);
+  void Rebalance(const Attempt& attempt);
+
+  // What is saved: coordinator_checkpoints.cc.
+  absl::Status FitToCheckpoint(const v1::Checkpoint& checkpoint, v1::Description& description);
+  void StartRestore(const StoredCheckpoint& stored);
+  // Returns false if training has to wait for a checkpoint.
+  bool TendCheckpoints(bool ending);
+  void OnHeld(MemberId shard, uint64_t version);
+  void HoldOnShards(uint64_t version);
+  v1::Position Position() const;
+
+  // What the user is told: coordinator_notices.cc.
+  void SayWhoIsMissing();
+  void ReportStall();
+  std::string Holdup() const;
   void ExplainOnce(const v1::Report& report);
+  void PassOnWarnings(const std::string& prefix,
+                      const google::protobuf::RepeatedPtrField<std::string>& warnings);
+  void Say(std::string text) { commands_.emplace_back(Notice{std::move(text)}); }
+  void Warn(std::string text) { commands_.emplace_back(Notice{std::move(text), true}); }
+  void WarnOnce(const std::string& text);
 
   v1::WorkResponse& ToWorker(MemberId id);
   v1::ServeResponse& ToShard(MemberId id);
-  void Say(std::string text) { commands_.emplace_back(Notice{std::move(text)}); }
-  void Warn(std::string text) { commands_.emplace_back(Notice{std::move(text), true}); }
-  void Stop(const absl::Status& status);
+  void WindDown(Parting parting);
+  void Stop(Parting parting);
   // Ends the handling of an event.
   Commands Flush();
 
   const v1::Job job_;
   const Options options_;
+  const std::optional<StoredCheckpoint> resume_;
   Phase phase_ = Phase::kGathering;
+  std::optional<Parting> winding_down_;
   Commands commands_;
+
+  absl::Duration now_;
+  // When the job last moved on, and how long it may now take before that is reported.
+  absl::Duration moved_at_;
+  absl::Duration stall_after_;
+  std::map<Attempt::Kind, absl::Duration> usual_time_;
 
   Roster roster_;
   int workers_seen_ = 0;
+  bool restarted_;
   bool shards_set_up_ = false;
+  bool anyone_leaving_ = false;
 
   // Set together, by the first worker to load.
   std::optional<v1::Description> model_;
@@ -108,7 +164,7 @@ class Coordinator {
 
   std::optional<Attempt> attempt_;
   uint64_t last_attempt_ = 0;
-  // The committed weights; 0 before the upload.
+  // The committed weights; 0 until the shards have any.
   uint64_t version_ = 0;
   KeptStore kept_;
   int64_t steps_ = 0;
@@ -118,7 +174,15 @@ class Coordinator {
   // An evaluation that still lacks the task's own metrics, and what they are computed from.
   std::optional<Record> unscored_;
   std::map<int64_t, v1::Predictions> predictions_;
-  std::set<std::string> explained_;
+
+  // BatchNorm needs each device's share in one pass.
+  bool one_pass_ = false;
+  // The most devices that have taken a step together.
+  size_t most_devices_ = 0;
+
+  CheckpointPolicy checkpoints_;
+  std::optional<OpenCheckpoint> checkpoint_;
+  std::set<std::string> said_;
 };
 
 }  // namespace gradsum

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -9,6 +10,9 @@ namespace {
 
 using Kind = Attempt::Kind;
 
+// As torch.nn.utils.clip_grad_norm_.
+double ClipScale(double max_norm, double norm) { return std::min(1.0, max_norm / (norm + 1e-6)); }
+
 std::string WhatIsNotFinite(const Record& record) {
   for (const auto& [name, value] : record.losses) {
     if (!std::isfinite(value)) return absl::StrCat("loss \"", name, "\" is ", value);
@@ -18,9 +22,63 @@ std::string WhatIsNotFinite(const Record& record) {
 
 }  // namespace
 
+void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
+  if (!attempt_ || !attempt_->Involves(worker)) return;
+  Attempt& attempt = *attempt_;
+  const bool uploading = attempt.kind() == Kind::kUpload;
+  absl::Status fits = attempt.Check(worker, request);
+  fits.Update(kept_.Check(request.report()));
+  if (uploading && request.has_piece()) fits.Update(kept_.Append(request.piece()));
+  if (uploading && request.report().attempt() == attempt.id() && !kept_.Whole()) {
+    fits.Update(absl::DataLossError("its upload of the model was incomplete"));
+  }
+  if (!fits.ok()) return Dismiss(worker, fits);
+
+  if (request.has_exchange()) {
+    const auto sum = attempt.Add(worker, request.exchange());
+    if (!sum.ok()) return WindDown({sum.status()});
+    if (const std::optional<v1::Exchange>& complete = *sum) {
+      for (const Attempt::Share& share : attempt.shares()) {
+        *ToWorker(share.worker).mutable_exchange() = *complete;
+      }
+    }
+  } else if (request.has_predictions()) {
+    attempt.Add(worker, request.predictions());
+  } else if (request.has_report()) {
+    if (absl::Status status = attempt.Add(worker, request.report()); !status.ok()) {
+      WindDown({std::move(status)});
+    }
+  }
+}
+
+void Coordinator::OnAnswer(MemberId shard, const v1::ServeRequest& request) {
+  if (!attempt_) return;
+  Attempt& attempt = *attempt_;
+  if (request.has_updated()) attempt.Add(shard, request.updated());
+  if (!request.has_summed()) return;
+  const std::optional<double> norm = attempt.Add(shard, request.summed());
+  if (!norm || !std::isfinite(*norm)) return;
+  for (const auto& [id, seat] : roster_.shards) {
+    v1::Clip& clip = *ToShard(id).mutable_clip();
+    clip.set_attempt(attempt.id());
+    clip.set_scale(ClipScale(job_.clip_grad_norm(), *norm));
+  }
+}
+
+void Coordinator::DropAttempt() {
+  if (!attempt_) return;
+  const Attempt& attempt = *attempt_;
+  for (const Attempt::Share& share : attempt.shares()) {
+    if (!roster_.workers.contains(share.worker)) continue;
+    ToWorker(share.worker).mutable_drop()->set_attempt(attempt.id());
+  }
+  for (const auto& [id, shard] : roster_.shards)
+    ToShard(id).mutable_drop()->set_attempt(attempt.id());
+  attempt_.reset();
+}
+
 absl::Status Coordinator::FinishAttempt(Attempt& attempt) {
-  if (attempt.kind() == Kind::kUpload) {
-    if (!kept_.Whole()) return absl::DataLossError("the upload of the model was incomplete");
+  if (attempt.kind() == Kind::kUpload || attempt.kind() == Kind::kRestore) {
     version_ = attempt.id();
     return absl::OkStatus();
   }
@@ -29,7 +87,7 @@ absl::Status Coordinator::FinishAttempt(Attempt& attempt) {
   record.evaluation = attempt.kind() != Kind::kTrain;
   record.step = record.evaluation ? steps_ : steps_ + 1;
   record.epoch = plan_.Batch(record.step - 1).epoch() + 1;
-  record.workers = static_cast<int>(attempt.workers().size());
+  record.workers = static_cast<int>(attempt.shares().size());
   return record.evaluation ? FinishEvaluation(attempt, std::move(record))
                            : FinishStep(attempt, report, std::move(record));
 }
@@ -42,6 +100,9 @@ absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
     unscored_.reset();
   }
   if (predictions_.empty()) {
+    if (const absl::Status status = checkpoints_.NoteEvaluation(record); !status.ok()) {
+      WarnOnce(std::string(status.message()));
+    }
     commands_.emplace_back(std::move(record));
     evaluation_due_ = false;
     return absl::OkStatus();
@@ -70,6 +131,7 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
     if (!record.skipped) loss_scale_.NoteGoodStep();
   }
   ++steps_;
+  Rebalance(attempt);
   evaluation_due_ = evaluation_size_ > 0 && plan_.EvaluatesAfter(steps_);
   commands_.emplace_back(record);
   if (record.skipped) {
@@ -82,32 +144,26 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
         WhatIsNotFinite(record), ". Try a lower lr or clip_grad_norm, and check the data"));
   }
 
-  GRADSUM_RETURN_IF_ERROR(kept_.Commit(report));
+  kept_.Commit(report);
   version_ = attempt.id();
   skips_in_a_row_ = 0;
   ExplainOnce(report);
   return absl::OkStatus();
 }
 
-void Coordinator::ExplainOnce(const v1::Report& report) {
-  if (report.exchanges() > 0 && explained_.insert("").second) {
-    Say(absl::StrCat("BatchNorm uses the whole batch's statistics, which takes ",
-                     report.exchanges(), " exchanges a step. With group_size it would take none"));
+void Coordinator::Rebalance(const Attempt& attempt) {
+  std::vector<MemberId> workers;
+  for (const Attempt::Share& share : attempt.shares()) {
+    workers.push_back(share.worker);
+    std::vector<DeviceSeat>& devices = roster_.workers.at(share.worker).devices;
+    if (!share.report || share.report->device_seconds_size() != std::ssize(devices)) continue;
+    for (int i = 0; i < std::ssize(devices); ++i) {
+      devices[i].NoteTime(share.device_samples[i], share.report->device_seconds(i));
+    }
   }
-  for (const int buffer : report.divergent_buffers()) {
-    if (buffer < 0 || buffer >= partition_.schema().kept_size()) continue;
-    const std::string& name = partition_.schema().kept(buffer).names(0);
-    if (!explained_.insert(name).second) continue;
-    Warn(absl::StrCat("forward changes the buffer \"", name,
-                      "\" differently on different devices, so the result may differ from one ",
-                      "device's. It keeps the first share's value"));
-  }
-  for (const std::string& name : report.changed_parameters()) {
-    if (!explained_.insert(name).second) continue;
-    Warn(absl::StrCat("forward changes the parameter \"", name,
-                      "\" in place. The servers don't see ",
-                      "that change, so the result may differ from one device's"));
-  }
+  most_devices_ = std::max(most_devices_, roster_.DevicesOf(workers).size());
+  if (!job_.deterministic())
+    Sharing(roster_.DevicesOf(workers), one_pass_).Rebalance(plan_.Batch(0));
 }
 
 }  // namespace gradsum

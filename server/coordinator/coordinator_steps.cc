@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "common/base/status.h"
@@ -14,160 +13,157 @@ namespace {
 
 using Kind = Attempt::Kind;
 
-// As torch.nn.utils.clip_grad_norm_.
-double ClipScale(double max_norm, double norm) { return std::min(1.0, max_norm / (norm + 1e-6)); }
-
 }  // namespace
 
 void Coordinator::Advance() {
   if (phase_ < Phase::kSaving && attempt_ && attempt_->Complete()) {
     Attempt attempt = *std::move(attempt_);
     attempt_.reset();
-    if (const absl::Status status = FinishAttempt(attempt); !status.ok()) Stop(status);
+    usual_time_[attempt.kind()] = now_ - std::exchange(moved_at_, now_);
+    if (absl::Status status = FinishAttempt(attempt); !status.ok()) Stop({std::move(status)});
   }
-  if (phase_ >= Phase::kSaving || attempt_) return;
-  if (phase_ == Phase::kTraining && steps_ == plan_.total_steps() && !evaluation_due_) {
-    if (skips_in_a_row_ > 0) {
-      Warn(absl::StrCat("the job ends on ", Counted(skips_in_a_row_, "skipped step"),
-                        ", so the model may have diverged"));
-    }
-    phase_ = Phase::kSaving;
-    commands_.emplace_back(SaveModel{version_, WorkerSetup()});
-    return;
-  }
+  if (phase_ >= Phase::kSaving) return;
+  ReleaseLeavingWorkers();
+  if (attempt_) return;
+
   const std::vector<MemberId> workers = roster_.ReadyWorkers();
-  if (workers.empty()) return;
-  if (version_ == 0) return StartUpload(workers.front());
-  if (unscored_) return StartScoring(workers.front());
   if (phase_ == Phase::kGathering) {
-    if (std::ssize(workers) < options_.min_workers) return;
+    if (winding_down_) return Stop(*winding_down_);
+    if (version_ == 0 && resume_ && roster_.ShardsReady()) return StartRestore(*resume_);
+    if (version_ == 0 && !workers.empty()) return StartUpload(workers.front());
+    if (!MayBegin(workers)) return;
     BeginTraining(workers);
   }
+  const bool done = steps_ == plan_.total_steps() && !evaluation_due_;
+  if (!TendCheckpoints(done || winding_down_.has_value())) return;
+  if (done) return Finish();
+  if (winding_down_) return Stop(*winding_down_);
+  if (workers.empty()) return;
+  if (unscored_) return StartScoring(workers.front());
   StartAttempt(workers);
+}
+
+bool Coordinator::MayBegin(const std::vector<MemberId>& workers) {
+  if (workers.empty()) return false;
+  // Some may have been lost since the start. But the same bits need the same layout.
+  return std::ssize(workers) >= options_.min_workers ||
+         (restarted_ && !job_.deterministic() && now_ - moved_at_ >= options_.patience);
 }
 
 void Coordinator::BeginTraining(const std::vector<MemberId>& workers) {
   phase_ = Phase::kTraining;
+  checkpoints_.StartTimer(now_);
+  const int64_t devices = std::ssize(roster_.DevicesOf(workers));
   Say(absl::StrCat("training ", Counted(Layout::Create(partition_)->size(), "parameter"), " for ",
-                   Counted(plan_.total_steps(), "step"), " on ",
-                   Counted(roster_.DevicesOf(workers), "device"), " in ",
-                   Counted(std::ssize(workers), "worker"), ", with ",
-                   Counted(options_.shards, "shard")));
+                   Counted(plan_.total_steps() - steps_, steps_ > 0 ? "more step" : "step"), " on ",
+                   Counted(devices, "device"), " in ", Counted(std::ssize(workers), "worker"),
+                   ", with ", Counted(options_.shards, "shard")));
   if (const int hosts = roster_.HostsOf(workers); hosts > options_.shards) {
     Say(absl::StrCat("note: ", hosts, " hosts share the links of ",
                      Counted(options_.shards, "shard"), ". If the network limits the step, this ",
                      "can be slower than all-reduce; run one shard for each worker"));
   }
-  if (const int64_t groups = plan_.Batch(0).groups();
-      groups > 0 && groups < roster_.DevicesOf(workers)) {
+  if (const int64_t groups = plan_.Batch(0).groups(); groups > 0 && groups < devices) {
     Warn(absl::StrCat("a batch has only ", Counted(groups, "group"),
                       ", so some devices will be idle; lower group_size to use them"));
   }
-  commands_.emplace_back(TrainingBegins{plan_.total_steps(), plan_.total_epochs()});
+  commands_.emplace_back(TrainingBegins{plan_.total_steps(), plan_.total_epochs(), Position()});
+}
+
+void Coordinator::Finish() {
+  if (skips_in_a_row_ > 0) {
+    Warn(absl::StrCat("the job ends on ", Counted(skips_in_a_row_, "skipped step"),
+                      ", so the model may have diverged"));
+  }
+  phase_ = Phase::kSaving;
+  for (const auto& [id, worker] : roster_.workers) ToWorker(id).mutable_finishing();
+  for (const auto* seats : {&roster_.shards, &roster_.spares}) {
+    for (const auto& [id, shard] : *seats) ToShard(id).mutable_finishing();
+  }
+  commands_.emplace_back(SaveModel{version_, WorkerSetup(), kept_.Snapshot()});
+}
+
+void Coordinator::Open(Kind kind, std::vector<Attempt::Share> shares) {
+  const bool changes_weights = kind != Kind::kEvaluate && kind != Kind::kScore;
+  attempt_.emplace(++last_attempt_, kind, std::move(shares),
+                   roster_.FirstShards(changes_weights ? shards_in_use_ : 0));
+  moved_at_ = now_;
+  stall_after_ = std::max(2 * options_.patience, 3 * usual_time_[kind]);
 }
 
 void Coordinator::StartUpload(MemberId source) {
-  attempt_.emplace(++last_attempt_, Kind::kUpload, std::vector{source}, shards_in_use_);
+  Open(Kind::kUpload, {{.worker = source}});
   kept_ = KeptStore(roster_.workers.at(source).description, last_attempt_);
   ToWorker(source).mutable_upload()->set_attempt(last_attempt_);
 }
 
 void Coordinator::StartScoring(MemberId worker) {
-  attempt_.emplace(++last_attempt_, Kind::kScore, std::vector{worker}, shards_in_use_);
+  Open(Kind::kScore, {{.worker = worker}});
   for (const auto& [first, some] : predictions_) *ToWorker(worker).mutable_predictions() = some;
   ToWorker(worker).mutable_score()->set_attempt(last_attempt_);
 }
 
 void Coordinator::StartAttempt(const std::vector<MemberId>& workers) {
-  const int devices = roster_.DevicesOf(workers);
+  const Sharing sharing(roster_.DevicesOf(workers), one_pass_);
+  const v1::Range batch = plan_.Batch(steps_);
   v1::Assignment assignment;
-  assignment.set_attempt(++last_attempt_);
+  assignment.set_attempt(last_attempt_ + 1);
   assignment.set_base(version_);
   assignment.set_step(steps_);
   assignment.set_evaluate(evaluation_due_);
-  v1::Range whole = plan_.Batch(steps_);
-  v1::Range next = plan_.Batch(steps_ + 1);
+  std::vector<v1::DeviceShare> devices;
   if (evaluation_due_) {
-    next = std::exchange(whole, {});
-    whole.set_end(evaluation_size_);
-    whole = InGroups(whole, job_.group_size());
-    // What a device takes in training is known to fit its memory.
-    assignment.set_pass_size(SizeOf(ShareOf(plan_.Batch(0), devices, 0)));
+    v1::Range set;
+    set.set_end(evaluation_size_);
+    devices =
+        sharing.ForEvaluation(InGroups(set, job_.group_size()), batch, SizeOf(plan_.Batch(0)));
   } else {
+    if (SizeOf(batch) > sharing.Capacity()) return OnTooLittleMemory(sharing.Capacity());
+    devices = sharing.ForStep(batch, plan_.Batch(steps_ + 1));
     assignment.set_lr_factor(ScheduleFactor(job_.schedule(), steps_, plan_.total_steps()));
     assignment.set_loss_scale(job_.precision() == v1::PRECISION_FP16 ? loss_scale_.value() : 1);
   }
 
-  // Shares only shrink along the list, so the workers that sit out are at its end.
-  std::vector<MemberId> busy;
-  for (int first = 0; busy.size() < workers.size() && first < UnitsOf(whole);) {
-    busy.push_back(workers[busy.size()]);
-    first += roster_.workers.at(busy.back()).devices;
+  // The devices without samples, and so the workers that sit out, are at the end.
+  std::vector<Attempt::Share> shares;
+  for (auto device = devices.begin(); device != devices.end() && SizeOf(device->range()) > 0;) {
+    Attempt::Share share = {.worker = workers[shares.size()], .begin = device->range().begin()};
+    for (size_t left = roster_.workers.at(share.worker).devices.size(); left > 0;
+         --left, ++device) {
+      share.end = device->range().end();
+      share.device_samples.push_back(SizeOf(device->range()));
+    }
+    shares.push_back(std::move(share));
   }
-  assignment.set_shares(static_cast<int>(busy.size()));
-  int first_device = 0;
-  for (const MemberId id : busy) {
-    WorkerSeat& worker = roster_.workers.at(id);
+  assignment.set_shares(static_cast<int>(shares.size()));
+  auto first = devices.begin();
+  for (const Attempt::Share& share : shares) {
+    WorkerSeat& worker = roster_.workers.at(share.worker);
     if (!worker.holdings) worker.holdings = kept_.HoldingsOf(worker.description);
     for (v1::KeptPiece& piece : kept_.CatchUp(*worker.holdings)) {
-      *ToWorker(id).mutable_piece() = std::move(piece);
+      *ToWorker(share.worker).mutable_piece() = std::move(piece);
     }
-    *assignment.mutable_range() = ShareOf(whole, devices, first_device, worker.devices);
-    *assignment.mutable_next() = ShareOf(next, devices, first_device, worker.devices);
-    *ToWorker(id).mutable_assignment() = assignment;
+    assignment.mutable_devices()->Assign(first, first + std::ssize(worker.devices));
+    first += std::ssize(worker.devices);
+    *ToWorker(share.worker).mutable_assignment() = assignment;
     assignment.set_rank(assignment.rank() + 1);
-    first_device += worker.devices;
   }
-  attempt_.emplace(last_attempt_, evaluation_due_ ? Kind::kEvaluate : Kind::kTrain, std::move(busy),
-                   shards_in_use_);
+  Open(evaluation_due_ ? Kind::kEvaluate : Kind::kTrain, std::move(shares));
 }
 
-void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
-  if (!attempt_ || !attempt_->Involves(worker)) return;
-  Attempt& attempt = *attempt_;
-  if (request.has_piece() && attempt.kind() == Kind::kUpload) {
-    if (const absl::Status status = kept_.Append(request.piece()); !status.ok()) {
-      Dismiss(worker, status);
-    }
-  } else if (request.has_exchange()) {
-    const auto sum = attempt.Add(worker, request.exchange());
-    if (!sum.ok()) return Stop(sum.status());
-    if (const std::optional<v1::Exchange>& complete = *sum) {
-      for (const MemberId id : attempt.workers()) *ToWorker(id).mutable_exchange() = *complete;
-    }
-  } else if (request.has_predictions()) {
-    attempt.Add(request.predictions());
-  } else if (request.has_report()) {
-    if (request.report().redo() && request.report().attempt() == attempt.id()) {
-      return DropAttempt();
-    }
-    if (const absl::Status status = attempt.Add(worker, request.report()); !status.ok()) {
-      Stop(status);
-    }
+void Coordinator::OnTooLittleMemory(int64_t capacity) {
+  const std::string problem = absl::StrCat(
+      "the devices hold at most ", capacity, " of the batch's ", SizeOf(plan_.Batch(steps_)),
+      " samples, and BatchNorm over the whole batch allows one pass per device. Set group_size in "
+      "the job, lower batch_size, or add devices");
+  const std::vector<MemberId> workers = roster_.ReadyWorkers();
+  const bool some_are_missing =
+      roster_.DevicesOf(workers).size() < most_devices_ || (restarted_ && most_devices_ == 0);
+  if (workers.size() < roster_.workers.size() || (some_are_missing && options_.others_may_join)) {
+    return WarnOnce("waiting for more workers: " + problem);
   }
-}
-
-void Coordinator::OnAnswer(MemberId shard, const v1::ServeRequest& request) {
-  if (!attempt_) return;
-  Attempt& attempt = *attempt_;
-  if (request.has_updated()) attempt.Add(shard, request.updated());
-  if (!request.has_summed()) return;
-  const std::optional<double> norm = attempt.Add(shard, request.summed());
-  if (!norm || !std::isfinite(*norm)) return;
-  for (const auto& [id, seat] : roster_.shards) {
-    v1::Clip& clip = *ToShard(id).mutable_clip();
-    clip.set_attempt(attempt.id());
-    clip.set_scale(ClipScale(job_.clip_grad_norm(), *norm));
-  }
-}
-
-void Coordinator::DropAttempt() {
-  if (!attempt_) return;
-  const Attempt& attempt = *attempt_;
-  for (const MemberId id : attempt.workers()) {
-    if (roster_.workers.contains(id)) ToWorker(id).mutable_drop()->set_attempt(attempt.id());
-  }
-  attempt_.reset();
+  WindDown({absl::ResourceExhaustedError(problem)});
+  Advance();
 }
 
 }  // namespace gradsum

@@ -22,7 +22,7 @@ size_t BytesChanged(const v1::BufferChange& change, v1::Dtype dtype) {
 }
 
 template <typename Real>
-void AddMeanChange(const v1::BufferChange& change, int64_t samples, std::string& bytes) {
+std::string AddMeanChange(const v1::BufferChange& change, int64_t samples, std::string bytes) {
   std::vector<Real> values(change.weighted_change_size());
   std::memcpy(values.data(), bytes.data(), bytes.size());
   for (int i = 0; i < change.weighted_change_size(); ++i) {
@@ -30,6 +30,11 @@ void AddMeanChange(const v1::BufferChange& change, int64_t samples, std::string&
         static_cast<Real>(values[i] + change.weighted_change(i) / static_cast<double>(samples));
   }
   std::memcpy(bytes.data(), values.data(), bytes.size());
+  return bytes;
+}
+
+std::shared_ptr<const std::string> Share(std::string bytes) {
+  return std::make_shared<const std::string>(std::move(bytes));
 }
 
 }  // namespace
@@ -37,7 +42,8 @@ void AddMeanChange(const v1::BufferChange& change, int64_t samples, std::string&
 KeptStore::KeptStore(const v1::Description& source, uint64_t attempt)
     : buffers_(std::min(source.schema().buffers(), source.schema().kept_size())), upload_(attempt) {
   for (int i = 0; i < source.schema().kept_size(); ++i) {
-    tensors_.push_back({.size = static_cast<size_t>(ByteCount(source.schema().kept(i))),
+    tensors_.push_back({.bytes = Share(""),
+                        .size = static_cast<size_t>(ByteCount(source.schema().kept(i))),
                         .dtype = source.schema().kept(i).dtype(),
                         .uploaded_hash = HashOf(source, i),
                         .set_by = attempt});
@@ -49,37 +55,50 @@ absl::Status KeptStore::Append(const v1::KeptPiece& piece) {
     return absl::OutOfRangeError("it uploaded an unknown tensor");
   }
   Tensor& tensor = tensors_[piece.tensor()];
-  if (std::cmp_not_equal(piece.offset(), tensor.bytes.size()) ||
-      piece.data().size() > tensor.size - tensor.bytes.size()) {
+  if (std::cmp_not_equal(piece.offset(), tensor.arriving.size()) ||
+      piece.data().size() > tensor.size - tensor.arriving.size()) {
     return absl::OutOfRangeError("it uploaded a piece that doesn't fit its tensor");
   }
-  tensor.bytes += piece.data();
+  tensor.arriving += piece.data();
+  if (tensor.arriving.size() == tensor.size) {
+    tensor.bytes = Share(std::exchange(tensor.arriving, {}));
+  }
   return absl::OkStatus();
 }
 
 bool KeptStore::Whole() const {
-  return std::ranges::all_of(tensors_, [](const Tensor& t) { return t.bytes.size() == t.size; });
+  return std::ranges::all_of(tensors_, [](const Tensor& t) { return t.bytes->size() == t.size; });
 }
 
-absl::Status KeptStore::Commit(const v1::Report& report) {
+void KeptStore::Restore(const KeptBytes& bytes) {
+  for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].bytes = bytes[i];
+}
+
+KeptBytes KeptStore::Snapshot() const {
+  KeptBytes bytes;
+  for (const Tensor& tensor : tensors_) bytes.push_back(tensor.bytes);
+  return bytes;
+}
+
+absl::Status KeptStore::Check(const v1::Report& report) const {
   for (const v1::BufferChange& buffer : report.buffers()) {
     if (buffer.tensor() < 0 || buffer.tensor() >= buffers_ ||
         BytesChanged(buffer, tensors_[buffer.tensor()].dtype) != tensors_[buffer.tensor()].size) {
-      return absl::OutOfRangeError("a worker reported a buffer that the model doesn't have");
-    }
-  }
-  for (const v1::BufferChange& buffer : report.buffers()) {
-    Tensor& tensor = tensors_[buffer.tensor()];
-    tensor.set_by = report.attempt();
-    if (buffer.weighted_change().empty()) {
-      tensor.bytes = buffer.data();
-    } else {
-      (tensor.dtype == v1::DTYPE_F32
-           ? AddMeanChange<float>
-           : AddMeanChange<double>)(buffer, report.samples(), tensor.bytes);
+      return absl::OutOfRangeError("it reported a buffer that the model doesn't have");
     }
   }
   return absl::OkStatus();
+}
+
+void KeptStore::Commit(const v1::Report& report) {
+  for (const v1::BufferChange& buffer : report.buffers()) {
+    Tensor& tensor = tensors_[buffer.tensor()];
+    const auto add = tensor.dtype == v1::DTYPE_F32 ? AddMeanChange<float> : AddMeanChange<double>;
+    tensor.set_by = report.attempt();
+    tensor.bytes =
+        Share(buffer.weighted_change().empty() ? buffer.data()
+                                               : add(buffer, report.samples(), *tensor.bytes));
+  }
 }
 
 KeptStore::Holdings KeptStore::HoldingsOf(const v1::Description& worker) const {
@@ -95,7 +114,7 @@ std::vector<v1::KeptPiece> KeptStore::CatchUp(Holdings& holdings) const {
   std::vector<v1::KeptPiece> pieces;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     if (std::exchange(holdings[i], tensors_[i].set_by) == tensors_[i].set_by) continue;
-    std::ranges::move(CutIntoPieces(static_cast<int>(i), tensors_[i].bytes),
+    std::ranges::move(CutIntoPieces(static_cast<int>(i), *tensors_[i].bytes),
                       std::back_inserter(pieces));
   }
   return pieces;

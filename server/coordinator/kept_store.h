@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,7 @@
 
 #include "gradsum/v1/model.pb.h"
 #include "gradsum/v1/step.pb.h"
+#include "server/checkpoint/checkpoint_store.h"
 
 namespace gradsum {
 
@@ -25,8 +27,13 @@ class KeptStore {
   absl::Status Append(const v1::KeptPiece& piece);
   bool Whole() const;
 
-  // Checks that each of the report's buffers fits, and stores them.
-  absl::Status Commit(const v1::Report& report);
+  // Takes a checkpoint's bytes in place of an upload.
+  void Restore(const KeptBytes& bytes);
+
+  // Whether each of a share's buffers is the model's and has its size.
+  absl::Status Check(const v1::Report& report) const;
+  // Stores the buffers of a sum of checked reports.
+  void Commit(const v1::Report& report);
 
   // What a newly loaded worker holds already, judging by its hashes.
   Holdings HoldingsOf(const v1::Description& worker) const;
@@ -34,11 +41,14 @@ class KeptStore {
   // The pieces that bring a worker up to date. Updates `holdings`.
   std::vector<v1::KeptPiece> CatchUp(Holdings& holdings) const;
 
-  const std::string& bytes(int tensor) const { return tensors_[tensor].bytes; }
+  // Copies nothing, and isn't changed by later commits.
+  KeptBytes Snapshot() const;
 
  private:
   struct Tensor {
-    std::string bytes;
+    // Replaced, not changed, once it is whole.
+    std::shared_ptr<const std::string> bytes;
+    std::string arriving;
     size_t size = 0;
     v1::Dtype dtype = v1::DTYPE_UNSPECIFIED;
     uint64_t uploaded_hash = 0;

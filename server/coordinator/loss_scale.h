@@ -1,6 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
+
+#include "gradsum/v1/checkpoint.pb.h"
 
 namespace gradsum {
 
@@ -10,6 +13,18 @@ class LossScale {
  public:
   static constexpr double kInitial = 65536;
   static constexpr int kStepsToGrow = 2000;
+
+  LossScale() = default;
+  explicit LossScale(const v1::LossScaleState& state)
+      : value_(state.value()), last_good_(state.last_good()), good_steps_(state.good_steps()) {}
+
+  v1::LossScaleState State() const {
+    v1::LossScaleState state;
+    state.set_value(value_);
+    state.set_last_good(last_good_);
+    state.set_good_steps(good_steps_);
+    return state;
+  }
 
   double value() const { return value_; }
 
@@ -29,7 +44,7 @@ class LossScale {
  private:
   double value_ = kInitial;
   double last_good_ = kInitial;
-  int good_steps_ = 0;
+  int64_t good_steps_ = 0;
 };
 
 }  // namespace gradsum

@@ -9,6 +9,7 @@
 #include "gradsum/v1/coordinator.pb.h"
 #include "server/coordinator/commands.h"
 #include "server/coordinator/kept_store.h"
+#include "server/coordinator/sharing.h"
 
 namespace gradsum {
 
@@ -19,8 +20,10 @@ struct WorkerSeat {
   // "worker 2 (node7: gpu 0, gpu 1)"
   std::string name;
   std::string host;
-  int devices = 0;
+  std::vector<DeviceSeat> devices;
   State state = State::kLoading;
+  // It gets no new work, and is let go after what it has.
+  bool leaving = false;
   v1::Description description;
   // Known from its first assignment on.
   std::optional<KeptStore::Holdings> holdings;
@@ -36,12 +39,17 @@ struct ShardSeat {
 struct Roster {
   std::map<MemberId, WorkerSeat> workers;
   std::map<MemberId, ShardSeat> shards;
+  // Shards beyond those asked for. A restarted one may come before its old self is missed.
+  std::map<MemberId, ShardSeat> spares;
 
-  // In the order of their ids.
+  // Those that can take work, in an order that doesn't depend on who joined first, as far as they
+  // can be told apart.
   std::vector<MemberId> ReadyWorkers() const;
-  int DevicesOf(const std::vector<MemberId>& members) const;
+  std::vector<DeviceSeat*> DevicesOf(const std::vector<MemberId>& members);
   int HostsOf(const std::vector<MemberId>& members) const;
   bool ShardsReady() const;
+  std::vector<MemberId> FirstShards(int count) const;
+  std::string NamesOf(const std::vector<MemberId>& members) const;
 };
 
 }  // namespace gradsum

@@ -17,6 +17,24 @@ absl::Status WriteError(const std::filesystem::path& path) {
   return absl::ErrnoToStatus(error, absl::StrCat("cannot write ", path.string()));
 }
 
+// Up to the end of the last whole line that is to stay.
+uintmax_t BytesToKeep(const std::filesystem::path& path, int64_t steps, bool evaluation_due) {
+  std::ifstream file(path, std::ios::binary);
+  uintmax_t read = 0;
+  uintmax_t kept = 0;
+  for (std::string text; std::getline(file, text) && !file.eof();) {
+    read += text.size() + 1;
+    Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!line.is_object() || !line["step"].is_number()) continue;
+    if (line["step"] > steps ||
+        (line["step"] == steps && evaluation_due && line["split"] == "eval")) {
+      break;
+    }
+    kept = read;
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::string ToJsonLine(const Record& record, absl::Time now) {
@@ -44,9 +62,15 @@ std::string ToJsonLine(const Record& record, absl::Time now) {
          '\n';
 }
 
-absl::StatusOr<MetricsLog> MetricsLog::Create(const std::filesystem::path& path) {
+absl::StatusOr<MetricsLog> MetricsLog::Open(const std::filesystem::path& path, int64_t steps,
+                                            bool evaluation_due) {
   MetricsLog log(path);
   if (!log.file_) return WriteError(path);
+  std::error_code error;
+  if (std::filesystem::is_regular_file(path, error)) {
+    std::filesystem::resize_file(path, BytesToKeep(path, steps, evaluation_due), error);
+  }
+  if (error) return WriteError(path);
   return log;
 }
 

@@ -16,14 +16,17 @@ std::string ToJsonLine(const Record& record, absl::Time now);
 // Writes metrics.jsonl. Not thread-safe.
 class MetricsLog {
  public:
-  // Starts an empty log.
-  static absl::StatusOr<MetricsLog> Create(const std::filesystem::path& path);
+  // Goes on after `steps` steps, and the evaluation that follows them unless that is still due.
+  // Any later lines are cut.
+  static absl::StatusOr<MetricsLog> Open(const std::filesystem::path& path, int64_t steps = 0,
+                                         bool evaluation_due = false);
 
   // The line is in the file, whole, when this returns.
   absl::Status Append(const Record& record, absl::Time now);
 
  private:
-  explicit MetricsLog(const std::filesystem::path& path) : path_(path), file_(path) {}
+  explicit MetricsLog(const std::filesystem::path& path)
+      : path_(path), file_(path, std::ios::app) {}
 
   std::filesystem::path path_;
   std::ofstream file_;

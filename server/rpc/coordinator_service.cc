@@ -7,6 +7,7 @@
 #include <absl/strings/str_replace.h>
 
 #include "common/wire/address.h"
+#include "common/wire/rpc_status.h"
 #include "gradsum/v1/coordinator.grpc.pb.h"
 
 namespace gradsum {
@@ -45,36 +46,47 @@ class ServerStream final : public MessageStream<In, Out> {
 
 class CoordinatorService final : public v1::CoordinatorService::Service {
  public:
-  explicit CoordinatorService(MemberHandlers handlers) : handlers_(std::move(handlers)) {}
+  CoordinatorService(MemberHandlers handlers, Credentials credentials)
+      : handlers_(std::move(handlers)), credentials_(std::move(credentials)) {}
 
-  grpc::Status Introduce(grpc::ServerContext* /*context*/, const v1::IntroduceRequest* /*request*/,
+  grpc::Status Introduce(grpc::ServerContext* context, const v1::IntroduceRequest* /*request*/,
                          v1::IntroduceResponse* response) override {
-    *response = handlers_.introduction;
-    return grpc::Status::OK;
+    if (const absl::Status status = credentials_.Check(*context); !status.ok())
+      return ToRpc(status);
+    const absl::StatusOr<v1::IntroduceResponse> introduction = handlers_.introduce();
+    if (introduction.ok()) *response = *introduction;
+    return ToRpc(introduction.status());
   }
 
   grpc::Status Work(grpc::ServerContext* context,
                     grpc::ServerReaderWriter<v1::WorkResponse, v1::WorkRequest>* call) override {
-    ServerStream stream(*context, *call);
-    handlers_.worker(stream);
-    return grpc::Status::OK;
+    return Handle(*context, *call, handlers_.worker);
   }
 
   grpc::Status Serve(grpc::ServerContext* context,
                      grpc::ServerReaderWriter<v1::ServeResponse, v1::ServeRequest>* call) override {
-    ServerStream stream(*context, *call);
-    handlers_.shard(stream);
-    return grpc::Status::OK;
+    return Handle(*context, *call, handlers_.shard);
   }
 
  private:
+  template <typename In, typename Out>
+  grpc::Status Handle(grpc::ServerContext& context, grpc::ServerReaderWriter<Out, In>& call,
+                      const std::function<void(MessageStream<In, Out>&)>& handler) {
+    const absl::Status status = credentials_.Check(context);
+    ServerStream stream(context, call);
+    if (status.ok()) handler(stream);
+    return ToRpc(status);
+  }
+
   const MemberHandlers handlers_;
+  const Credentials credentials_;
 };
 
 }  // namespace
 
-std::shared_ptr<grpc::Service> MakeCoordinatorService(MemberHandlers handlers) {
-  return std::make_shared<CoordinatorService>(std::move(handlers));
+std::shared_ptr<grpc::Service> MakeCoordinatorService(MemberHandlers handlers,
+                                                      Credentials credentials) {
+  return std::make_shared<CoordinatorService>(std::move(handlers), std::move(credentials));
 }
 
 }  // namespace gradsum

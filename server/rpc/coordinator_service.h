@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "common/base/message_stream.h"
+#include "common/wire/credentials.h"
 #include "gradsum/v1/coordinator.pb.h"
 
 namespace grpc {
@@ -13,13 +14,14 @@ class Service;
 namespace gradsum {
 
 struct MemberHandlers {
-  v1::IntroduceResponse introduction;
+  std::function<absl::StatusOr<v1::IntroduceResponse>()> introduce;
   // Each is called on a thread of its own, and the member's stream ends when it returns.
   std::function<void(MessageStream<v1::WorkRequest, v1::WorkResponse>&)> worker;
   std::function<void(MessageStream<v1::ServeRequest, v1::ServeResponse>&)> shard;
 };
 
 // Serves gradsum.v1.CoordinatorService. Fills in the host of a ShardHello that has `any_host`.
-std::shared_ptr<grpc::Service> MakeCoordinatorService(MemberHandlers handlers);
+std::shared_ptr<grpc::Service> MakeCoordinatorService(MemberHandlers handlers,
+                                                      Credentials credentials);
 
 }  // namespace gradsum

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <utility>
 
+#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -12,18 +13,20 @@
 namespace gradsum {
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
-    const Address& address, std::vector<std::shared_ptr<grpc::Service>> services,
-    absl::Duration keepalive) {
+    const Address& address, const Network& network,
+    std::vector<std::shared_ptr<grpc::Service>> services) {
+  GRADSUM_RETURN_IF_ERROR(network.credentials.CheckMayListenOn(address));
   std::unique_ptr<Listener> listener(new Listener);
   listener->address_ = address;
   listener->services_ = std::move(services);
   // gRPC is content to bind one of a name's addresses, so a second server would get ::1.
   if (address.host == "localhost") listener->address_.host = "127.0.0.1";
 
+  grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;
-  ConfigureServer(builder, keepalive);
+  ConfigureServer(builder, network);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());
-  builder.AddListeningPort(listener->address_.ToString(), grpc::InsecureServerCredentials(),
+  builder.AddListeningPort(listener->address_.ToString(), network.credentials.ForServer(),
                            &listener->address_.port);
   listener->server_ = builder.BuildAndStart();
   if (!listener->server_) {
@@ -36,12 +39,6 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
 
 Listener::~Listener() {
   if (server_) server_->Shutdown(std::chrono::system_clock::now());
-}
-
-std::shared_ptr<grpc::Channel> Listener::InProcessChannel() const {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  return server_->InProcessChannel(arguments);
 }
 
 }  // namespace gradsum

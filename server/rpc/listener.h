@@ -14,21 +14,19 @@ class Service;
 
 namespace gradsum {
 
-// A gRPC server on one address.
+// A gRPC server on one address, with the standard health service.
 class Listener {
  public:
+  // Refuses an address that the credentials don't guard. Each service checks its own calls.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(
-      const Address& address, std::vector<std::shared_ptr<grpc::Service>> services,
-      absl::Duration keepalive = kKeepalive);
+      const Address& address, const Network& network,
+      std::vector<std::shared_ptr<grpc::Service>> services);
 
   // Cancels all calls and waits for their handlers, which must not be blocked on anything else.
   ~Listener();
 
   // With the port that was picked, if 0 was asked for.
   const Address& address() const { return address_; }
-
-  // Reaches the services with no socket.
-  std::shared_ptr<grpc::Channel> InProcessChannel() const;
 
  private:
   Listener() = default;

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <functional>
 #include <memory>
+
+#include "server/rpc/shard_gate.h"
 
 namespace grpc {
 class Service;
@@ -9,9 +10,10 @@ class Service;
 
 namespace gradsum {
 
-class Shard;
+// Serves gradsum.v1.ShardService.
+std::shared_ptr<grpc::Service> MakeShardService(ShardGate gate);
 
-// Serves gradsum.v1.ShardService. `shard` gives null until the shard is set up.
-std::shared_ptr<grpc::Service> MakeShardService(std::function<std::shared_ptr<Shard>()> shard);
+// Serves gradsum.v1.StateService.
+std::shared_ptr<grpc::Service> MakeStateService(ShardGate gate);
 
 }  // namespace gradsum

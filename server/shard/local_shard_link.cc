@@ -14,6 +14,8 @@ class LocalShardLink final : public ShardLink {
   LocalShardLink(std::shared_ptr<Shard> shard, bool pull_to_host)
       : shard_(std::move(shard)), pull_to_host_(pull_to_host) {}
 
+  absl::Status Connect(absl::Duration /*timeout*/) override { return absl::OkStatus(); }
+
   absl::Status Push(v1::PushHeader header, absl::Span<const float> values) override {
     return shard_->Push(header, values);
   }
@@ -21,7 +23,8 @@ class LocalShardLink final : public ShardLink {
   absl::StatusOr<bool> Pull(uint64_t version, ChunkSink& sink) override {
     const Layout& layout = shard_->layout();
     for (int64_t chunk = shard_->index(); chunk < layout.chunks(); chunk += layout.shards()) {
-      const std::optional<int> slot = shard_->AwaitChunk(version, chunk, closed_);
+      const std::optional<int> slot =
+          shard_->AwaitChunk(version, chunk, [&] { return closed_.load(); });
       if (!slot) return false;
       GRADSUM_RETURN_IF_ERROR(
           shard_->CopyWeights(*slot, chunk, sink.PlaceFor(chunk), pull_to_host_));
@@ -30,10 +33,7 @@ class LocalShardLink final : public ShardLink {
     return true;
   }
 
-  void Close() override {
-    closed_ = true;
-    shard_->Wake();
-  }
+  void Close() override { closed_ = true; }
 
  private:
   const std::shared_ptr<Shard> shard_;

@@ -1,18 +1,17 @@
 #include "server/shard/shard.h"
 
+#include <algorithm>
+#include <cmath>
+#include <limits>
 #include <utility>
 
+#include "common/base/fault_point.h"
 #include "common/base/status.h"
 #include "common/step/protocol.h"
 #include "common/tensor/guard.h"
 #include "server/shard/shard_store.h"
 
 namespace gradsum {
-namespace {
-
-constexpr int kMaxShares = 1 << 16;
-
-}  // namespace
 
 absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup, int gpu,
                                                      Reporter reporter) {
@@ -20,10 +19,13 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup
   if (setup.index() < 0 || setup.index() >= layout.shards()) {
     return absl::OutOfRangeError("the shard's index is out of range");
   }
-  std::shared_ptr<Shard> shard(new Shard(setup, std::move(layout), std::move(reporter)));
+  std::shared_ptr<Shard> shard;
   const c10::Device device = gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu);
-  GRADSUM_RETURN_IF_ERROR(
-      Guard([&] { shard->store_ = std::make_unique<ShardStore>(setup, shard->layout_, device); }));
+  GRADSUM_RETURN_IF_ERROR(Guard([&] {
+    auto store = std::make_unique<ShardStore>(setup, layout, device);
+    shard = std::shared_ptr<Shard>(new Shard(setup, std::move(layout), std::move(reporter)));
+    shard->store_ = std::move(store);
+  }));
   return shard;
 }
 
@@ -31,6 +33,8 @@ Shard::Shard(const v1::ShardSetup& setup, Layout layout, Reporter reporter)
     : layout_(std::move(layout)),
       index_(setup.index()),
       clips_(setup.clips()),
+      sums_in_order_(setup.sums_in_order()),
+      incarnation_(setup.incarnation()),
       reporter_(std::move(reporter)),
       sums_(layout_.ChunksOn(index_)),
       made_by_(sums_.size()) {}
@@ -49,8 +53,9 @@ absl::Status Shard::Push(const v1::PushHeader& header, absl::Span<const float> v
     return absl::OutOfRangeError("a push doesn't have the size of its chunk");
   }
   if (header.attempt() == 0 || header.rank() < 0 || header.rank() >= header.shares() ||
-      header.shares() > (header.base() == 0 ? 1 : kMaxShares)) {
-    return absl::OutOfRangeError("a push has an impossible attempt or rank");
+      header.shares() > (header.base() == 0 ? 1 : kMaxMembers) ||
+      !std::isfinite(header.lr_factor())) {
+    return absl::OutOfRangeError("a push has an impossible attempt, rank or learning rate");
   }
   GRADSUM_ASSIGN_OR_RETURN(const std::optional<Attempt> attempt, Admit(header));
   if (attempt) ReportIfError(Guard([&] { AddShare(*attempt, header, values); }));
@@ -59,7 +64,7 @@ absl::Status Shard::Push(const v1::PushHeader& header, absl::Span<const float> v
 
 absl::StatusOr<std::optional<Shard::Attempt>> Shard::Admit(const v1::PushHeader& header) {
   absl::MutexLock lock(&mutex_);
-  if (closed_ || header.attempt() < attempt_.id) return std::nullopt;
+  if (header.attempt() <= dropped_ || header.attempt() < attempt_.id) return std::nullopt;
   if (header.attempt() > attempt_.id) GRADSUM_RETURN_IF_ERROR(Begin(header));
   if (header.base() != attempt_.base || header.shares() != attempt_.shares) {
     return absl::FailedPreconditionError("a push disagrees with the others of its attempt");
@@ -95,8 +100,13 @@ void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header,
   ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];
   // A newer attempt may begin at any moment, but it can't touch this chunk, and so can't be
   // completed and swap the slots, until this lock is free.
-  absl::MutexLock lock(&sum.mutex);
-  if (sum.attempt > attempt.id) return;
+  const auto its_turn = [&]() ABSL_SHARED_LOCKS_REQUIRED(sum.mutex) {
+    return !sums_in_order_ || attempt.id <= dropped_ || sum.attempt > attempt.id ||
+           header.rank() == (sum.attempt == attempt.id ? sum.shares : 0);
+  };
+  FaultPoint("sum");
+  absl::MutexLock lock(&sum.mutex, absl::Condition(&its_turn));
+  if (sum.attempt > attempt.id || attempt.id <= dropped_) return;
   if (sum.attempt < attempt.id) {
     sum.attempt = attempt.id;
     sum.shares = 0;
@@ -108,14 +118,23 @@ void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header,
   }
 
   for (size_t i = 0; i < sum.used.size(); ++i) sum.used[i] |= header.used()[i];
-  if (attempt.shares > 1 || clips_) {
+  // A norm's rounding depends on how its input is aligned, so the same bits need the same buffer.
+  if (attempt.shares > 1 || clips_ || sums_in_order_) {
     store_->Accumulate(chunk, values, /*first=*/sum.shares == 0);
     values = store_->Gradient(chunk);
   }
   if (++sum.shares < attempt.shares) return;
   store_->Measure(chunk, values);
   if (clips_) return NoteSummed(attempt);
-  store_->Update(attempt.slot, chunk, values, sum.used, attempt.lr_factor);
+  Update(attempt, chunk, sum, values);
+}
+
+void Shard::Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum,
+                   absl::Span<const float> gradient) {
+  if (sum.held != 0 && sum.held_slot == attempt.slot && !sum.set_aside) {
+    sum.set_aside = store_->State(attempt.slot, chunk);
+  }
+  store_->Update(attempt.slot, chunk, gradient, sum.used, attempt.lr_factor);
   NoteUpdated(attempt, chunk);
 }
 
@@ -133,8 +152,8 @@ void Shard::Clip(const v1::Clip& clip) {
       absl::MutexLock lock(&sum.mutex);
       if (sum.attempt != attempt.id) return;
       if (clip.scale() != 1) store_->ScaleGradient(chunk, clip.scale());
-      store_->Update(attempt.slot, chunk, store_->Gradient(chunk), sum.used, attempt.lr_factor);
-      NoteUpdated(attempt, chunk);
+      FaultPoint("clip");
+      Update(attempt, chunk, sum, store_->Gradient(chunk));
     }
   }));
 }
@@ -170,16 +189,25 @@ void Shard::ReportIfError(const absl::Status& status) {
   reporter_(report);
 }
 
+std::optional<int> Shard::SlotOf(uint64_t version, int64_t place) const {
+  if (version == 0) return std::nullopt;
+  if (version == attempt_.id && made_by_[place] == version) return attempt_.slot;
+  if (version == current_) return 1 - attempt_.slot;
+  return std::nullopt;
+}
+
 std::optional<int> Shard::AwaitChunk(uint64_t version, int64_t chunk,
-                                     const std::atomic<bool>& cancelled) {
+                                     absl::FunctionRef<bool()> cancelled) {
   const int64_t place = layout_.PlaceInShard(chunk);
   const auto decided = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return closed_ || cancelled || version < attempt_.id || made_by_[place] == version;
+    return version <= dropped_ || version < attempt_.id || made_by_[place] == version;
   };
-  absl::MutexLock lock(&mutex_, absl::Condition(&decided));
-  if (closed_ || cancelled || version == 0) return std::nullopt;
-  if (version == attempt_.id) return attempt_.slot;
-  if (version == current_) return 1 - attempt_.slot;
+  do {
+    absl::MutexLock lock(&mutex_);
+    if (mutex_.AwaitWithTimeout(absl::Condition(&decided), absl::Milliseconds(200))) {
+      return closed_ ? std::nullopt : SlotOf(version, place);
+    }
+  } while (!cancelled());
   return std::nullopt;
 }
 
@@ -191,12 +219,22 @@ absl::Status Shard::CopyWeights(int slot, int64_t chunk, float* destination, boo
   return Guard([&] { store_->CopyWeights(slot, chunk, destination, on_host); });
 }
 
-// Releasing an absl::Mutex is what re-evaluates its waiters' conditions.
-void Shard::Wake() { absl::MutexLock lock(&mutex_); }
+void Shard::Drop(uint64_t attempt) {
+  {
+    absl::MutexLock lock(&mutex_);
+    dropped_ = std::max(dropped_.load(), attempt);
+  }
+  if (!sums_in_order_) return;
+  // Releasing an absl::Mutex is what re-evaluates its waiters' conditions.
+  for (ChunkSum& sum : sums_) absl::MutexLock lock(&sum.mutex);
+}
 
 void Shard::Close() {
-  absl::MutexLock lock(&mutex_);
-  closed_ = true;
+  {
+    absl::MutexLock lock(&mutex_);
+    closed_ = true;
+  }
+  Drop(std::numeric_limits<uint64_t>::max());
 }
 
 }  // namespace gradsum

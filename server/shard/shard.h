@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
 #include <absl/types/span.h>
@@ -21,11 +22,11 @@ namespace gradsum {
 class ShardStore;
 
 // One slice of the parameters, in two versions: the current one, and the one that the newest
-// attempt is making. Pushes drive it, with no word from the coordinator:
+// attempt is making. Pushes drive it, with no word of a commit from the coordinator:
 //
 //   a push for a newer attempt, based on the current version   drops the attempt under way
 //   a push for a newer attempt, based on the attempt under way makes that one current
-//   a push for an older attempt, or one that was seen before   is ignored
+//   a push for an older or dropped attempt, or a repeated one  is ignored
 //
 // A chunk is summed and updated on the thread that brings its last share. Thread-safe.
 class Shard {
@@ -40,24 +41,36 @@ class Shard {
 
   const Layout& layout() const { return layout_; }
   int index() const { return index_; }
+  uint64_t incarnation() const { return incarnation_; }
   bool Owns(int64_t chunk) const;
 
-  // An error means a malformed push, which has changed nothing.
+  // An error means a malformed push, which has changed nothing. With `sums_in_order` it blocks
+  // until the lower ranks have pushed this chunk, or the attempt is dropped.
   absl::Status Push(const v1::PushHeader& header, absl::Span<const float> values);
+
+  // Takes a chunk of a checkpoint, as an upload with the optimizer's state.
+  absl::Status Restore(uint64_t attempt, int64_t chunk, const v1::ChunkState& state);
+
+  // Releases whatever waits on this attempt or an earlier one that is incomplete.
+  void Drop(uint64_t attempt);
 
   // With clipping: scales the summed gradient and updates every chunk.
   void Clip(const v1::Clip& clip);
 
   // Waits for a chunk of `version`, and returns the slot that holds it. Returns nothing if the
-  // version is gone, the shard is closed, or `cancelled` was set before a call of Wake.
+  // version is gone, the shard is closed, or `cancelled`, which is asked now and then, says so.
   std::optional<int> AwaitChunk(uint64_t version, int64_t chunk,
-                                const std::atomic<bool>& cancelled);
+                                absl::FunctionRef<bool()> cancelled);
 
   // A slot is overwritten only once the version in it can no longer be the base of a step.
   absl::Span<const float> Weights(int slot, int64_t chunk) const;
   absl::Status CopyWeights(int slot, int64_t chunk, float* destination, bool on_host) const;
 
-  void Wake();
+  // Keeps a committed version, or for 0 none, until each chunk of it has been read. A chunk that is
+  // about to be overwritten first is copied aside, so training doesn't wait for the reader.
+  absl::Status Hold(uint64_t version);
+  absl::StatusOr<v1::ChunkState> ReadHeld(uint64_t version, int64_t chunk);
+
   void Close();
 
  private:
@@ -74,6 +87,10 @@ class Shard {
     uint64_t attempt ABSL_GUARDED_BY(mutex) = 0;
     int shares ABSL_GUARDED_BY(mutex) = 0;
     std::string used ABSL_GUARDED_BY(mutex);
+    // The version that is held, or 0, and where: in a slot, or copied aside.
+    uint64_t held ABSL_GUARDED_BY(mutex) = 0;
+    int held_slot ABSL_GUARDED_BY(mutex) = 0;
+    std::optional<v1::ChunkState> set_aside ABSL_GUARDED_BY(mutex);
   };
 
   Shard(const v1::ShardSetup& setup, Layout layout, Reporter reporter);
@@ -83,6 +100,10 @@ class Shard {
   absl::Status Begin(const v1::PushHeader& header) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AddShare(const Attempt& attempt, const v1::PushHeader& header,
                 absl::Span<const float> values);
+  void Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum,
+              absl::Span<const float> gradient) ABSL_EXCLUSIVE_LOCKS_REQUIRED(sum.mutex);
+  std::optional<int> SlotOf(uint64_t version, int64_t place) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void NoteSummed(const Attempt& attempt);
   void NoteUpdated(const Attempt& attempt, int64_t chunk);
   void ReportIfError(const absl::Status& status);
@@ -90,10 +111,15 @@ class Shard {
   const Layout layout_;
   const int index_;
   const bool clips_;
+  const bool sums_in_order_;
+  const uint64_t incarnation_;
   const Reporter reporter_;
   std::unique_ptr<ShardStore> store_;
   // By place in this shard, as is `made_by_`. A chunk's lock is taken before `mutex_`.
   std::vector<ChunkSum> sums_;
+
+  // No attempt up to this one will get another push. Set under `mutex_`.
+  std::atomic<uint64_t> dropped_ = 0;
 
   absl::Mutex mutex_;
   uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -1,10 +1,12 @@
 #include "server/shard/shard_store.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
 #include <ATen/ops/dot.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include "common/job/parameter_groups.h"
@@ -55,6 +57,29 @@ void ShardStore::Initialize(int slot, int64_t chunk, absl::Span<const float> wei
       version.views[i][row].fill_(InitialState(*At(chunk).settings[i]));
     }
   }
+}
+
+v1::ChunkState ShardStore::State(int slot, int64_t chunk) const {
+  const Version& version = At(chunk).versions[slot];
+  v1::ChunkState state;
+  state.mutable_values()->resize(version.block.nbytes());
+  at::from_blob(state.mutable_values()->data(), version.block.sizes(), at::kFloat)
+      .copy_(version.block);
+  state.mutable_steps()->Assign(version.steps.begin(), version.steps.end());
+  return state;
+}
+
+bool ShardStore::Fits(int64_t chunk, const v1::ChunkState& state) const {
+  return state.values().size() == At(chunk).versions[0].block.nbytes() &&
+         state.steps_size() == std::ssize(At(chunk).segments) &&
+         std::ranges::all_of(state.steps(), [](int64_t n) { return n >= 0 && n >> 62 == 0; });
+}
+
+void ShardStore::SetState(int slot, int64_t chunk, const v1::ChunkState& state) {
+  Version& version = At(chunk).versions[slot];
+  version.block.copy_(
+      at::from_blob(const_cast<char*>(state.values().data()), version.block.sizes(), at::kFloat));
+  version.steps.assign(state.steps().begin(), state.steps().end());
 }
 
 void ShardStore::Accumulate(int64_t chunk, absl::Span<const float> values, bool first) {

@@ -10,6 +10,7 @@
 
 #include "common/layout/layout.h"
 #include "gradsum/v1/coordinator.pb.h"
+#include "gradsum/v1/shard.pb.h"
 
 namespace gradsum {
 
@@ -23,6 +24,11 @@ class ShardStore {
 
   // Stores starting weights, with a fresh optimizer state.
   void Initialize(int slot, int64_t chunk, absl::Span<const float> weights);
+
+  // A chunk's weights and optimizer state, in host memory.
+  v1::ChunkState State(int slot, int64_t chunk) const;
+  bool Fits(int64_t chunk, const v1::ChunkState& state) const;
+  void SetState(int slot, int64_t chunk, const v1::ChunkState& state);
 
   // Adds to the chunk's gradient, or for the `first` share replaces it.
   void Accumulate(int64_t chunk, absl::Span<const float> values, bool first);

@@ -26,15 +26,17 @@ struct PullEnded {
   bool whole = false;
 };
 
-// A device's process or a shard is gone.
+// A device's process or a shard is gone. With kUnavailable, starting afresh may help.
 struct Trouble {
   absl::Status status;
 };
 
+struct LinkConnected {};
+struct AskedToLeave {};
 struct CoordinatorLost {};
 
 using HubEvent = std::variant<v1::WorkResponse, FromDevice, std::shared_ptr<GroupPort>, PullEnded,
-                              Trouble, CoordinatorLost>;
+                              Trouble, LinkConnected, AskedToLeave, CoordinatorLost>;
 using HubInbox = BlockingQueue<HubEvent>;
 
 }  // namespace gradsum

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "common/base/log.h"
+#include "common/base/periodic.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 #include "common/step/agreement.h"
 #include "common/step/protocol.h"
 #include "common/wire/grpc_shard_link.h"
@@ -26,20 +28,24 @@ Hub::~Hub() {
   team_.Dismiss();
 }
 
-absl::Status Hub::Run() {
+Parting Hub::Run() {
   char host[HOST_NAME_MAX + 1] = {};
   gethostname(host, HOST_NAME_MAX);
   v1::WorkRequest request;
-  v1::WorkerHello& hello = *request.mutable_hello();
+  v1::WorkerHello& hello = *request.mutable_hello() = options_.hello;
   hello.set_protocol(kProtocolVersion);
   hello.set_host(host);
   for (int rank = 0; rank < team_.size(); ++rank) hello.add_devices(team_.Name(rank));
   coordinator_->Write(request);
 
+  const Periodic watch([this, asked = !options_.leaves_on_signal]() mutable {
+    if (StopSignal() != 0 && !std::exchange(asked, true)) team_.inbox().Push(AskedToLeave{});
+    team_.WatchForFreeze(Periodic::kInterval, options_.network.peer_timeout * 2 / 3);
+  });
   const absl::Status status = Serve();
   if (!ending_) {
     // The coordinator has the last word: the job may be over, which would explain a lost shard.
-    *(task_failed_ ? request.mutable_failure() : request.mutable_leaving()) = ToOutcome(status);
+    *(task_failed_ ? request.mutable_failure() : request.mutable_trouble()) = ToOutcome(status);
     coordinator_->Write(request);
   }
   while (!ending_) Pump().IgnoreError();
@@ -51,26 +57,26 @@ absl::Status Hub::Serve() {
     while (orders_.empty()) GRADSUM_RETURN_IF_ERROR(Pump().status());
     v1::WorkResponse order = std::move(orders_.front());
     orders_.pop_front();
-    if (order.has_job()) {
-      GRADSUM_RETURN_IF_ERROR(Load(order.job()));
-    } else if (order.has_setup()) {
-      GRADSUM_RETURN_IF_ERROR(SetUp(order.setup()));
-    } else if (order.has_upload()) {
-      GRADSUM_RETURN_IF_ERROR(Upload(order.upload().attempt()));
-    } else if (order.has_assignment()) {
-      GRADSUM_RETURN_IF_ERROR(Work(order.assignment()));
-    } else if (order.has_piece()) {
-      v1::DeviceOrder piece;
-      *piece.mutable_piece() = std::move(*order.mutable_piece());
-      team_.SendToAll(piece);
-    } else if (order.has_predictions()) {
-      v1::DeviceOrder predictions;
-      *predictions.mutable_predictions() = std::move(*order.mutable_predictions());
-      team_.Send(0, predictions);
-    } else if (order.has_score()) {
-      GRADSUM_RETURN_IF_ERROR(Score(order.score().attempt()));
-    }
+    GRADSUM_RETURN_IF_ERROR(Obey(std::move(order)));
   }
+}
+
+absl::Status Hub::Obey(v1::WorkResponse order) {
+  if (order.has_job()) return Load(order.job());
+  if (order.has_setup() && !transfers_) return SetUp(order.setup());
+  if (!transfers_) return absl::OkStatus();
+  if (order.has_upload()) return Upload(order.upload().attempt());
+  if (order.has_assignment()) return Work(order.assignment());
+  if (order.has_score()) return Score(order.score().attempt());
+  v1::DeviceOrder passed_on;
+  if (order.has_piece()) {
+    *passed_on.mutable_piece() = std::move(*order.mutable_piece());
+    team_.SendToAll(passed_on);
+  } else if (order.has_predictions()) {
+    *passed_on.mutable_predictions() = std::move(*order.mutable_predictions());
+    team_.Send(0, passed_on);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<FromDevice>> Hub::Pump() {
@@ -83,15 +89,25 @@ absl::StatusOr<std::optional<FromDevice>> Hub::Pump() {
   if (const auto* trouble = std::get_if<Trouble>(&event)) return trouble->status;
   if (const auto* pulled = std::get_if<PullEnded>(&event)) pulled_ = *pulled;
   if (auto* port = std::get_if<std::shared_ptr<GroupPort>>(&event)) port_ = std::move(*port);
+  if (std::holds_alternative<LinkConnected>(event)) ++links_connected_;
+  if (std::holds_alternative<AskedToLeave>(event)) {
+    LogStatus("leaving the job once the work in hand is done");
+    v1::WorkRequest request;
+    request.mutable_leave();
+    coordinator_->Write(request);
+  }
   if (std::holds_alternative<CoordinatorLost>(event)) {
-    ending_ = absl::UnavailableError(
-        absl::StrCat("lost the connection to the server at ", options_.server.ToString()));
+    ending_ = {absl::UnavailableError(absl::StrCat("lost the connection to the server at ",
+                                                   options_.server.ToString())),
+               /*rejoin=*/true, finishing_};
   }
   if (auto* order = std::get_if<v1::WorkResponse>(&event)) {
-    if (order->has_stop()) ending_ = MarkAsFromServer(ToStatus(order->stop()));
+    if (order->has_stop()) ending_ = {MarkAsFromServer(ToStatus(order->stop()))};
+    if (order->has_rejoin()) ending_ = {absl::UnavailableError(order->rejoin().reason()), true};
+    finishing_ = finishing_ || order->has_finishing();
     orders_.push_back(std::move(*order));
   }
-  if (ending_) return absl::CancelledError();
+  if (ending_) return absl::AbortedError("the worker is stopping");
   return std::nullopt;
 }
 
@@ -138,6 +154,9 @@ absl::Status Hub::Load(v1::Job job) {
 
 absl::Status Hub::SetUp(const v1::WorkerSetup& setup) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(setup.partition()));
+  if (setup.shards_size() != layout.shards()) {
+    return absl::OutOfRangeError("the server named too few or too many shards");
+  }
   v1::DeviceOrder order;
   *order.mutable_setup()->mutable_partition() = setup.partition();
   order.mutable_setup()->set_bucket_size(options_.bucket_size);
@@ -148,13 +167,17 @@ absl::Status Hub::SetUp(const v1::WorkerSetup& setup) {
   std::vector<std::unique_ptr<ShardLink>> links;
   for (int shard = 0; shard < layout.ShardsInUse(); ++shard) {
     const v1::Endpoint& endpoint = setup.shards(shard);
-    links.push_back(
-        endpoint.port() == 0 && options_.link_to_own_shard
-            ? options_.link_to_own_shard()
-            : MakeGrpcShardLink(Resolve(endpoint, options_.server), layout, shard, port_));
+    const ShardContact contact = {Resolve(endpoint, options_.server), options_.network,
+                                  setup.incarnation()};
+    links.push_back(endpoint.port() == 0 && options_.link_to_own_shard
+                        ? options_.link_to_own_shard()
+                        : MakeGrpcShardLink(contact, layout, shard, port_));
   }
-  transfers_ = std::make_unique<Transfers>(layout, layout.Buckets(options_.bucket_size), port_,
-                                           std::move(links), team_.inbox());
+  // Before the first assignment, so that a shard that is out of reach holds up no step.
+  transfers_ =
+      std::make_unique<Transfers>(layout, layout.Buckets(options_.bucket_size), port_,
+                                  std::move(links), options_.connect_timeout, team_.inbox());
+  while (links_connected_ < layout.ShardsInUse()) GRADSUM_RETURN_IF_ERROR(Pump().status());
   v1::WorkRequest request;
   request.mutable_done();
   coordinator_->Write(request);

@@ -11,7 +11,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/wire/address.h"
+#include "common/step/protocol.h"
 #include "common/wire/control_stream.h"
 #include "worker/hub/round.h"
 #include "worker/hub/team.h"
@@ -21,6 +21,13 @@ namespace gradsum {
 
 struct HubOptions {
   Address server;
+  Network network;
+  // How long to wait for a shard.
+  absl::Duration connect_timeout = absl::Seconds(20);
+  // What the worker says of itself beyond its host and devices.
+  v1::WorkerHello hello;
+  // False where the server is in this process, and stop signals are its to act on.
+  bool leaves_on_signal = true;
   // Takes the place of the job file's folder.
   std::optional<std::filesystem::path> root;
   // Per device.
@@ -42,10 +49,13 @@ class Hub {
   ~Hub();
 
   // Takes part until the job ends or this worker has to leave.
-  absl::Status Run();
+  Parting Run();
+
+  bool has_trained() const { return loaded_ != 0; }
 
  private:
   absl::Status Serve();
+  absl::Status Obey(v1::WorkResponse order);
   absl::Status Load(v1::Job job);
   absl::Status SetUp(const v1::WorkerSetup& setup);
   absl::Status Upload(uint64_t attempt);
@@ -69,12 +79,14 @@ class Hub {
 
   std::deque<v1::WorkResponse> orders_;
   // How the coordinator ended this worker's part, or that it is gone.
-  std::optional<absl::Status> ending_;
+  std::optional<Parting> ending_;
+  bool finishing_ = false;
   bool task_failed_ = false;
 
   std::string rendezvous_;
   std::shared_ptr<GroupPort> port_;
   std::unique_ptr<Transfers> transfers_;
+  int links_connected_ = 0;
   // The versions that the devices hold, that was pulled last, and whose pull ended last.
   uint64_t loaded_ = 0;
   uint64_t pulling_ = 0;

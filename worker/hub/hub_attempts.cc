@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/base/fault_point.h"
 #include "common/base/status.h"
 #include "common/step/shares.h"
 #include "worker/hub/hub.h"
@@ -18,6 +19,9 @@ absl::Status Hub::Upload(uint64_t attempt) {
 }
 
 absl::Status Hub::Work(const v1::Assignment& assignment) {
+  if (assignment.devices_size() != team_.size()) {
+    return absl::OutOfRangeError("the server gave out shares for other devices than these");
+  }
   // A new assignment means that the last attempt was committed or dropped.
   transfers_->AbandonPushes();
   const bool load_weights = loaded_ != assignment.base();
@@ -28,7 +32,9 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
     loaded_ = assignment.base();
   }
 
-  const auto busy = static_cast<int>(std::min<int64_t>(team_.size(), UnitsOf(assignment.range())));
+  const auto busy = static_cast<int>(std::ranges::count_if(
+      assignment.devices(),
+      [](const v1::DeviceShare& share) { return SizeOf(share.range()) > 0; }));
   v1::DeviceOrder order;
   v1::DeviceWork& work = *order.mutable_work();
   work.set_load_weights(load_weights);
@@ -36,8 +42,8 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
   v1::Assignment& share = *work.mutable_assignment() = assignment;
   // The first device goes last, so that its threads don't take the core from this one early.
   for (int rank = team_.size() - 1; rank >= 0; --rank) {
-    *share.mutable_range() = ShareOf(assignment.range(), team_.size(), rank);
-    *share.mutable_next() = ShareOf(assignment.next(), team_.size(), rank);
+    share.clear_devices();
+    *share.add_devices() = assignment.devices(rank);
     team_.Send(rank, order);
   }
   if (!assignment.evaluate()) {
@@ -89,6 +95,16 @@ absl::Status Hub::Collect(Round round, const v1::PushHeader& header) {
     GRADSUM_ASSIGN_OR_RETURN(std::optional<FromDevice> from, Pump());
     if (!from) continue;
     if (from->event.has_report()) round.Add(from->rank, from->event.report());
+    if (from->event.has_redo()) {
+      round.Add(from->rank, v1::Report());
+      v1::WorkRequest request;
+      *request.mutable_redo() = from->event.redo();
+      request.mutable_redo()->set_device(from->rank);
+      coordinator_->Write(request);
+      v1::DeviceOrder drop;
+      drop.mutable_drop();
+      if (!std::exchange(dropped, true)) Answer(round, drop);
+    }
     if (dropped) continue;
     if (absl::Status status = PassOn(*from, round, header); !status.ok()) {
       task_failed_ = true;
@@ -111,6 +127,7 @@ absl::Status Hub::PassOn(FromDevice& from, Round& round, const v1::PushHeader& h
     if (from.rank < round.busy()) GRADSUM_RETURN_IF_ERROR(round.exchanges().Finish());
     if (!round.Finished()) return absl::OkStatus();
     GRADSUM_ASSIGN_OR_RETURN(*request.mutable_report(), round.TotalReport());
+    FaultPoint("report");
   } else {
     GRADSUM_ASSIGN_OR_RETURN(auto sum, round.exchanges().Add(from.rank, event.exchange()));
     if (!sum) return absl::OkStatus();

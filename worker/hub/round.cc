@@ -20,6 +20,10 @@ absl::StatusOr<v1::Report> Round::TotalReport() const {
   v1::Report total;
   for (const auto& [device, share] : reports_) GRADSUM_RETURN_IF_ERROR(AddReport(total, share));
   total.set_attempt(attempt_);
+  total.clear_device_seconds();
+  for (const auto& [device, share] : reports_) {
+    total.mutable_device_seconds()->MergeFrom(share.device_seconds());
+  }
   return total;
 }
 

@@ -53,6 +53,16 @@ void Team::Listen(int rank, Child& child) {
   inbox_.Push(Trouble{absl::AbortedError(absl::StrCat("lost ", Name(rank), ": ", how))});
 }
 
+void Team::WatchForFreeze(absl::Duration interval, absl::Duration limit) {
+  for (int rank = 1; rank < size(); ++rank) {
+    Child& child = *children_[rank - 1];
+    child.frozen_for = child.process->IsFrozen() ? child.frozen_for + interval : absl::Duration();
+    if (child.frozen_for < limit) continue;
+    inbox_.Push(Trouble{absl::UnavailableError("the process of " + Name(rank) + " is frozen")});
+    child.process->Kill();
+  }
+}
+
 void Team::Send(int rank, const v1::DeviceOrder& order) {
   if (rank == 0) {
     first_.orders.Push(order);

@@ -38,6 +38,11 @@ class Team {
   void Send(int rank, const v1::DeviceOrder& order);
   void SendToAll(const v1::DeviceOrder& order);
 
+  // Call it at every `interval`, from one thread. Kills a child that a signal has kept stopped for
+  // `limit`, which is Trouble. Counting calls, not the clock, spares one that was stopped and
+  // continued along with this process.
+  void WatchForFreeze(absl::Duration interval, absl::Duration limit);
+
   // Ends every device's stream. Any thread may call it.
   void Dismiss();
 
@@ -57,6 +62,7 @@ class Team {
   struct Child {
     std::unique_ptr<ChildProcess> process;
     std::unique_ptr<StreamToDevice> stream;
+    absl::Duration frozen_for;
     std::jthread reader;
   };
 

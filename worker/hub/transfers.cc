@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/base/fault_point.h"
 #include "common/base/status.h"
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
@@ -9,7 +10,8 @@
 namespace gradsum {
 
 Transfers::Transfers(Layout layout, std::vector<Extent> buckets, std::shared_ptr<GroupPort> port,
-                     std::vector<std::unique_ptr<ShardLink>> links, HubInbox& inbox)
+                     std::vector<std::unique_ptr<ShardLink>> links, absl::Duration connect_timeout,
+                     HubInbox& inbox)
     : layout_(std::move(layout)),
       buckets_(std::move(buckets)),
       port_(std::move(port)),
@@ -19,7 +21,11 @@ Transfers::Transfers(Layout layout, std::vector<Extent> buckets, std::shared_ptr
     Lane& lane = lanes_[shard];
     lane.link = std::move(links[shard]);
     lane.pusher = std::jthread([this, shard, &lane] { RunPushes(shard, lane); });
-    lane.puller = std::jthread([this, &lane] { RunPulls(lane); });
+    lane.puller = std::jthread([this, &lane, connect_timeout] {
+      if (absl::Status status = RunPulls(lane, connect_timeout); !status.ok()) {
+        inbox_.Push(Trouble{std::move(status)});
+      }
+    });
   }
 }
 
@@ -78,6 +84,7 @@ absl::Status Transfers::PushChunks(int shard, ShardLink& link, PushJob& job) {
     absl::Span<const float> sum;
     GRADSUM_RETURN_IF_ERROR(Guard([&] { sum = port_->Sum(job.bucket.bucket(), extent); }));
     GRADSUM_RETURN_IF_ERROR(link.Push(job.header, sum));
+    FaultPoint("push");
   }
   return absl::OkStatus();
 }
@@ -86,26 +93,26 @@ void Transfers::Pull(uint64_t version) {
   for (Lane& lane : lanes_) lane.pulls.Push(version);
 }
 
-void Transfers::RunPulls(Lane& lane) {
+absl::Status Transfers::RunPulls(Lane& lane, absl::Duration connect_timeout) {
   KeepOperationsOnThisThread();
+  GRADSUM_RETURN_IF_ERROR(lane.link->Connect(connect_timeout));
+  inbox_.Push(LinkConnected{});
   while (const std::optional<uint64_t> version = lane.pulls.Pop()) {
-    const absl::StatusOr<bool> whole = lane.link->Pull(*version, *this);
-    if (!whole.ok()) {
-      inbox_.Push(Trouble{whole.status()});
-      return;
-    }
+    GRADSUM_ASSIGN_OR_RETURN(const bool whole, lane.link->Pull(*version, *this));
     absl::MutexLock lock(&mutex_);
     PullProgress& progress = open_pulls_[*version];
-    progress.whole = progress.whole && *whole;
+    progress.whole = progress.whole && whole;
     if (++progress.answers < lanes_.size()) continue;
     inbox_.Push(PullEnded{*version, progress.whole});
     open_pulls_.erase(*version);
   }
+  return absl::OkStatus();
 }
 
 float* Transfers::PlaceFor(int64_t chunk) { return port_->staging() + layout_.Chunk(chunk).begin; }
 
 absl::Status Transfers::Filled(int64_t chunk) {
+  FaultPoint("pull");
   return Guard([&] { port_->Staged(layout_.Chunk(chunk)); });
 }
 

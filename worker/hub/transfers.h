@@ -20,9 +20,11 @@ namespace gradsum {
 // and direction. Results and errors go to the hub's inbox. Its methods are for the hub's thread.
 class Transfers : private ChunkSink {
  public:
-  // `links` has one for each shard in use.
+  // `links` has one for each shard in use. Each is connected in the background, and must have given
+  // its LinkConnected before anything is pushed.
   Transfers(Layout layout, std::vector<Extent> buckets, std::shared_ptr<GroupPort> port,
-            std::vector<std::unique_ptr<ShardLink>> links, HubInbox& inbox);
+            std::vector<std::unique_ptr<ShardLink>> links, absl::Duration connect_timeout,
+            HubInbox& inbox);
   ~Transfers() override;
 
   // Queues a bucket that every device has contributed.
@@ -53,7 +55,7 @@ class Transfers : private ChunkSink {
 
   void RunPushes(int shard, Lane& lane);
   absl::Status PushChunks(int shard, ShardLink& link, PushJob& job);
-  void RunPulls(Lane& lane);
+  absl::Status RunPulls(Lane& lane, absl::Duration connect_timeout);
   float* PlaceFor(int64_t chunk) override;
   absl::Status Filled(int64_t chunk) override;
 

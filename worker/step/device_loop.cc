@@ -1,5 +1,9 @@
 #include "worker/step/device_loop.h"
 
+#include <cstdlib>
+
+#include <ATen/Context.h>
+
 #include "common/base/status.h"
 #include "common/step/protocol.h"
 #include "common/tensor/compute_threads.h"
@@ -9,6 +13,13 @@
 
 namespace gradsum {
 namespace {
+
+// An operation that has no deterministic kernel warns, and runs all the same.
+void UseDeterministicKernels() {
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
 
 class Device {
  public:
@@ -27,7 +38,7 @@ class Device {
       trainer_->Upload(spec_.rank == 0);
       answer.mutable_report();
     } else if (order.has_work()) {
-      *answer.mutable_report() = trainer_->Work(order.work());
+      answer = trainer_->Work(order.work());
     } else if (order.has_score()) {
       *answer.mutable_report() = trainer_->Score();
     } else {
@@ -45,6 +56,7 @@ class Device {
     spec_.devices = load.devices();
     backend_ = OpenBackend(load.gpu());
     UseComputeThreads(load.threads());
+    if (load.job().deterministic()) UseDeterministicKernels();
     const c10::Device device = backend_->device();
     std::unique_ptr<Workload> workload = LoadWorkload(load.job(), tasks_, device, load.loaders());
     const std::string warning = LoadStartingWeights(load.job(), *workload);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/base/fault_point.h"
 #include "common/tensor/guard.h"
 
 namespace gradsum {
@@ -31,8 +32,12 @@ bool Exchanger::Sum(const std::string& label, std::vector<double>& values) {
   // Answers come in the order of the questions.
   AwaitCounts();
   const std::optional<v1::Exchange> sum = Receive();
-  if (sum) values.assign(sum->values().begin(), sum->values().end());
-  return sum.has_value();
+  if (!sum) return false;
+  if (sum->values_size() != std::ssize(values)) {
+    ThrowIfError(absl::OutOfRangeError("the server's answer doesn't fit the layer " + label));
+  }
+  values.assign(sum->values().begin(), sum->values().end());
+  return true;
 }
 
 void Exchanger::Send(v1::Exchange exchange) {
@@ -46,7 +51,10 @@ void Exchanger::Send(v1::Exchange exchange) {
 std::optional<v1::Exchange> Exchanger::Receive() {
   if (dropped_) return std::nullopt;
   v1::DeviceOrder order;
-  if (!hub_.Read(order)) ThrowIfError(absl::CancelledError("the worker is stopping"));
+  FaultPoint("exchange");
+  const auto start = std::chrono::steady_clock::now();
+  if (!hub_.Read(order)) ThrowIfError(absl::AbortedError("the worker is stopping"));
+  waited_ += std::chrono::steady_clock::now() - start;
   dropped_ = !order.has_exchange();
   if (dropped_) return std::nullopt;
   return std::move(*order.mutable_exchange());

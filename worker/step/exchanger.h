@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -24,6 +25,10 @@ class Exchanger {
   // As WholeBatchNorm::Exchange.
   bool Sum(const std::string& label, std::vector<double>& values);
 
+  bool dropped() const { return dropped_; }
+  // The time spent on waiting for answers.
+  std::chrono::duration<double> waited() const { return waited_; }
+
  private:
   void Send(v1::Exchange exchange);
   // Nothing once the attempt is dropped.
@@ -35,6 +40,7 @@ class Exchanger {
   bool dropped_ = false;
   bool counts_on_their_way_ = false;
   CountsByName counts_;
+  std::chrono::duration<double> waited_{};
 };
 
 }  // namespace gradsum

@@ -6,6 +6,8 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
 
+#include "common/base/fault_point.h"
+
 namespace gradsum {
 
 FlatModel::FlatModel(std::vector<at::Tensor> parameters, const Layout& layout,
@@ -41,6 +43,7 @@ void FlatModel::LoadWeights() {
 void FlatModel::Begin(const OnBucket& on_bucket) {
   const at::Tensor flat = group_->BeginGradient();
   if (gradient_views_.empty()) gradient_views_ = ViewsOf(flat);
+  begun_ = true;
   on_bucket_ = &on_bucket;
   finished_.assign(parameters_.size(), false);
   used_.assign(parameters_.size(), 0);
@@ -64,6 +67,13 @@ bool FlatModel::Backward(const std::function<void()>& backward, const OnBucket& 
     ClearGradients();
   }
   return !came_late_;
+}
+
+void FlatModel::Abandon() {
+  if (!begun_) Begin(OnBucket());
+  on_bucket_ = nullptr;
+  ClearGradients();
+  for (; next_bucket_ < std::ssize(buckets_); ++next_bucket_) group_->Contribute(next_bucket_);
 }
 
 void FlatModel::ContributeWeights(const OnBucket& on_bucket) {
@@ -94,6 +104,7 @@ void FlatModel::HandOver(int tensors) {
     ready.set_first_tensor(bucket.first_tensor);
     ready.set_used(used_.substr(bucket.first_tensor, bucket.end_tensor - bucket.first_tensor));
     (*on_bucket_)(std::move(ready));
+    FaultPoint("backward");
   }
 }
 

@@ -28,6 +28,9 @@ class FlatModel {
 
   void LoadWeights();
 
+  // Call it at the start of each training attempt.
+  void ExpectGradient() { begun_ = false; }
+
   void ClearGradients();
 
   // Runs an attempt's last `backward`, if any, and hands over every bucket: the gradients of all
@@ -37,6 +40,10 @@ class FlatModel {
   // The attempt must then be redone, and from now on buckets wait until backward has ended.
   bool Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
                 double loss_scale = 1);
+
+  // Ends an attempt that failed at any point, or has ended. The group gets whatever is in the
+  // buckets that it still awaits, so that its devices stay in step. Allocates nothing.
+  void Abandon();
 
   // Hands over the weights in place of a gradient.
   void ContributeWeights(const OnBucket& on_bucket);
@@ -62,7 +69,8 @@ class FlatModel {
   std::vector<at::Tensor> weight_views_;
   bool overlap_ = true;
 
-  // The attempt under way. Null between attempts.
+  // The attempt under way. The callback is null outside its last backward.
+  bool begun_ = false;
   const OnBucket* on_bucket_ = nullptr;
   double loss_scale_ = 1;
   std::vector<bool> finished_;

@@ -1,5 +1,6 @@
 #include "worker/step/kept_tensors.h"
 
+#include <stdexcept>
 #include <utility>
 
 #include <ATen/core/grad_mode.h>
@@ -52,6 +53,9 @@ void KeptTensors::Receive(const v1::KeptPiece& piece) {
   arriving_ += piece.data();
   if (arriving_.size() < tensors_.at(piece.tensor()).nbytes()) return;
   std::string bytes = std::exchange(arriving_, {});
+  if (bytes.size() > tensors_[piece.tensor()].nbytes()) {
+    throw std::out_of_range("the server sent more bytes than a tensor has");
+  }
   if (std::cmp_less(piece.tensor(), buffers_.size())) {
     buffers_[piece.tensor()].committed = std::move(bytes);
   } else {

@@ -1,9 +1,13 @@
 #include "worker/step/trainer.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
+#include "common/base/fault_point.h"
 #include "common/step/protocol.h"
+#include "common/step/shares.h"
+#include "common/tensor/guard.h"
 #include "worker/step/backward_order.h"
 #include "worker/step/passes.h"
 
@@ -26,6 +30,7 @@ Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, c10::De
       hub_(hub),
       workload_(std::move(workload)),
       train_size_(workload_->Describe(Split::kTrain).size),
+      eval_size_(workload_->Describe(Split::kEval).size),
       replica_(workload_->State()),
       kept_(replica_.kept(), replica_.schema(), job.group_size() > 0) {}
 
@@ -69,6 +74,7 @@ void Trainer::Upload(bool first) {
     return;
   }
   flat_->ContributeWeights(BucketSender(0));
+  FaultPoint("upload");
   v1::DeviceEvent event;
   for (int i = 0; i < replica_.schema().kept_size(); ++i) {
     for (v1::KeptPiece& piece : CutIntoPieces(i, kept_.Bytes(i))) {
@@ -78,21 +84,65 @@ void Trainer::Upload(bool first) {
   }
 }
 
-v1::Report Trainer::Work(const v1::DeviceWork& work) {
+void Trainer::CheckShare(const v1::Assignment& assignment) const {
+  const auto fits = [](const v1::Range& range, int64_t size) {
+    return range.begin() >= 0 && range.begin() <= range.end() && range.end() <= size &&
+           range.groups() >= 0 && range.groups() <= SizeOf(range);
+  };
+  const v1::DeviceShare& share = assignment.devices(0);
+  if (!fits(share.range(), assignment.evaluate() ? eval_size_ : train_size_) ||
+      !fits(share.next(), train_size_)) {
+    ThrowIfError(absl::OutOfRangeError("the server asked for samples that the task doesn't have"));
+  }
+}
+
+v1::DeviceEvent Trainer::Work(const v1::DeviceWork& work) {
+  const v1::Assignment& assignment = work.assignment();
+  CheckShare(assignment);
   if (work.load_weights()) flat_->LoadWeights();
   kept_.Restore();
-  return work.assignment().evaluate() ? Evaluate(work.assignment()) : Train(work);
+
+  const auto start = std::chrono::steady_clock::now();
+  Exchanger exchanger(hub_, work);
+  v1::DeviceEvent answer;
+  redo_.reset();
+  const absl::Status status = Guard([&] {
+    *answer.mutable_report() =
+        assignment.evaluate() ? Evaluate(assignment) : Train(work, exchanger);
+  });
+  if (absl::IsResourceExhausted(status)) redo_ = v1::Redo::CAUSE_OUT_OF_MEMORY;
+  if (!redo_) {
+    ThrowIfError(status);
+    answer.mutable_report()->add_device_seconds(
+        (std::chrono::steady_clock::now() - start - exchanger.waited()) / std::chrono::seconds(1));
+    return answer;
+  }
+
+  v1::Redo& redo = *answer.mutable_redo();
+  redo.set_attempt(assignment.attempt());
+  redo.set_cause(*redo_);
+  redo.set_message(std::string(status.message()));
+  redo.set_evaluate(assignment.evaluate());
+  const v1::DeviceShare& share = assignment.devices(0);
+  for (const v1::Range& pass : PassesOver(share.range(), share.pass_size())) {
+    redo.set_samples(std::max(redo.samples(), SizeOf(pass)));
+  }
+  if (!assignment.evaluate()) flat_->Abandon();
+  UndoBuffers();
+  return answer;
 }
 
 v1::Report Trainer::Evaluate(const v1::Assignment& assignment) {
-  v1::Report report = EvaluateShare(*workload_, job_, device_, assignment.range(),
-                                    assignment.pass_size(), [&](v1::Predictions predictions) {
+  const v1::DeviceShare& share = assignment.devices(0);
+  FaultPoint("evaluate");
+  v1::Report report = EvaluateShare(*workload_, job_, device_, share.range(), share.pass_size(),
+                                    [&](v1::Predictions predictions) {
                                       predictions.set_attempt(assignment.attempt());
                                       v1::DeviceEvent event;
                                       *event.mutable_predictions() = std::move(predictions);
                                       hub_.Write(event);
                                     });
-  PrefetchShare(assignment.next());
+  PrefetchShare(share.next(), share.next_pass_size());
   UndoBuffers();
   return report;
 }
@@ -113,9 +163,9 @@ v1::Report Trainer::Score() {
   return report;
 }
 
-void Trainer::PrefetchShare(const v1::Range& share) {
+void Trainer::PrefetchShare(const v1::Range& share, int64_t pass_size) {
   std::vector<SampleRequest> requests;
-  for (const v1::Range& pass : PassesOver(share)) {
+  for (const v1::Range& pass : PassesOver(share, pass_size)) {
     requests.push_back(RequestFor(job_, Split::kTrain, train_size_, pass));
   }
   workload_->Prefetch(requests);

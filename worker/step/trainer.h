@@ -8,6 +8,7 @@
 #include "gradsum/v1/job.pb.h"
 #include "worker/devices/device_group.h"
 #include "worker/devices/device_stream.h"
+#include "worker/step/exchanger.h"
 #include "worker/step/flat_model.h"
 #include "worker/step/kept_tensors.h"
 #include "worker/step/replica.h"
@@ -34,7 +35,8 @@ class Trainer {
   void Receive(const v1::KeptPiece& piece) { kept_.Receive(piece); }
   void Receive(const v1::Predictions& predictions);
 
-  v1::Report Work(const v1::DeviceWork& work);
+  // Gives a Report, or a Redo if the attempt can be tried again.
+  v1::DeviceEvent Work(const v1::DeviceWork& work);
 
   // The task's metrics on the predictions received.
   v1::Report Score();
@@ -49,14 +51,18 @@ class Trainer {
   };
 
   // In trainer_step.cc.
-  v1::Report Train(const v1::DeviceWork& work);
-  v1::Report TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work, double lr_factor);
-  std::vector<Pass> LoadPasses(const v1::Range& share);
+  v1::Report Train(const v1::DeviceWork& work, Exchanger& exchanger);
+  v1::Report TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work, Exchanger& exchanger,
+                     double lr_factor);
+  std::vector<Pass> LoadPasses(const v1::DeviceShare& share);
+  // Leaves the attempt if there is a reason to.
+  void ThrowIfInVain(const Exchanger& exchanger);
   void CountWithoutGradients(Pass& pass);
   double LrFactor(const v1::Assignment& assignment) const;
 
   v1::Report Evaluate(const v1::Assignment& assignment);
-  void PrefetchShare(const v1::Range& share);
+  void PrefetchShare(const v1::Range& share, int64_t pass_size);
+  void CheckShare(const v1::Assignment& assignment) const;
   // After a pass, each deals with what it did to the buffers.
   void ReportBuffers(v1::Report& report);
   void UndoBuffers();
@@ -67,10 +73,13 @@ class Trainer {
   StreamToHub& hub_;
   const std::unique_ptr<Workload> workload_;
   const int64_t train_size_;
+  const int64_t eval_size_;
   Replica replica_;
   KeptTensors kept_;
   std::unique_ptr<FlatModel> flat_;
   bool scalars_checked_ = false;
+  // Why the attempt under way must be redone.
+  std::optional<v1::Redo::Cause> redo_;
   std::vector<std::string> predictions_;
 };
 

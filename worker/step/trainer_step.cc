@@ -6,12 +6,12 @@
 #include <absl/functional/bind_front.h>
 #include <absl/strings/str_cat.h>
 
+#include "common/base/fault_point.h"
 #include "common/base/input_error.h"
 #include "common/step/shares.h"
 #include "common/step/tally.h"
 #include "common/tensor/guard.h"
 #include "worker/step/batch_norm.h"
-#include "worker/step/exchanger.h"
 #include "worker/step/passes.h"
 #include "worker/step/terms.h"
 #include "worker/step/trainer.h"
@@ -19,16 +19,18 @@
 
 namespace gradsum {
 
-v1::Report Trainer::Train(const v1::DeviceWork& work) {
+v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
+  flat_->ExpectGradient();
   const v1::Assignment& assignment = work.assignment();
+  const v1::DeviceShare& share = assignment.devices(0);
   const double lr_factor = LrFactor(assignment);
-  std::vector<Pass> passes = LoadPasses(assignment.range());
+  std::vector<Pass> passes = LoadPasses(share);
   if ((passes.size() > 1 || (!passes.empty() && !work.alone())) &&
       !std::exchange(scalars_checked_, true)) {
     CheckScalarLosses(*workload_, job_, device_);
     UndoBuffers();
   }
-  PrefetchShare(assignment.next());
+  PrefetchShare(share.next(), share.next_pass_size());
   if (passes.empty()) {
     flat_->Backward(nullptr, BucketSender(lr_factor));
     return {};
@@ -37,17 +39,18 @@ v1::Report Trainer::Train(const v1::DeviceWork& work) {
   workload_->SetMode(Workload::Mode::kTrain);
   // Loading the weights has written to all of them.
   replica_.ParametersWrittenTo();
-  v1::Report report = TrainOn(std::move(passes), work, lr_factor);
+  v1::Report report = TrainOn(std::move(passes), work, exchanger, lr_factor);
   report.set_lr_factor(lr_factor);
-  for (const std::string& name : replica_.ParametersWrittenTo())
+  for (const std::string& name : replica_.ParametersWrittenTo()) {
     report.add_changed_parameters(name);
+  }
   return report;
 }
 
-std::vector<Trainer::Pass> Trainer::LoadPasses(const v1::Range& share) {
-  PrefetchShare(share);
+std::vector<Trainer::Pass> Trainer::LoadPasses(const v1::DeviceShare& share) {
+  PrefetchShare(share.range(), share.pass_size());
   std::vector<Pass> passes;
-  for (const v1::Range& range : PassesOver(share)) {
+  for (const v1::Range& range : PassesOver(share.range(), share.pass_size())) {
     Pass& pass =
         passes.emplace_back(Pass{range, RequestFor(job_, Split::kTrain, train_size_, range)});
     OnSamples(pass.request, [&] {
@@ -61,8 +64,17 @@ std::vector<Trainer::Pass> Trainer::LoadPasses(const v1::Range& share) {
 // The counts are exchanged before the first backward, because a gradient that mixes terms can't be
 // re-weighted afterwards.
 v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work,
-                            double lr_factor) {
-  Exchanger exchanger(hub_, work);
+                            Exchanger& exchanger, double lr_factor) {
+  std::optional<WholeBatchNorm> batch_norm;
+  if (job_.group_size() == 0 && passes.size() > 1) {
+    // Only a call shows whether the model has BatchNorm, whose statistics no one pass would know.
+    batch_norm.emplace(*workload_, replica_, [this](const auto& /*label*/, auto& /*values*/) {
+      redo_ = v1::Redo::CAUSE_NEEDS_ONE_PASS;
+      return false;
+    });
+  } else if (job_.group_size() == 0 && !work.alone()) {
+    batch_norm.emplace(*workload_, replica_, absl::bind_front(&Exchanger::Sum, &exchanger));
+  }
   const auto send_counts = [&] {
     CountsByName counts;
     for (const Pass& pass : passes) {
@@ -75,11 +87,7 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
   if (announced) {
     send_counts();
   } else {
-    for (size_t i = 1; i < passes.size(); ++i) CountWithoutGradients(passes[i]);
-  }
-  std::optional<WholeBatchNorm> batch_norm;
-  if (job_.group_size() == 0 && !work.alone()) {
-    batch_norm.emplace(*workload_, replica_, absl::bind_front(&Exchanger::Sum, &exchanger));
+    for (size_t i = 1; i < passes.size() && !redo_; ++i) CountWithoutGradients(passes[i]);
   }
 
   const double loss_scale = work.assignment().loss_scale();
@@ -88,8 +96,10 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
     kept_.Restore();
     v1::Report report;
     OnSamples(pass.request, [&] {
+      FaultPoint("forward");
       const StepResult result = RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
                                            std::exchange(pass.batch, nullptr));
+      ThrowIfInVain(exchanger);
       if (&pass == &passes.front()) {
         // Whatever forward left there, by calling backward itself, is not the loss's gradient.
         flat_->ClearGradients();
@@ -99,19 +109,18 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
         }
       }
       at::Tensor loss = ShareOfLoss(result, exchanger.AwaitCounts());
+      ThrowIfInVain(exchanger);
       if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
       if (batch_norm) loss = batch_norm->Join(loss);
       const auto backward = [&] {
         if (loss.defined()) workload_->Backward(loss);
       };
-      bool whole = true;
-      if (&pass == &passes.back()) {
-        whole = flat_->Backward(backward, BucketSender(lr_factor), loss_scale);
-      } else {
+      if (&pass != &passes.back()) {
         backward();
+      } else if (!flat_->Backward(backward, BucketSender(lr_factor), loss_scale)) {
+        redo_ = v1::Redo::CAUSE_UNSPECIFIED;
       }
       report = ReadReport(result);
-      report.set_redo(!whole);
       CheckCounts(pass.counts.value_or(CountsByName()), report,
                   announced ? "the task's counts method" : "a pass without gradients");
     });
@@ -121,6 +130,11 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
   }
   total.set_exchanges(batch_norm ? batch_norm->exchanges() : 0);
   return total;
+}
+
+void Trainer::ThrowIfInVain(const Exchanger& exchanger) {
+  if (!redo_ && exchanger.dropped()) redo_ = v1::Redo::CAUSE_UNSPECIFIED;
+  if (redo_) ThrowIfError(absl::AbortedError("the attempt is to be redone"));
 }
 
 void Trainer::CountWithoutGradients(Pass& pass) {

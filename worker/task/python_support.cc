@@ -5,10 +5,11 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 
 #include "common/base/child_process.h"
+#include "common/base/launch.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 
 namespace gradsum {
 
@@ -26,10 +27,8 @@ absl::Status EnsurePythonFor(const std::string& task, const TaskRegistry& tasks,
   std::vector<std::string> command = {chosen != nullptr ? chosen : GRADSUM_PYTHON, "-P", "-m",
                                       "gradsum"};
   if (!subcommand.empty()) command.push_back(subcommand);
-  std::ifstream own_command("/proc/self/cmdline");
-  std::string word;
-  std::getline(own_command, word, '\0');
-  while (std::getline(own_command, word, '\0')) command.push_back(word);
+  const std::vector<std::string> own = Launch::OfThisProcess().words;
+  command.insert(command.end(), own.begin() + 1, own.end());
 
   // The package that was built with this program comes first, so that the two always match.
   const char* path = std::getenv("PYTHONPATH");
@@ -38,6 +37,7 @@ absl::Status EnsurePythonFor(const std::string& task, const TaskRegistry& tasks,
   setenv("PYTHONPATH", python_path.c_str(), /*replace=*/1);
   // Otherwise list(set(names)) would have another order, and so other class ids, on each device.
   setenv("PYTHONHASHSEED", "0", /*replace=*/0);
+  DeferStopSignal();
   execvp(command[0].c_str(), ToArgv(command).data());
   return BadInput("the task \"", task, "\" needs Python, but ", command[0],
                   " can't be run: ", strerror(errno),
@@ -45,8 +45,9 @@ absl::Status EnsurePythonFor(const std::string& task, const TaskRegistry& tasks,
 }
 
 std::vector<std::string> SelfCommand(const TaskRegistry& tasks, const std::string& subcommand) {
-  std::vector<std::string> command =
-      tasks.python != nullptr ? tasks.python->command : std::vector{ThisProgram()};
+  std::vector<std::string> command = tasks.python != nullptr
+                                         ? tasks.python->command
+                                         : std::vector{Launch::OfThisProcess().program.string()};
   if (!subcommand.empty()) command.push_back(subcommand);
   return command;
 }

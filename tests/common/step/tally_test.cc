@@ -76,14 +76,12 @@ TEST(ShareOf, KeepsGroupsWholeOnAnyNumberOfDevices) {
   }
 }
 
-TEST(ShareOf, CutsAsTensorSplitDoesAlsoInTwoStages) {
+TEST(ShareOf, CutsAsTensorSplitDoes) {
   const auto batch = Proto<v1::Range>("begin: 100 end: 111");
   const std::vector<int64_t> ends = {103, 105, 107, 109, 111};
   for (int device = 0; device < 5; ++device) {
     EXPECT_EQ(ShareOf(batch, 5, device).end(), ends[device]);
   }
-  EXPECT_EQ(ShareOf(ShareOf(batch, 5, 0, 2), 2, 0).end(), 103);
-  EXPECT_EQ(ShareOf(ShareOf(batch, 5, 2, 3), 3, 1).end(), 109);
   EXPECT_EQ(SizeOf(ShareOf(Proto<v1::Range>("end: 2"), 3, 2)), 0);
 }
 

@@ -35,7 +35,7 @@ Record Step() {
 std::string Logged(const std::vector<Record>& records) {
   const test::ScratchDir dir;
   const auto path = dir.Write("metrics.jsonl", "an earlier run\n");
-  absl::StatusOr<MetricsLog> log = MetricsLog::Create(path);
+  absl::StatusOr<MetricsLog> log = MetricsLog::Open(path);
   for (const Record& record : records) EXPECT_THAT(log.value().Append(record, kNow), IsOk());
   return test::ReadFile(path);
 }
@@ -76,12 +76,12 @@ TEST(MetricsLogTest, KeepsAnyNameValidJson) {
 
 TEST(MetricsLogTest, NamesAFileThatCannotBeCreated) {
   const test::ScratchDir dir;
-  EXPECT_THAT(MetricsLog::Create(dir.path() / "absent/metrics.jsonl"),
+  EXPECT_THAT(MetricsLog::Open(dir.path() / "absent/metrics.jsonl"),
               FailsWith(absl::StatusCode::kNotFound, "absent/metrics.jsonl"));
 }
 
 TEST(MetricsLogTest, ReportsAFullDiskAndKeepsFailing) {
-  absl::StatusOr<MetricsLog> log = MetricsLog::Create("/dev/full");
+  absl::StatusOr<MetricsLog> log = MetricsLog::Open("/dev/full");
   ASSERT_THAT(log, IsOk());
   EXPECT_THAT(log->Append(Step(), kNow),
               FailsWith(absl::StatusCode::kResourceExhausted, "/dev/full: No space left"));

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <absl/status/status.h>
+
+namespace gradsum {
+
+// What a process is started with.
+struct Launch {
+  // Ask early: a task's code may change any of it.
+  static Launch OfThisProcess();
+
+  // Replaces this process, keeping its id. Returns only on failure.
+  absl::Status Exec() const;
+
+  std::filesystem::path program;
+  // From the program's name on.
+  std::vector<std::string> words;
+  std::vector<std::string> environment;
+  std::filesystem::path folder;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,49 @@
+#include "common/base/stop_signal.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+namespace gradsum {
+namespace {
+
+std::atomic<pid_t> catcher = 0;
+std::atomic<int> first_signal = 0;
+
+void Catch(int signal) {
+  int earlier = 0;
+  const bool repeated = !first_signal.compare_exchange_strong(earlier, signal);
+  if (getpid() != catcher || (repeated && signal == SIGINT)) {
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  }
+}
+
+void MaskSigterm(int how) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  pthread_sigmask(how, &signals, nullptr);
+}
+
+}  // namespace
+
+void CatchStopSignals() {
+  catcher = getpid();
+  std::signal(SIGTERM, Catch);
+  std::signal(SIGINT, Catch);
+  MaskSigterm(SIG_UNBLOCK);
+}
+
+int StopSignal() { return first_signal; }
+
+absl::Status StoppedBySignal() {
+  return absl::CancelledError(StopSignal() == SIGINT ? "stopped by Ctrl-C" : "stopped by SIGTERM");
+}
+
+void DeferStopSignal() {
+  if (catcher != 0) MaskSigterm(SIG_BLOCK);
+}
+
+}  // namespace gradsum

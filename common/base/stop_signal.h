@@ -1,0 +1,21 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+namespace gradsum {
+
+// From now on SIGTERM and SIGINT only ask the process to stop, and StopSignal tells of them. A
+// second SIGINT ends it at once. Processes that it forks keep the usual behaviour.
+void CatchStopSignals();
+
+// The first such signal, or 0. Any thread may ask.
+int StopSignal();
+
+// kCancelled, naming that signal.
+absl::Status StoppedBySignal();
+
+// Call it just before exec. If signals are being caught, SIGTERM then waits until the new program
+// catches it too.
+void DeferStopSignal();
+
+}  // namespace gradsum

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+
+#include <absl/status/status.h>
+
+// What a member may send the coordinator. docs/security.md lists these for users.
+
+namespace gradsum {
+
+namespace v1 {
+class WorkRequest;
+}
+
+// Workers, and as many shards.
+inline constexpr int kMaxMembers = 4096;
+inline constexpr int kMaxDevices = 1024;
+// Of a host, device, tensor, layer, loss or metric.
+inline constexpr size_t kMaxNameBytes = 1024;
+// Losses in one report, and as many metrics.
+inline constexpr int kMaxTerms = 4096;
+inline constexpr int kMaxTensors = 1 << 20;
+inline constexpr int kMaxDimensions = 64;
+// More warnings are left out, and a longer warning or error is cut.
+inline constexpr int kMaxWarnings = 64;
+inline constexpr size_t kMaxTextBytes = 64 << 10;
+
+// Checks what can be checked without knowing the job. The error reads as "it sent ...".
+absl::Status CheckLimits(const v1::WorkRequest& request);
+
+}  // namespace gradsum

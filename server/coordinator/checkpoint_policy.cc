@@ -1,0 +1,81 @@
+#include "server/coordinator/checkpoint_policy.h"
+
+#include <cmath>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <absl/strings/str_cat.h>
+
+#include "common/job/suggest.h"
+
+namespace gradsum {
+
+CheckpointPolicy::CheckpointPolicy(v1::Checkpointing rules, const v1::Position& resumed)
+    : rules_(std::move(rules)), begun_(resumed), saved_(resumed) {
+  // What was best by another rule says nothing.
+  if (resumed.best().rule().SerializeAsString() != rules_.best().SerializeAsString()) {
+    saved_.clear_best();
+  }
+  best_ = saved_.best();
+}
+
+void CheckpointPolicy::StartTimer(absl::Duration now) {
+  if (rules_.every_minutes() > 0) next_time_ = now + absl::Minutes(rules_.every_minutes());
+}
+
+absl::Status CheckpointPolicy::NoteEvaluation(const Record& record) {
+  const v1::BestRule& rule = rules_.best();
+  if (!rules_.enabled() || rule.key().empty()) return absl::OkStatus();
+  std::map<std::string, double> values = {{"loss", record.loss}};
+  for (const auto& [name, value] : record.losses) values["loss/" + name] = value;
+  for (const auto& [name, value] : record.metrics) values["metric/" + name] = value;
+  auto found = values.find(rule.key());
+  if (found == values.end()) found = values.find("metric/" + rule.key());
+  if (found == values.end()) {
+    std::vector<std::string> keys;
+    keys.reserve(values.size());
+    for (const auto& [key, value] : values) keys.push_back(key);
+    return absl::NotFoundError(
+        absl::StrCat("checkpoint.best can't be kept: the evaluation has no \"", rule.key(), "\"; ",
+                     Suggest(rule.key(), keys)));
+  }
+  const double value = found->second;
+  const bool better = rule.maximize() ? value > best_.value() : value < best_.value();
+  if (std::isfinite(value) && (best_.step() == 0 || better)) {
+    *best_.mutable_rule() = rule;
+    best_.set_value(value);
+    best_.set_step(record.step);
+  }
+  return absl::OkStatus();
+}
+
+bool CheckpointPolicy::IsDue(const v1::Position& position, absl::Duration now,
+                             bool at_a_halt) const {
+  const int64_t steps = position.steps();
+  if (!rules_.enabled() ||
+      (steps == begun_.steps() && position.evaluation_due() == begun_.evaluation_due())) {
+    return false;
+  }
+  if (at_a_halt || now >= next_time_) return true;
+  // The evaluation comes first, since it may make this one the best.
+  if (position.evaluation_due()) return false;
+  return best_.step() == steps || (rules_.every_steps() > 0 && steps % rules_.every_steps() == 0);
+}
+
+void CheckpointPolicy::Begin(const v1::Position& position) {
+  begun_ = position;
+  next_time_ = absl::InfiniteDuration();
+}
+
+void CheckpointPolicy::End(bool written, absl::Duration now) {
+  if (written) {
+    saved_ = begun_;
+  } else if (best_.step() == begun_.steps()) {
+    best_ = saved_.best();
+  }
+  StartTimer(now);
+}
+
+}  // namespace gradsum

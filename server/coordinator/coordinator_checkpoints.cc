@@ -1,0 +1,102 @@
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/step/agreement.h"
+#include "server/coordinator/coordinator.h"
+
+namespace gradsum {
+
+absl::Status Coordinator::FitToCheckpoint(const v1::Checkpoint& checkpoint,
+                                          v1::Description& description) {
+  // A mended bug or a new evaluation set is a good reason to restart a job.
+  const v1::Description& saved = checkpoint.model();
+  v1::Description wanted = saved;
+  wanted.set_source_hash(description.source_hash());
+  *wanted.mutable_eval() = description.eval();
+  if (const absl::Status status = CheckAgreement(wanted, description); !status.ok()) {
+    return BadInput("the task differs from the one in the checkpoint: ", status.message(),
+                    ". To start afresh, choose another --out");
+  }
+  if (steps_ > plan_.total_steps()) {
+    return BadInput("the job now has ", Counted(plan_.total_steps(), "step"),
+                    ", but the run has already taken ", steps_);
+  }
+  GRADSUM_ASSIGN_OR_RETURN(const Plan earlier,
+                           Plan::Create(checkpoint.job(), saved.train().size()));
+  if (steps_ == plan_.total_steps() && !earlier.EvaluatesAfter(steps_)) evaluation_due_ = true;
+  if (saved.source_hash() != description.source_hash()) {
+    Warn("the task's source file has changed since the checkpoint");
+  }
+  if (saved.eval().SerializeAsString() != description.eval().SerializeAsString()) {
+    Warn("the evaluation set has changed since the checkpoint");
+  }
+  // The same order of parameters gives the same chunks, and so the same bits.
+  *description.mutable_schema() = saved.schema();
+  return absl::OkStatus();
+}
+
+void Coordinator::StartRestore(const StoredCheckpoint& stored) {
+  Open(Attempt::Kind::kRestore, {});
+  kept_ = KeptStore(stored.checkpoint.model(), last_attempt_);
+  kept_.Restore(stored.kept);
+  commands_.emplace_back(RestoreShards{last_attempt_, WorkerSetup()});
+}
+
+bool Coordinator::TendCheckpoints(bool ending) {
+  const v1::Position position = Position();
+  if (checkpoints_.IsDue(position, now_, /*at_a_halt=*/ending || roster_.workers.empty())) {
+    if (checkpoint_) return false;
+    checkpoints_.Begin(position);
+    const std::vector<MemberId> shards = roster_.FirstShards(shards_in_use_);
+    checkpoint_ = {.write = {version_, WorkerSetup(), kept_.Snapshot()},
+                   .unheld = {shards.begin(), shards.end()}};
+    v1::Checkpoint& checkpoint = checkpoint_->write.checkpoint;
+    *checkpoint.mutable_job() = job_;
+    *checkpoint.mutable_model() = model_.value_or(v1::Description());
+    *checkpoint.mutable_position() = position;
+    HoldOnShards(version_);
+  }
+  if (!checkpoint_) return true;
+  // A shard has room for two versions, so a step from any later one would overwrite this.
+  return !ending && (checkpoint_->unheld.empty() || checkpoint_->write.version == version_);
+}
+
+void Coordinator::OnHeld(MemberId shard, uint64_t version) {
+  if (checkpoint_ && checkpoint_->write.version == version &&
+      checkpoint_->unheld.erase(shard) > 0 && checkpoint_->unheld.empty()) {
+    commands_.emplace_back(checkpoint_->write);
+  }
+}
+
+Commands Coordinator::OnCheckpointEnded(const absl::Status& status) {
+  if (!checkpoint_ || phase_ == Phase::kEnded) return {};
+  checkpoints_.End(status.ok(), now_);
+  if (!status.ok()) {
+    const int64_t saved = checkpoints_.saved_steps();
+    Warn(absl::StrCat("no checkpoint of step ", checkpoint_->write.checkpoint.position().steps(),
+                      ": ", status.message(),
+                      saved > 0 ? absl::StrCat(". That of step ", saved, " remains") : ""));
+  }
+  checkpoint_.reset();
+  HoldOnShards(0);
+  return Flush();
+}
+
+void Coordinator::HoldOnShards(uint64_t version) {
+  for (const MemberId id : roster_.FirstShards(shards_in_use_)) {
+    ToShard(id).mutable_hold()->set_version(version);
+  }
+}
+
+v1::Position Coordinator::Position() const {
+  v1::Position position;
+  position.set_steps(steps_);
+  position.set_evaluation_due(evaluation_due_);
+  position.set_skips_in_a_row(skips_in_a_row_);
+  *position.mutable_loss_scale() = loss_scale_.State();
+  if (checkpoints_.best().step() > 0) *position.mutable_best() = checkpoints_.best();
+  return position;
+}
+
+}  // namespace gradsum

@@ -1,0 +1,95 @@
+#include <algorithm>
+
+#include <absl/strings/str_join.h>
+
+#include "common/base/text.h"
+#include "server/coordinator/coordinator.h"
+
+namespace gradsum {
+namespace {
+
+// Bounds what a member that keeps inventing names can make the coordinator remember.
+constexpr size_t kMostSaidOnce = 1000;
+
+}  // namespace
+
+void Coordinator::SayWhoIsMissing() {
+  if (winding_down_) return;
+  const int64_t shards = options_.shards - std::ssize(roster_.shards);
+  const int64_t workers =
+      (phase_ == Phase::kGathering ? options_.min_workers : 1) - std::ssize(roster_.workers);
+  std::vector<std::string> awaited;
+  // The server's own shard is never long in coming.
+  if (shards > 0 && !roster_.shards.empty()) awaited.push_back(Counted(shards, "more shard"));
+  if (workers > 0) {
+    awaited.push_back(Counted(workers, roster_.workers.empty() ? "worker" : "more worker"));
+  }
+  if (!awaited.empty()) Say(absl::StrCat("waiting for ", absl::StrJoin(awaited, " and ")));
+}
+
+void Coordinator::ReportStall() {
+  const absl::Duration waited = now_ - moved_at_;
+  if (waited < stall_after_) return;
+  const std::string holdup = Holdup();
+  if (holdup.empty()) {
+    if (phase_ == Phase::kTraining || roster_.ReadyWorkers().empty()) moved_at_ = now_;
+    return;
+  }
+  stall_after_ = 2 * waited;
+  Warn(absl::StrCat("no progress for ", absl::FormatDuration(absl::Trunc(waited, absl::Seconds(1))),
+                    " after step ", steps_, ": waiting for ", holdup));
+}
+
+// Empty if the job only lacks members, which SayWhoIsMissing has said.
+std::string Coordinator::Holdup() const {
+  if (attempt_) {
+    const Attempt::Awaited awaited = attempt_->WhoIsAwaited();
+    return absl::StrCat(roster_.NamesOf(awaited.members), " ", awaited.phase);
+  }
+  if (checkpoint_) {
+    const std::set<MemberId>& unheld = checkpoint_->unheld;
+    return unheld.empty() ? "a checkpoint to be written"
+                          : roster_.NamesOf({unheld.begin(), unheld.end()}) + " in a checkpoint";
+  }
+  for (const auto& [state, phase] :
+       {std::pair(WorkerSeat::State::kLoading, " in loading the task"),
+        std::pair(WorkerSeat::State::kSettingUp, " in connecting to its devices and the shards")}) {
+    std::vector<MemberId> workers;
+    for (const auto& [id, worker] : roster_.workers) {
+      if (worker.state == state) workers.push_back(id);
+    }
+    if (!workers.empty()) return roster_.NamesOf(workers) + phase;
+  }
+  return "";
+}
+
+void Coordinator::ExplainOnce(const v1::Report& report) {
+  if (report.exchanges() > 0 && said_.insert("exchanges").second) {
+    Say(absl::StrCat("BatchNorm uses the whole batch's statistics, which takes ",
+                     report.exchanges(), " exchanges a step. With group_size it would take none"));
+  }
+  for (const int buffer : report.divergent_buffers()) {
+    if (buffer < 0 || buffer >= partition_.schema().kept_size()) continue;
+    WarnOnce(absl::StrCat("forward changes the buffer \"",
+                          partition_.schema().kept(buffer).names(0),
+                          "\" differently on different devices, so the result may differ from one ",
+                          "device's. It keeps the first share's value"));
+  }
+  for (const std::string& name : report.changed_parameters()) {
+    WarnOnce(absl::StrCat("forward changes the parameter \"", name, "\" in place. The servers ",
+                          "don't see that change, so the result may differ from one device's"));
+  }
+}
+
+void Coordinator::PassOnWarnings(const std::string& prefix,
+                                 const google::protobuf::RepeatedPtrField<std::string>& warnings) {
+  for (int i = 0; i < std::min(warnings.size(), kMaxWarnings); ++i) {
+    Warn(prefix + warnings[i].substr(0, kMaxTextBytes));
+  }
+}
+
+void Coordinator::WarnOnce(const std::string& text) {
+  if (said_.size() < kMostSaidOnce && said_.insert(text).second) Warn(text);
+}
+
+}  // namespace gradsum

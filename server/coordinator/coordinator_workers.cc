@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <utility>
+
+#include <absl/strings/str_join.h>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/job/parameter_groups.h"
+#include "common/layout/layout.h"
+#include "common/step/agreement.h"
+#include "common/step/shares.h"
+#include "server/coordinator/coordinator.h"
+
+namespace gradsum {
+namespace {
+
+using State = WorkerSeat::State;
+
+absl::Status CheckHello(const v1::WorkerHello& hello, const v1::Job& job) {
+  GRADSUM_RETURN_IF_ERROR(CheckProtocol(hello.protocol()));
+  v1::WorkRequest request;
+  *request.mutable_hello() = hello;
+  GRADSUM_RETURN_IF_ERROR(CheckLimits(request));
+  if (hello.devices().empty()) return BadInput("it has no device");
+  if (hello.max_samples() > 0 &&
+      hello.max_samples() < std::min(job.group_size(), job.batch_size())) {
+    return BadInput("its --max-samples is ", hello.max_samples(), ", but a group is one pass and ",
+                    "group_size is ", job.group_size());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void Coordinator::Welcome(MemberId id, const v1::WorkerHello& hello) {
+  const std::string place = absl::StrCat(hello.host(), ": ", absl::StrJoin(hello.devices(), ", "));
+  WorkerSeat& worker = roster_.workers[id];
+  worker.name = absl::StrCat("worker ", ++workers_seen_, " (",
+                             Printable(place.substr(0, kMaxNameBytes)), ")");
+  if (const absl::Status status = CheckHello(hello, job_); !status.ok()) return Dismiss(id, status);
+  if (std::ssize(roster_.workers) > kMaxMembers) {
+    return Dismiss(id, BadInput("a job can have at most ", kMaxMembers, " workers"));
+  }
+  worker.host = hello.host();
+  for (const std::string& name : hello.devices()) {
+    worker.devices.push_back({.name = Printable(name), .max_samples = hello.max_samples()});
+  }
+  restarted_ = restarted_ || hello.rejoining();
+  v1::Job& job = *ToWorker(id).mutable_job() = job_;
+  // The weights come from the checkpoint, and the file may be gone by now.
+  if (resume_) job.clear_init();
+  Say(absl::StrCat(worker.name, hello.rejoining() ? " rejoined" : " joined"));
+  PassOnWarnings(worker.name + ": ", hello.warnings());
+  SayWhoIsMissing();
+}
+
+void Coordinator::Admit(MemberId id, const v1::Description& description) {
+  WorkerSeat& worker = roster_.workers.at(id);
+  if (worker.state != State::kLoading) return;
+  if (!model_) {
+    if (const absl::Status status = AdoptModel(description); !status.ok()) {
+      return OnWorkerFailure(id, status);
+    }
+  } else if (const absl::Status status = CheckAgreement(*model_, description); !status.ok()) {
+    return Dismiss(id, status);
+  }
+  worker.description = description;
+  worker.state = State::kLoaded;
+  SeatShards();
+  SetUpWorkers();
+}
+
+absl::Status Coordinator::AdoptModel(v1::Description description) {
+  GRADSUM_ASSIGN_OR_RETURN(plan_, Plan::Create(job_, description.train().size()));
+  if (resume_) GRADSUM_RETURN_IF_ERROR(FitToCheckpoint(resume_->checkpoint, description));
+  GRADSUM_ASSIGN_OR_RETURN(
+      partition_, PartitionEvenly(description.schema(), options_.shards, options_.max_chunk_size));
+  shards_in_use_ = Layout::Create(partition_)->ShardsInUse();
+  evaluation_size_ = description.eval().size();
+  if (evaluation_size_ == 0) {
+    if (job_.checkpoint().enabled() && !job_.checkpoint().best().key().empty()) {
+      return BadInput("checkpoint.best is set, but the task has no evaluation set");
+    }
+    evaluation_due_ = false;
+  }
+  PassOnWarnings("", description.warnings());
+  description.clear_warnings();
+  if (job_.schedule().warmup_steps() > plan_.total_steps()) {
+    Warn(absl::StrCat("schedule.warmup_steps is ", job_.schedule().warmup_steps(),
+                      ", but the job has only ", Counted(plan_.total_steps(), "step")));
+  }
+  for (const std::string& glob : UnusedGroups(job_.optimizer(), description.schema())) {
+    Warn(absl::StrCat("the optimizer group \"", glob, "\" gets no parameter; names look like \"",
+                      description.schema().parameters(0).names(0), "\", and the first match wins"));
+  }
+  model_ = std::move(description);
+  return absl::OkStatus();
+}
+
+void Coordinator::SetUpWorkers() {
+  if (!roster_.ShardsReady()) return;
+  for (auto& [id, worker] : roster_.workers) {
+    if (worker.state != State::kLoaded) continue;
+    worker.state = State::kSettingUp;
+    *ToWorker(id).mutable_setup() = WorkerSetup();
+  }
+}
+
+void Coordinator::OnWorkerFailure(MemberId id, const absl::Status& status) {
+  const WorkerSeat& worker = roster_.workers.at(id);
+  // A worker that can't load may only lack a file on its host, so the job goes on if another
+  // worker has loaded or still might. A failure on samples would recur wherever they went.
+  const bool others_may_do = model_.has_value() || roster_.workers.size() > 1 ||
+                             workers_seen_ < options_.min_workers || options_.restarted;
+  if (worker.state != State::kReady && others_may_do) return Dismiss(id, status);
+  WindDown({WithContext(status, worker.name)});
+}
+
+// One from a dropped attempt counts too: several devices often run out of memory together.
+void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
+  WorkerSeat& worker = roster_.workers.at(id);
+  if (!worker.holdings || redo.device() < 0 || redo.device() >= std::ssize(worker.devices)) {
+    return Dismiss(id, absl::OutOfRangeError("it asked to redo work that it wasn't given"));
+  }
+  if (attempt_ && attempt_->id() == redo.attempt() && attempt_->Involves(id)) DropAttempt();
+  if (redo.cause() == v1::Redo::CAUSE_NEEDS_ONE_PASS && job_.group_size() == 0 &&
+      !std::exchange(one_pass_, true)) {
+    Say("BatchNorm over the whole batch allows one pass per device, so a device that is short of "
+        "memory gets a smaller share instead. With group_size it could make several");
+  }
+  if (redo.cause() != v1::Redo::CAUSE_OUT_OF_MEMORY) return;
+
+  DeviceSeat& device = worker.devices[redo.device()];
+  const std::string what =
+      absl::StrCat(device.name, " ran out of memory on ", Counted(redo.samples(), "sample"));
+  if (redo.samples() > 1 && job_.group_size() == 0) {
+    device.NoteOutOfMemory(redo.samples(), redo.evaluate());
+    return Warn(absl::StrCat(worker.name, ": ", what, "; trying again with fewer at a time"));
+  }
+  const absl::Status status = absl::ResourceExhaustedError(
+      absl::StrCat(what, redo.samples() > 1 ? ", which are one group; lower group_size" : "", "\n",
+                   redo.message().substr(0, kMaxTextBytes)));
+  if (roster_.workers.size() > 1) return Dismiss(id, status);
+  WindDown({WithContext(status, worker.name)});
+}
+
+void Coordinator::Dismiss(MemberId id, const absl::Status& reason) {
+  Warn(absl::StrCat("going on without ", roster_.workers.at(id).name, ": ", reason.message()));
+  if (absl::IsUnavailable(reason)) {
+    ToWorker(id).mutable_rejoin()->set_reason(std::string(reason.message()));
+  } else {
+    *ToWorker(id).mutable_stop() = ToOutcome(WithContext(reason, "this worker can't take part"));
+  }
+  RemoveWorker(id);
+}
+
+void Coordinator::ReleaseLeavingWorkers() {
+  if (!std::exchange(anyone_leaving_, false)) return;
+  std::vector<MemberId> free;
+  for (const auto& [id, worker] : roster_.workers) {
+    if (!worker.leaving) continue;
+    if (attempt_ && attempt_->Involves(id)) {
+      anyone_leaving_ = true;
+    } else {
+      free.push_back(id);
+    }
+  }
+  for (const MemberId id : free) {
+    Say(absl::StrCat(roster_.workers.at(id).name, " left"));
+    ToWorker(id).mutable_stop();
+    RemoveWorker(id);
+  }
+}
+
+void Coordinator::RemoveWorker(MemberId id) {
+  roster_.workers.erase(id);
+  if (attempt_ && attempt_->Involves(id)) DropAttempt();
+  SayWhoIsMissing();
+}
+
+}  // namespace gradsum

@@ -1,0 +1,117 @@
+#include "server/incarnation.h"
+
+#include <utility>
+
+#include "common/base/durable_file.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/tensor/compute_threads.h"
+#include "common/wire/grpc_shard_link.h"
+#include "server/checkpoint/model_file.h"
+#include "server/shard/local_shard_link.h"
+#include "server/shard/optimizer.h"
+
+namespace gradsum {
+namespace {
+
+// A shard that is gone is no reason to give up.
+Parting PartingFor(const absl::Status& status) {
+  if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return {status};
+  return {absl::CancelledError(absl::StrCat("lost a shard: ", status.message())), /*rejoin=*/true};
+}
+
+}  // namespace
+
+Incarnation::Incarnation(ServerOptions options, RunFolder& folder,
+                         std::optional<StoredCheckpoint> resume)
+    : options_(std::move(options)),
+      folder_(folder),
+      resume_(std::move(resume)),
+      host_(Coordinator(options_.job, options_.coordinator, resume_),
+            [&folder](const v1::Position& position) { return folder.RewindTo(position); }),
+      shard_(options_.shard_gpu),
+      shard_thread_([this, stream = to_shard_.OtherEnd()]() mutable {
+        shard_.Run(std::move(stream), v1::ShardHello());
+      }),
+      serving_thread_([this] {
+        if (v1::ServeRequest hello; to_shard_.Read(hello)) host_.ServeShard(to_shard_, hello);
+      }) {}
+
+Incarnation::~Incarnation() {
+  host_.End({absl::InternalError("the server stopped")});
+  to_shard_.Close();
+}
+
+Parting Incarnation::Run() {
+  KeepOperationsOnThisThread();
+  while (true) {
+    const std::variant<Chore, Parting> next = host_.AwaitChore();
+    if (const auto* parting = std::get_if<Parting>(&next)) return *parting;
+    const auto& chore = std::get<Chore>(next);
+    if (const auto* write = std::get_if<WriteCheckpoint>(&chore)) {
+      host_.OnCheckpointEnded(Write(*write));
+    } else if (const auto* save = std::get_if<SaveModel>(&chore)) {
+      host_.End(PartingFor(Save(*save)));
+    } else if (const absl::Status status = Restore(std::get<RestoreShards>(chore)); !status.ok()) {
+      host_.End(PartingFor(status));
+    }
+  }
+}
+
+std::vector<std::optional<StateLink>> Incarnation::LinksTo(const v1::WorkerSetup& setup) const {
+  std::vector<std::optional<StateLink>> links(setup.shards_size());
+  for (int i = 0; i < setup.shards_size(); ++i) {
+    if (setup.shards(i).port() == 0) continue;
+    links[i].emplace(options_.ContactFor(setup.shards(i), setup.incarnation()));
+  }
+  return links;
+}
+
+absl::Status Incarnation::Restore(const RestoreShards& chore) {
+  if (!resume_) return absl::InternalError("there is no checkpoint to restore");
+  const auto links = LinksTo(chore.setup);
+  return CheckpointStore::ReadChunks(
+      *resume_, {chore.setup.partition(), StateNames(options_.job.optimizer())},
+      [&](int64_t chunk, v1::ChunkState state) {
+        const std::optional<StateLink>& link = links[chunk % links.size()];
+        return link ? link->Write(chore.version, chunk, std::move(state))
+                    : shard()->Restore(chore.version, chunk, state);
+      });
+}
+
+absl::Status Incarnation::Write(const WriteCheckpoint& chore) {
+  // A resumed run doesn't write these lines again.
+  GRADSUM_RETURN_IF_ERROR(Sync(folder_.metrics_path()));
+  const auto links = LinksTo(chore.setup);
+  const auto read = [&](int64_t chunk) {
+    const std::optional<StateLink>& link = links[chunk % links.size()];
+    return link ? link->Read(chore.version, chunk) : shard()->ReadHeld(chore.version, chunk);
+  };
+  GRADSUM_ASSIGN_OR_RETURN(
+      const std::filesystem::path path,
+      folder_.checkpoints().Write(chore.checkpoint, chore.kept,
+                                  {chore.setup.partition(), StateNames(options_.job.optimizer())},
+                                  read));
+  LogInfo(absl::StrCat("saved ", path.string()));
+  return absl::OkStatus();
+}
+
+absl::Status Incarnation::Save(const SaveModel& chore) {
+  const auto link_to = [&](const Layout& layout,
+                           int index) -> absl::StatusOr<std::unique_ptr<ShardLink>> {
+    const v1::Endpoint& endpoint = chore.setup.shards(index);
+    if (endpoint.port() == 0) return MakeLocalShardLink(shard(), /*pull_to_host=*/true);
+    std::unique_ptr<ShardLink> link = MakeGrpcShardLink(
+        options_.ContactFor(endpoint, chore.setup.incarnation()), layout, index, nullptr);
+    GRADSUM_RETURN_IF_ERROR(link->Connect(options_.network.peer_timeout));
+    return link;
+  };
+  GRADSUM_RETURN_IF_ERROR(
+      WriteModelFile(folder_.model_path(),
+                     {chore.setup.partition(), chore.version, link_to,
+                      [&](int tensor) -> absl::string_view { return *chore.kept[tensor]; }}));
+  LogInfo(absl::StrCat("wrote ", folder_.model_path().string()));
+  return absl::OkStatus();
+}
+
+}  // namespace gradsum

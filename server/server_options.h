@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+
+#include "common/wire/network.h"
+#include "server/coordinator/coordinator.h"
+
+namespace gradsum {
+
+// What a job's coordinator and first shard are started with.
+struct ServerOptions {
+  v1::Job job;
+  std::filesystem::path out;
+  Address listen;
+  Network network;
+  Coordinator::Options coordinator;
+  // The CUDA device for this process's shard, or -1. Only this process can then reach the shard.
+  int shard_gpu = -1;
+
+  // How this process reaches a shard that has joined.
+  ShardContact ContactFor(const v1::Endpoint& shard, uint64_t incarnation) const {
+    return {Resolve(shard, listen.IsWildcard() ? Address{"localhost"} : listen), network,
+            incarnation};
+  }
+};
+
+}  // namespace gradsum
