@@ -12,6 +12,8 @@ namespace gradsum {
 void SetUpProcess() {
   // A closed pipe, as after `| head`, must not end a job.
   std::signal(SIGPIPE, SIG_IGN);
+  // Nor must a checkpoint that goes past `ulimit -f`.
+  std::signal(SIGXFSZ, SIG_IGN);
 
   // Distributions build Abseil with assertions, which puts a global lock behind every mutex.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);

@@ -59,10 +59,7 @@ absl::Status Check(const v1::Report& report) {
     GRADSUM_RETURN_IF_ERROR(CheckCount(terms->size(), kMaxTerms, "losses or metrics"));
     for (const v1::Term& term : *terms) GRADSUM_RETURN_IF_ERROR(CheckName(term.name()));
   }
-  for (const std::string& name : report.changed_parameters()) {
-    GRADSUM_RETURN_IF_ERROR(CheckName(name));
-  }
-  return CheckCount(report.changed_parameters_size(), kMaxTerms, "changed parameters");
+  return absl::OkStatus();
 }
 
 }  // namespace

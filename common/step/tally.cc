@@ -8,6 +8,7 @@
 #include <absl/strings/str_format.h>
 
 #include "common/base/status.h"
+#include "common/step/limits.h"
 
 namespace gradsum {
 namespace {
@@ -101,8 +102,9 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   if (share.samples() == 0) return absl::OkStatus();
   sum.set_samples(sum.samples() + share.samples());
   AddBuffers(sum, share);
-  for (const std::string& name : share.changed_parameters()) {
-    if (std::ranges::count(sum.changed_parameters(), name) == 0) sum.add_changed_parameters(name);
+  for (const std::string& warning : share.warnings()) {
+    if (sum.warnings_size() == kMaxWarnings) break;
+    if (std::ranges::count(sum.warnings(), warning) == 0) sum.add_warnings(warning);
   }
   GRADSUM_RETURN_IF_ERROR(AddTerms("loss", *sum.mutable_losses(), share.losses()));
   return AddTerms("metric", *sum.mutable_metrics(), share.metrics());

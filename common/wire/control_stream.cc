@@ -22,8 +22,8 @@ absl::Status Introduce(CoordinatorContact& contact, absl::Duration timeout) {
   grpc::ClientContext call;
   credentials.Sign(call);
   call.set_deadline(absl::ToChronoTime(absl::Now() + contact.network.peer_timeout));
-  absl::Status status = FromRpc(
-      v1::CoordinatorService::Stub(channel).Introduce(&call, v1::IntroduceRequest(), &contact.job));
+  absl::Status status = FromRpc(v1::CoordinatorService::NewStub(channel)->Introduce(
+      &call, v1::IntroduceRequest(), &contact.job));
   if (absl::IsUnimplemented(status)) {
     return BadInput(contact.address.ToString(), " is not a job's server; give the --listen ",
                     "address of the server that was started with the job file");

@@ -28,7 +28,8 @@ absl::StatusOr<v1::ChunkState> StateLink::Read(uint64_t version, int64_t chunk) 
   grpc::ClientContext call;
   Prepare(call);
   v1::ReadStateResponse response;
-  const grpc::Status status = v1::StateService::Stub(channel_).ReadState(&call, request, &response);
+  const grpc::Status status =
+      v1::StateService::NewStub(channel_)->ReadState(&call, request, &response);
   GRADSUM_RETURN_IF_ERROR(
       WithContext(FromRpc(status), "the shard at ", contact_.address.ToString()));
   return std::move(*response.mutable_state());
@@ -44,7 +45,7 @@ absl::Status StateLink::Write(uint64_t attempt, int64_t chunk, v1::ChunkState st
   Prepare(call);
   v1::WriteStateResponse response;
   const grpc::Status status =
-      v1::StateService::Stub(channel_).WriteState(&call, request, &response);
+      v1::StateService::NewStub(channel_)->WriteState(&call, request, &response);
   return WithContext(FromRpc(status), "the shard at ", contact_.address.ToString());
 }
 

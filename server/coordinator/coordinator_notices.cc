@@ -75,9 +75,8 @@ void Coordinator::ExplainOnce(const v1::Report& report) {
                           "\" differently on different devices, so the result may differ from one ",
                           "device's. It keeps the first share's value"));
   }
-  for (const std::string& name : report.changed_parameters()) {
-    WarnOnce(absl::StrCat("forward changes the parameter \"", name, "\" in place. The servers ",
-                          "don't see that change, so the result may differ from one device's"));
+  for (int i = 0; i < std::min(report.warnings_size(), kMaxWarnings); ++i) {
+    WarnOnce(report.warnings(i).substr(0, kMaxTextBytes));
   }
 }
 

@@ -189,6 +189,15 @@ void Shard::ReportIfError(const absl::Status& status) {
   reporter_(report);
 }
 
+bool Shard::Decided(uint64_t version, int64_t place) const {
+  return version <= dropped_ || version < attempt_.id || made_by_[place] == version;
+}
+
+bool Shard::IsDecided(uint64_t version, int64_t chunk) {
+  absl::MutexLock lock(&mutex_);
+  return Decided(version, layout_.PlaceInShard(chunk));
+}
+
 std::optional<int> Shard::SlotOf(uint64_t version, int64_t place) const {
   if (version == 0) return std::nullopt;
   if (version == attempt_.id && made_by_[place] == version) return attempt_.slot;
@@ -199,9 +208,7 @@ std::optional<int> Shard::SlotOf(uint64_t version, int64_t place) const {
 std::optional<int> Shard::AwaitChunk(uint64_t version, int64_t chunk,
                                      absl::FunctionRef<bool()> cancelled) {
   const int64_t place = layout_.PlaceInShard(chunk);
-  const auto decided = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return version <= dropped_ || version < attempt_.id || made_by_[place] == version;
-  };
+  const auto decided = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return Decided(version, place); };
   do {
     absl::MutexLock lock(&mutex_);
     if (mutex_.AwaitWithTimeout(absl::Condition(&decided), absl::Milliseconds(200))) {

@@ -62,6 +62,9 @@ class Shard {
   std::optional<int> AwaitChunk(uint64_t version, int64_t chunk,
                                 absl::FunctionRef<bool()> cancelled);
 
+  // Whether AwaitChunk would return at once.
+  bool IsDecided(uint64_t version, int64_t chunk);
+
   // A slot is overwritten only once the version in it can no longer be the base of a step.
   absl::Span<const float> Weights(int slot, int64_t chunk) const;
   absl::Status CopyWeights(int slot, int64_t chunk, float* destination, bool on_host) const;
@@ -102,6 +105,7 @@ class Shard {
                 absl::Span<const float> values);
   void Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum,
               absl::Span<const float> gradient) ABSL_EXCLUSIVE_LOCKS_REQUIRED(sum.mutex);
+  bool Decided(uint64_t version, int64_t place) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   std::optional<int> SlotOf(uint64_t version, int64_t place) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void NoteSummed(const Attempt& attempt);

@@ -78,6 +78,7 @@ class Trainer {
   KeptTensors kept_;
   std::unique_ptr<FlatModel> flat_;
   bool scalars_checked_ = false;
+  std::vector<std::string> scalar_warnings_;
   // Why the attempt under way must be redone.
   std::optional<v1::Redo::Cause> redo_;
   std::vector<std::string> predictions_;

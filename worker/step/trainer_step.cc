@@ -27,7 +27,7 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   std::vector<Pass> passes = LoadPasses(share);
   if ((passes.size() > 1 || (!passes.empty() && !work.alone())) &&
       !std::exchange(scalars_checked_, true)) {
-    CheckScalarLosses(*workload_, job_, device_);
+    scalar_warnings_ = CheckScalarLosses(*workload_, job_, device_);
     UndoBuffers();
   }
   PrefetchShare(share.next(), share.next_pass_size());
@@ -42,8 +42,11 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   v1::Report report = TrainOn(std::move(passes), work, exchanger, lr_factor);
   report.set_lr_factor(lr_factor);
   for (const std::string& name : replica_.ParametersWrittenTo()) {
-    report.add_changed_parameters(name);
+    report.add_warnings(absl::StrCat("forward changes the parameter \"", name, "\" in place. The ",
+                                     "servers don't see that change, so the result may differ ",
+                                     "from one device's"));
   }
+  for (const std::string& warning : scalar_warnings_) report.add_warnings(warning);
   return report;
 }
 

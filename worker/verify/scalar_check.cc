@@ -33,19 +33,21 @@ void CheckSet(Probe& probe, const SampleRequest& samples, const Measurement& who
 
 }  // namespace
 
-void CheckScalarLosses(Workload& workload, const v1::Job& job, c10::Device /*device*/) {
+std::vector<std::string> CheckScalarLosses(Workload& workload, const v1::Job& job,
+                                           c10::Device /*device*/) {
   const c10::NoGradGuard no_grad;
   workload.SetMode(Workload::Mode::kEval);
   Probe probe(workload);
   NameSet random;
   const int64_t dataset_size = workload.Describe(Split::kTrain).size;
   for (const SampleRequest& samples : PickBatches(job, dataset_size, kSets, kSamplesInSet)) {
-    if (SizeOf(samples) < 2) return;
+    if (SizeOf(samples) < 2) break;
     Measurement whole;
     const Tolerance tolerance = WatchPrecision([&] { whole = probe.Losses({samples}); });
-    if (!whole.status.ok() || whole.scalar_losses == random) return;
+    if (!whole.status.ok() || whole.scalar_losses == random) break;
     CheckSet(probe, samples, whole, tolerance, random);
   }
+  return {};
 }
 
 }  // namespace gradsum

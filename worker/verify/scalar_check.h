@@ -11,6 +11,8 @@ namespace gradsum {
 // each such loss whole and split on a few training samples, in eval mode, and on a difference
 // throws an InputError that names the term and shows the Mean to write. It may leave the mode, the
 // generators and the buffers changed.
-void CheckScalarLosses(Workload& workload, const v1::Job& job, c10::Device device);
+// Returns warnings for the server's log.
+std::vector<std::string> CheckScalarLosses(Workload& workload, const v1::Job& job,
+                                           c10::Device device);
 
 }  // namespace gradsum

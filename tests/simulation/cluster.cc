@@ -1,0 +1,185 @@
+#include "tests/simulation/cluster.h"
+
+#include <algorithm>
+
+namespace gradsum::simulation {
+
+Cluster::Cluster(const v1::Job& job, Schedule& schedule, Disk& disk)
+    : schedule_(schedule),
+      disk_(disk),
+      options_{.shards = 1 + schedule.Below(4),
+               .min_workers = 1 + schedule.Below(3),
+               .max_chunk_size = 1},
+      coordinator_(job, options_, disk.checkpoint) {
+  for (int port = 0; port < options_.shards; ++port) {
+    ShardSide& side = shards_[++last_member_] = {.speed = schedule_.AnySpeed()};
+    v1::ShardHello& hello = *side.outbox.emplace_back().mutable_hello();
+    hello.set_protocol(kProtocolVersion);
+    hello.mutable_endpoint()->set_port(port);
+  }
+  for (int i = 0; i < options_.min_workers; ++i) AddWorker();
+}
+
+void Cluster::AddWorker() {
+  workers_[++last_member_] = {
+      std::make_unique<Worker>(schedule_, [this](const auto& at) { return ShardAt(at); }),
+      schedule_.AnySpeed()};
+}
+
+std::shared_ptr<Shard> Cluster::ShardAt(const v1::Endpoint& endpoint) const {
+  return shards_.at(endpoint.port() + 1).shard;
+}
+
+void Cluster::Run() {
+  for (int actions = 0; !ended_; ++actions) {
+    Require(actions < 100'000, "the job doesn't go round in circles");
+    OfferActions();
+    if (schedule_.Act()) {
+      InjectFault();
+      continue;
+    }
+    const auto alive =
+        std::ranges::count_if(workers_, [](const auto& w) { return !w.second.lost; });
+    Require(alive < (begun_ ? 1 : options_.min_workers), "the job moves on whenever it can");
+    schedule_.Note("waits for a worker");
+    AddWorker();
+  }
+}
+
+void Cluster::InjectFault() {
+  if (ended_) return;
+  WorkerSide& victim = std::next(workers_.begin(), schedule_.Below(workers_.size()))->second;
+  if (schedule_.Fault("joins", 100)) {
+    AddWorker();
+  } else if (!victim.lost && schedule_.Fault("worker crashes", 100)) {
+    victim.lost = victim.worker->dead = true;
+    victim.worker->outbox.resize(schedule_.Below(victim.worker->outbox.size() + 1));
+  } else if (!victim.lost && schedule_.Fault("frozen workers that wake", 100)) {
+    victim.lost = true;
+    victim.worker->outbox.clear();
+    victim.speed = 64;
+  } else if (!victim.lost && schedule_.Fault("leaving workers", 200)) {
+    victim.worker->outbox.emplace_back().mutable_leave();
+  } else if (schedule_.Fault("server crashes", 1000)) {
+    ended_ = true;
+  } else if (schedule_.Fault("stop signals", 1000)) {
+    Execute(coordinator_.StopEarly({absl::CancelledError("stopped"), /*rejoin=*/true}));
+  } else if (const auto& [id, side] = *shards_.rbegin();
+             side.shard && chores_.empty() && schedule_.Fault("shard crashes", 1000)) {
+    Execute(coordinator_.OnDisconnect(id));
+    Require(ended_, "a lost shard ends the incarnation");
+  }
+}
+
+void Cluster::OfferActions() {
+  for (auto& entry : workers_) {
+    WorkerSide& side = entry.second;
+    side.worker->OfferActions();
+    if (!side.connected || (side.worker->outbox.empty() && !side.lost)) continue;
+    schedule_.Offer(side.speed, [this, &entry] {
+      auto& [id, side] = entry;
+      std::deque<v1::WorkRequest>& stream = side.worker->outbox;
+      if (stream.empty() || (side.lost && !side.worker->dead)) {
+        side.connected = false;
+        return Execute(coordinator_.OnDisconnect(id));
+      }
+      const bool may_repeat = stream.front().has_report() || stream.front().has_redo();
+      Execute(coordinator_.OnWorker(id, schedule_.Deliver(stream, may_repeat)));
+    });
+  }
+  for (auto& entry : shards_) {
+    ShardSide& side = entry.second;
+    if (!side.inbox.empty()) {
+      schedule_.Offer(side.speed, [this, &side] {
+        const v1::ServeResponse& next = side.inbox.front();
+        Obey(side, schedule_.Deliver(side.inbox, next.has_clip() || next.has_drop()));
+      });
+    }
+    if (side.outbox.empty()) continue;
+    schedule_.Offer(16, [this, &entry] {
+      auto& [id, side] = entry;
+      Execute(coordinator_.OnShard(id, schedule_.Deliver(side.outbox, /*may_repeat=*/true)));
+    });
+  }
+  if (!chores_.empty()) schedule_.Offer(chore_speed_, [this] { DoSomeOfTheChore(); });
+}
+
+void Cluster::Obey(ShardSide& side, const v1::ServeResponse& order) {
+  if (order.has_setup()) {
+    side.shard = Shard::Create(order.setup(), /*gpu=*/-1, [&side](const v1::ServeRequest& report) {
+                   side.outbox.push_back(report);
+                 }).value();
+    side.outbox.emplace_back().mutable_done();
+  } else if (order.has_clip()) {
+    side.shard->Clip(order.clip());
+  } else if (order.has_drop()) {
+    side.shard->Drop(order.drop().attempt());
+  } else if (order.has_hold()) {
+    Require(side.shard->Hold(order.hold().version()));
+    *side.outbox.emplace_back().mutable_held() = order.hold();
+  }
+}
+
+void Cluster::Execute(Commands commands) {
+  for (Command& command : commands) {
+    if (auto* to_worker = std::get_if<TellWorker>(&command)) {
+      WorkerSide& side = workers_.at(to_worker->worker);
+      if (to_worker->message.has_stop()) {
+        Require(ToStatus(to_worker->message.stop()));
+        side.lost = side.worker->dead = true;
+      }
+      side.worker->inbox.push_back(std::move(to_worker->message));
+    } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
+      shards_.at(to_shard->shard).inbox.push_back(std::move(to_shard->message));
+    } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
+      const v1::Position& at = begins->position;
+      begun_ = true;
+      std::erase_if(disk_.log, [&](const Record& r) {
+        return r.step > at.steps() || (r.step == at.steps() && r.evaluation && at.evaluation_due());
+      });
+    } else if (auto* record = std::get_if<Record>(&command)) {
+      disk_.log.push_back(std::move(*record));
+    } else if (auto* chore = std::get_if<Chore>(&command)) {
+      chores_.push_back(std::move(*chore));
+    } else if (const auto* parting = std::get_if<Parting>(&command)) {
+      if (!parting->rejoin) Require(parting->status);
+      ended_ = true;
+    }
+  }
+}
+
+// One chunk, so that training goes on in between.
+void Cluster::DoSomeOfTheChore() {
+  const Chore chore = chores_.front();
+  const int chunk = next_chunk_;
+  next_chunk_ = (next_chunk_ + 1) % kWeights;
+  if (next_chunk_ == 0) chores_.pop_front();
+  const auto [version, setup] =
+      std::visit([](const auto& any) { return std::pair(any.version, &any.setup); }, chore);
+  Shard& shard = *ShardAt(setup->shards(chunk % setup->shards_size()));
+
+  if (std::holds_alternative<RestoreShards>(chore)) {
+    if (chunk == 0) schedule_.Note("resumes");
+    return Require(shard.Restore(version, chunk, disk_.checkpoint_chunks.at(chunk)));
+  }
+  if (std::holds_alternative<SaveModel>(chore)) {
+    const auto slot = shard.AwaitChunk(version, chunk, [] { return true; });
+    Require(slot.has_value(), "the shards have the final weights");
+    saved_[chunk] = shard.Weights(slot.value_or(0), chunk)[0];
+    if (next_chunk_ != 0) return;
+    disk_.model = saved_;
+    return Execute(coordinator_.End({absl::OkStatus()}));
+  }
+  chunks_read_.resize(kWeights);
+  chunks_read_[chunk] = shard.ReadHeld(version, chunk).value();
+  if (next_chunk_ != 0) return;
+  if (schedule_.Fault("full disks", 5)) {
+    return Execute(coordinator_.OnCheckpointEnded(absl::InternalError("the disk is full")));
+  }
+  const auto& write = std::get<WriteCheckpoint>(chore);
+  disk_.checkpoint = {.checkpoint = write.checkpoint, .kept = write.kept};
+  disk_.checkpoint_chunks = chunks_read_;
+  Execute(coordinator_.OnCheckpointEnded(absl::OkStatus()));
+}
+
+}  // namespace gradsum::simulation
