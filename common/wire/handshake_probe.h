@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include <absl/time/time.h>
@@ -12,7 +13,7 @@
 
 namespace gradsum {
 
-enum class PlainAnswer { kNone, kHttp2, kOtherProtocol };
+enum class PlainAnswer : uint8_t { kNone, kHttp2, kOtherProtocol };
 
 PlainAnswer ProbePlainText(const Address& address, absl::Time deadline);
 
