@@ -4,6 +4,7 @@
 #include <random>
 #include <utility>
 
+#include "common/base/fault_point.h"
 #include "common/base/log.h"
 #include "common/base/periodic.h"
 #include "common/base/status.h"
@@ -87,6 +88,7 @@ absl::Status JobServer::RunToEnd() {
       parting = {status};
     }
     going_away_ = parting.rejoin;
+    FaultPoint("farewell");
     incarnation->host().SendOff(parting, kFarewell);
     return parting.status;
   }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <absl/time/clock.h>
+#include <grpcpp/channel.h>
 
 #include "common/base/status.h"
 #include "common/wire/channel.h"

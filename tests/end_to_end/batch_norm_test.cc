@@ -71,5 +71,26 @@ TEST(BatchNormTest, AWorkerThatDiesBetweenTwoLayersChangesNothing) {
   EXPECT_TRUE(EqualToRounding(results, TrainPlainly(NormedJob())));
 }
 
+TEST(BatchNormTest, WorkMovesAwayFromADeviceThatIsShortOfMemory) {
+  Job job = NormedJob();
+  job.batch_size = kNormedSamples;
+  job.args.ballast_mib = 1;
+  Testbed bed;
+  Process& server = bed.StartServer(job, {"--min-workers", "2"});
+  bed.StartWorker({"--cpus", "1"}, {{kMemoryVariable, "2"}});
+  bed.StartWorker({"--cpus", "1"});
+  ASSERT_EQ(server.Wait(), 0);
+  EXPECT_THAT(server.Stderr(), testing::HasSubstr("gets a smaller share"));
+  EXPECT_TRUE(EqualToRounding(ReadResults(bed.out()), TrainPlainly(job)));
+}
+
+TEST(BatchNormTest, ABatchThatFitsNoOnePassAsksForGroupSize) {
+  Testbed bed;
+  Process& train = bed.StartTrain(NormedJob(), Args{"--cpus", "1", "--max-samples", "3"});
+  EXPECT_EQ(train.Wait(), 1);
+  EXPECT_THAT(train.Stderr(), testing::HasSubstr("Set group_size"));
+  EXPECT_TRUE(ReadRecords(bed.out()).empty());
+}
+
 }  // namespace
 }  // namespace gradsum::test

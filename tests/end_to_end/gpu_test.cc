@@ -89,6 +89,23 @@ TEST_F(GpuTest, TheShardOnTheGpuRunsEveryOptimizer) {
   }
 }
 
+TEST_F(GpuTest, RedoesAStepThatRunsOutOfMemoryInSmallerPasses) {
+  const Args query = {"-i", "0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"};
+  const Job job = {.args = {.ballast_mib = std::stoll(NvidiaSmi(query).at(0)) / 6}};
+  Process& train = bed_.StartTrain(job, Args{"--gpus", "0"});
+  ASSERT_EQ(train.Wait(), 0);
+  EXPECT_THAT(train.Stderr(), testing::HasSubstr("gpu 0 ran out of memory on 8 samples"));
+  EXPECT_TRUE(EqualToRounding(ReadResults(bed_.out()), TrainOnOneDevice(job)));
+}
+
+TEST_F(GpuTest, TheShardOnTheGpuResumesFromACheckpoint) {
+  Job job = TaggerJob();
+  for (job.epochs = 1; job.epochs <= 2; ++job.epochs) {
+    ASSERT_EQ(bed_.StartTrain(job, Args{"--gpus", "0"}).Wait(), 0);
+    ExpectTrainedOnGpusAsOnOneDevice(bed_, job);
+  }
+}
+
 TEST_F(GpuPairTest, AnIdleGpuContributesZeros) {
   Job job = TaggerJob();
   job.batch_size = 1;

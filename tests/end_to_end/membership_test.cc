@@ -73,17 +73,65 @@ TEST(MembershipTest, AWorkerThatLosesADeviceLeavesAndItsShareIsRedone) {
   EXPECT_TRUE(EqualToRounding(ReadResults(bed.out()), TrainOnOneDevice(job)));
 }
 
-TEST(MembershipTest, AKilledShardFailsTheJobAndNothingHangs) {
+TEST(MembershipTest, AWorkerWithAFrozenDeviceStartsAfresh) {
+  const Job job = {.args = {.gate_after = 2}};
   Testbed bed;
-  Process& server = bed.StartServer(CrawlingJob(), {"--shards", "2"});
-  Process& shard = bed.StartShard();
-  Process& worker = bed.StartWorker({"--cpus", "1"});
-  bed.AwaitRecords(server, 1);
-  shard.Kill();
+  Process& server = bed.StartServer(job, {"--peer-timeout", "3"});
+  Process& worker = bed.StartWorker({"--cpus", "2"});
+  bed.AwaitGate(worker);
+  kill(ProcessTree(worker.pid()).back(), SIGSTOP);
+  server.AwaitLog("cpu 1 is frozen");
+  bed.gate().Open();
 
-  EXPECT_EQ(server.Wait(), 1);
-  EXPECT_THAT(server.Stderr(), HasSubstr("lost the shard at 127.0.0.1"));
-  EXPECT_EQ(worker.Wait(), 1);
+  ASSERT_EQ(server.Wait(), 0);
+  EXPECT_EQ(worker.Wait(), 0);
+  EXPECT_TRUE(EqualToRounding(ReadResults(bed.out()), TrainOnOneDevice(job)));
+}
+
+TEST(MembershipTest, ASlowStepIsReportedButIsNoDeath) {
+  Testbed bed;
+  Process& server = bed.StartServer({}, {"--min-workers", "2", "--peer-timeout", "2"});
+  bed.StartWorker({"--cpus", "1"});
+  server.AwaitLog("worker 1");
+  bed.StartWorker({"--cpus", "1"}, WithKnob("gate_after", 2));
+  server.AwaitLog("after step 2: waiting for worker 2");
+  bed.gate().Open();
+
+  ASSERT_EQ(server.Wait(), 0);
+  EXPECT_THAT(server.Stderr(), HasSubstr("in loading samples or forward"));
+  EXPECT_THAT(ReadResults(bed.out()).Column("workers"), testing::Each(2));
+}
+
+TEST(MembershipTest, OnSigtermAWorkerFinishesItsStepAndTheServerWaitsForAnother) {
+  Testbed bed;
+  Process& server = bed.StartServer({});
+  Process& leaver = bed.StartWorker({"--cpus", "2"}, WithKnob("gate_after", 2));
+  bed.AwaitGate(leaver);
+  // As a scheduler does: the devices' processes get it too.
+  kill(-leaver.pid(), SIGTERM);
+  leaver.AwaitLog("leaving");
+  bed.gate().Open();
+  EXPECT_EQ(leaver.Wait(), 0);
+  server.AwaitLog("waiting for 1 worker", /*times=*/2);
+  EXPECT_EQ(ReadRecords(bed.out()).size(), 3);
+
+  bed.StartWorker({"--cpus", "1"});
+  ASSERT_EQ(server.Wait(), 0);
+  EXPECT_THAT(server.Stderr(), testing::Not(HasSubstr("lost")));
+  EXPECT_TRUE(EqualToRounding(ReadResults(bed.out()), TrainOnOneDevice({})));
+}
+
+TEST(MembershipTest, ASlowerWorkerGetsASmallerShareAndTheResultIsTheSame) {
+  const Job job = {.args = {.samples = 40}, .batch_size = 20, .steps = 16};
+  Testbed bed;
+  Process& server = bed.StartServer(job, {"--min-workers", "2"});
+  bed.StartWorker({"--cpus", "1"}, WithKnob("sample_ms", 1));
+  bed.StartWorker({"--cpus", "1"}, WithKnob("sample_ms", 20));
+  ASSERT_EQ(server.Wait(), 0);
+  const Results results = ReadResults(bed.out());
+  EXPECT_EQ(results.Column("metric/slow").front(), 10);
+  EXPECT_LT(results.Column("metric/slow").back(), 10);
+  EXPECT_TRUE(EqualToRounding(results, TrainOnOneDevice(job)));
 }
 
 TEST(MembershipTest, AShardThatTheServerCannotReachIsRefusedBeforeTraining) {

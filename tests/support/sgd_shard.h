@@ -12,10 +12,10 @@ namespace gradsum::test {
 
 // The only shard of one tensor, trained by SGD with a learning rate of 1.
 inline std::shared_ptr<Shard> MakeSgdShard(int64_t size, int64_t chunk_size,
-                                           Shard::Reporter reporter, bool clips = false) {
-  auto setup = Proto<v1::ShardSetup>("optimizer {algorithm: ALGORITHM_SGD defaults {lr: 1}}");
+                                           Shard::Reporter reporter, const std::string& more = "") {
+  auto setup =
+      Proto<v1::ShardSetup>("optimizer {algorithm: ALGORITHM_SGD defaults {lr: 1}} ", more);
   *setup.mutable_partition() = FlatPartition({size}, 1, chunk_size);
-  setup.set_clips(clips);
   return *Shard::Create(setup, -1, std::move(reporter));
 }
 

@@ -69,8 +69,9 @@ TEST(ShareOf, KeepsGroupsWholeOnAnyNumberOfDevices) {
     std::vector<int64_t> ends;
     for (int device = 0; device < devices; ++device) {
       const v1::Range share = ShareOf(batch, devices, device);
-      for (int i = 0; i < share.groups(); ++i)
+      for (int i = 0; i < share.groups(); ++i) {
         ends.push_back(ShareOf(share, share.groups(), i).end());
+      }
     }
     EXPECT_THAT(ends, ElementsAre(4, 8, 11, 14, 17)) << devices;
   }

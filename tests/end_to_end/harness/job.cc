@@ -43,7 +43,7 @@ std::string ToYaml(const Job& job) {
   for (const Settings& group : job.groups) yaml << "    - {" << Entries(group) << "}\n";
   yaml << "schedule: {" << Entries(job.schedule) << "}\n";
   if (job.clip_grad_norm > 0) yaml << "clip_grad_norm: " << job.clip_grad_norm << "\n";
-  return yaml.str();
+  return yaml.str() + job.more;
 }
 
 }  // namespace gradsum::test

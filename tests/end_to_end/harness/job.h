@@ -30,6 +30,8 @@ struct Job {
   std::vector<Settings> groups;
   Settings schedule = {{"name", "constant"}};
   double clip_grad_norm = 0;
+  // Further lines of the job file, which change nothing for the reference.
+  std::string more;
 };
 
 // Two epochs of batches of 12, 12, 12 and 1, with evaluation.

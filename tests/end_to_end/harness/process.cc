@@ -14,6 +14,7 @@
 #include <thread>
 #include <utility>
 
+#include <absl/strings/str_split.h>
 #include <gtest/gtest.h>
 
 namespace gradsum::test {
@@ -24,7 +25,10 @@ Args ChildEnvironment(const Environment& additions) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
     const std::string name = text.substr(0, text.find('='));
-    if (name.ends_with("_proxy") || name.ends_with("_PROXY") || additions.contains(name)) continue;
+    if (name.ends_with("_proxy") || name.ends_with("_PROXY") || name == "GRADSUM_TOKEN" ||
+        additions.contains(name)) {
+      continue;
+    }
     entries.push_back(text);
   }
   for (const auto& [name, value] : additions) entries.emplace_back(name).append("=").append(value);
@@ -112,8 +116,19 @@ void Process::Await(const std::string& event, const std::function<bool()>& done)
   });
 }
 
+void Process::AwaitLog(const std::string& text, int times) {
+  Await('"' + text + "\" in the log", [&] {
+    return std::vector<std::string>(absl::StrSplit(Stderr(), text)).size() >
+           static_cast<size_t>(times);
+  });
+}
+
+void Process::Signal(int signal) {
+  if (!Exited()) kill(pid_, signal);
+}
+
 void Process::Kill() {
-  if (!Exited()) kill(pid_, SIGKILL);
+  Signal(SIGKILL);
   Wait();
 }
 

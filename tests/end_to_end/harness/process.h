@@ -29,7 +29,7 @@ void WaitUntil(const std::string& event, const std::function<bool()>& done);
 class Process {
  public:
   struct Options {
-    // Added to this process's environment, whose proxy settings are never passed on.
+    // Added to this process's environment, whose proxy settings and token are never passed on.
     Environment environment;
     // Standard output goes here instead of to Stdout().
     int stdout_fd = -1;
@@ -48,6 +48,12 @@ class Process {
 
   // As WaitUntil, but gives up as soon as this process has exited.
   void Await(const std::string& event, const std::function<bool()>& done);
+
+  // Waits until standard error has had `text` this many times.
+  void AwaitLog(const std::string& text, int times = 1);
+
+  // To this process alone.
+  void Signal(int signal);
 
   // Sends SIGKILL to this process alone, and waits for it.
   void Kill();

@@ -4,6 +4,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include <absl/strings/str_cat.h>
+
 namespace gradsum::test {
 
 const char* const kGradsum = GRADSUM_PROGRAM;
@@ -40,21 +42,24 @@ Results Testbed::Train(const Job& job, const Layout& layout) {
   return ReadResults(out());
 }
 
-Process& Testbed::StartServer(const Job& job, const Args& flags) {
+Process& Testbed::StartServer(const Job& job, const Args& flags, const Environment& environment) {
   Process& server = Start(Concat({kTestGradsum, "server", WriteJob(job), "--out", out(), "--listen",
-                                  kAnyPort, "--chunk-size", "64"},
-                                 flags));
-  address_ = AwaitAddress(server);
+                                  port_.address(), "--chunk-size", "16"},
+                                 flags),
+                          {.environment = environment});
+  server.AwaitLog("listening on");
   return server;
 }
 
-Process& Testbed::StartShard() {
-  return Start({kTestGradsum, "server", "--join", address_, "--listen", kAnyPort});
+Process& Testbed::StartShard(const Args& flags, const Environment& environment) {
+  return Start(
+      Concat({kTestGradsum, "server", "--join", port_.address(), "--listen", kAnyPort}, flags),
+      {.environment = environment});
 }
 
 Process& Testbed::StartWorker(const Args& flags, const Environment& environment) {
-  return Start(Concat({kTestGradsum, "worker", "--server", address_, "--threads", "1",
-                       "--bucket-size", "64"},
+  return Start(Concat({kTestGradsum, "worker", "--server", port_.address(), "--threads", "1",
+                       "--bucket-size", "32"},
                       flags),
                {.environment = environment});
 }
@@ -72,6 +77,15 @@ void Testbed::AwaitRecords(Process& server, int64_t count) const {
   server.Await("record " + std::to_string(count), [&] {
     return std::ranges::count(ReadFile(out() / "metrics.jsonl"), '\n') >= count;
   });
+}
+
+Environment Testbed::WithFault(const std::string& point, int count, int signal) const {
+  return {{kFaultVariable,
+           absl::StrCat(point, " ", count, " ", signal, " ", (dir_.path() / "fault").string())}};
+}
+
+void Testbed::AwaitFault() const {
+  WaitUntil("the fault", [&] { return exists(dir_.path() / "fault"); });
 }
 
 void Testbed::AwaitGate(Process& process) const {

@@ -7,6 +7,7 @@
 
 #include "tests/end_to_end/harness/job.h"
 #include "tests/end_to_end/harness/process.h"
+#include "tests/end_to_end/harness/reserved_port.h"
 #include "tests/end_to_end/harness/results.h"
 #include "tests/end_to_end/problems/gate.h"
 #include "tests/support/scratch_dir.h"
@@ -48,19 +49,22 @@ class Testbed {
   // Throws unless `train` exits 0.
   Results Train(const Job& job, const Layout& layout);
 
-  // Returns once the server listens. Shards and workers join the last one started.
-  Process& StartServer(const Job& job, const Args& flags = {});
-  Process& StartShard();
+  // Returns once the server listens. Every server gets the same address, which the others join.
+  Process& StartServer(const Job& job, const Args& flags = {}, const Environment& environment = {});
+  Process& StartShard(const Args& flags = {}, const Environment& environment = {});
   Process& StartWorker(const Args& flags, const Environment& environment = {});
 
   // Waits for `server` to publish its address in out().
   std::string AwaitAddress(Process& server) const;
   void AwaitRecords(Process& server, int64_t count) const;
+  // Makes a process send itself `signal` when it comes to a FaultPoint for the `count`th time.
+  Environment WithFault(const std::string& point, int count, int signal) const;
+  void AwaitFault() const;
   void AwaitGate(Process& process) const;
 
  private:
   ScratchDir dir_;
-  std::string address_;
+  ReservedPort port_;
   std::list<Process> processes_;
 };
 

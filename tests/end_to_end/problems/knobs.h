@@ -42,6 +42,14 @@ struct Knobs {
   // A Step with a sample at or past `gate_from` waits up to `gate_ms` for the gate; see gate.h.
   int64_t gate_from = kNever;
   int64_t gate_ms = 120'000;
+  // So does one after this many steps.
+  int64_t gate_after = kNever;
+
+  // Each sample takes this much memory in forward, and as much again late in backward.
+  int64_t ballast_mib = 0;
+  int64_t backward_ballast_mib = 0;
+  // And this much time.
+  int64_t sample_ms = 0;
 };
 
 inline constexpr auto kKnobNames = std::to_array<std::pair<const char*, int64_t Knobs::*>>({
@@ -64,9 +72,18 @@ inline constexpr auto kKnobNames = std::to_array<std::pair<const char*, int64_t 
     {"input_error_in_get", &Knobs::input_error_in_get},
     {"gate_from", &Knobs::gate_from},
     {"gate_ms", &Knobs::gate_ms},
+    {"gate_after", &Knobs::gate_after},
+    {"ballast_mib", &Knobs::ballast_mib},
+    {"backward_ballast_mib", &Knobs::backward_ballast_mib},
+    {"sample_ms", &Knobs::sample_ms},
 });
 
 // The environment variable of this prefix and a knob's name overrides it for one worker.
 inline constexpr const char* kKnobVariablePrefix = "TEST_KNOB_";
+
+// "POINT COUNT SIGNAL FILE": see Testbed::WithFault. It strikes once, and makes FILE when it does.
+inline constexpr const char* kFaultVariable = "TEST_FAULT";
+// The MiB that each device's tensors may take, with less than one more for the small ones.
+inline constexpr const char* kMemoryVariable = "TEST_MEMORY_MIB";
 
 }  // namespace gradsum::test

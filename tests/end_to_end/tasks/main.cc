@@ -1,7 +1,10 @@
 #include "cli/gradsum_main.h"
+#include "tests/end_to_end/tasks/faults.h"
 #include "tests/end_to_end/tasks/tasks.h"
 
 int main(int argc, char** argv) {
+  gradsum::test::PlantFault();
+  gradsum::test::LimitMemory();
   gradsum::TaskRegistry tasks;
   gradsum::test::AddTestTasks(tasks);
   gradsum::test::AddNormedTask(tasks);

@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "tests/end_to_end/problems/normed.h"
+#include "tests/end_to_end/tasks/faults.h"
 #include "tests/end_to_end/tasks/tasks.h"
 #include "worker/task/task.h"
 
@@ -17,18 +18,20 @@ class NormedData final : public Dataset {
 
 class NormedTask final : public Task {
  public:
-  explicit NormedTask(const TaskArgs& /*args*/) {}
+  explicit NormedTask(const TaskArgs& args) : ballast_mib_(args.Int("ballast_mib", 0)) {}
 
   std::shared_ptr<torch::nn::Module> Model() override { return NormedModel(); }
   std::unique_ptr<Dataset> Data(Split /*split*/) override { return std::make_unique<NormedData>(); }
 
   Output Step(torch::nn::Module& model, const Batch& batch) override {
+    const at::Tensor ballast = Ballast(batch["x"], ballast_mib_);
     const at::Tensor errors = NormedErrors(model, batch["x"], [this] {
       if (std::getenv(kDieBetweenLayers) != nullptr && ++calls_ == 3) raise(SIGKILL);
     });
     Output output{.losses = {{"error", Mean::Of(errors)}}};
-    for (const at::Tensor& error : errors.unbind())
+    for (const at::Tensor& error : errors.unbind()) {
       output.predictions.push_back({{"error", error}});
+    }
     return output;
   }
 
@@ -42,6 +45,7 @@ class NormedTask final : public Task {
   }
 
  private:
+  int64_t ballast_mib_;
   int calls_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <string>
+#include <thread>
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Reduction.h>
@@ -12,6 +13,7 @@
 #include "tests/end_to_end/problems/gate.h"
 #include "tests/end_to_end/problems/knobs.h"
 #include "tests/end_to_end/problems/models.h"
+#include "tests/end_to_end/tasks/faults.h"
 #include "worker/task/task.h"
 
 namespace gradsum::test {
@@ -72,7 +74,13 @@ class RegressionTask : public Task {
   explicit RegressionTask(const TaskArgs& args)
       : knobs_(ReadKnobs(args)), gate_(args.Path("gate")) {}
 
-  std::shared_ptr<torch::nn::Module> Model() override { return RegressionModel(knobs_); }
+  std::shared_ptr<torch::nn::Module> Model() override {
+    std::shared_ptr<torch::nn::Module> model = RegressionModel(knobs_);
+    model->named_parameters()["input.weight"].register_hook([this](const at::Tensor& gradient) {
+      Ballast(gradient.new_empty({samples_}), knobs_.backward_ballast_mib);
+    });
+    return model;
+  }
   std::unique_ptr<Dataset> Data(Split split) override { return RegressionData(knobs_, split); }
 
   Output Step(torch::nn::Module& model, const Batch& batch) override {
@@ -81,6 +89,13 @@ class RegressionTask : public Task {
     if (knobs_.gate_from != kNever && indices.max().item<int64_t>() >= knobs_.gate_from) {
       gate_.Pass(std::chrono::milliseconds(knobs_.gate_ms));
     }
+    if (knobs_.gate_after != kNever &&
+        model.named_buffers()["forward_count"].item<int64_t>() >= knobs_.gate_after) {
+      gate_.Pass(std::chrono::milliseconds(knobs_.gate_ms));
+    }
+    samples_ = indices.numel();
+    std::this_thread::sleep_for(std::chrono::milliseconds(knobs_.sample_ms * samples_));
+    const at::Tensor ballast = Ballast(indices, knobs_.ballast_mib);
     // LibTorch's own exceptions carry a stack trace, which users should be spared.
     TORCH_CHECK(!holds(knobs_.throw_in_step), "planted fault");
 
@@ -88,11 +103,13 @@ class RegressionTask : public Task {
     if (holds(knobs_.throw_in_backward)) {
       errors.register_hook([](const at::Tensor&) { TORCH_CHECK(false, "planted fault"); });
     }
-    const int64_t samples = indices.numel();
+    const int64_t samples = samples_;
     Output output = {.losses = {{"squared_error",
                                  Mean{(errors * batch["weight"]).sum(), batch["weight"].sum()}}},
                      .metrics = {{"accuracy", Mean{indices.remainder(3).ne(1).sum(), samples}},
                                  {"seen", Sum{samples}}}};
+    if (knobs_.sample_ms > 0)
+      output.metrics.emplace("slow", Sum{knobs_.sample_ms > 1 ? samples : 0});
     for (int64_t i = 0; knobs_.augment != 0 && i < samples; ++i) {
       const std::string index = std::to_string(indices[i].item<int64_t>());
       output.metrics.emplace("seen_" + index, Sum{indices.eq(indices[i]).sum()});
@@ -114,6 +131,7 @@ class RegressionTask : public Task {
  private:
   Knobs knobs_;
   Gate gate_;
+  int64_t samples_ = 0;
 };
 
 }  // namespace

@@ -74,6 +74,20 @@ TEST(MetricsLogTest, KeepsAnyNameValidJson) {
               HasSubstr(R"("metric/a\"\\\n\u001b \u00e9 \ufffd":1.0})"));
 }
 
+TEST(MetricsLogTest, OpeningCutsWhatCameAfterTheCheckpoint) {
+  const std::string step = "{\"split\":\"train\",\"step\":1}\n";
+  const std::string evaluation = "{\"split\":\"eval\",\"step\":1}\n";
+  const auto opened = [&](const std::string& rest, bool evaluation_due) {
+    const test::ScratchDir dir;
+    const auto path = dir.Write("metrics.jsonl", step + evaluation + rest);
+    EXPECT_THAT(MetricsLog::Open(path, /*steps=*/1, evaluation_due), IsOk());
+    return test::ReadFile(path);
+  };
+  EXPECT_EQ(opened("{\"step\":2}\n", false), step + evaluation);
+  EXPECT_EQ(opened("{\"split\":\"tr", false), step + evaluation);
+  EXPECT_EQ(opened("", true), step);
+}
+
 TEST(MetricsLogTest, NamesAFileThatCannotBeCreated) {
   const test::ScratchDir dir;
   EXPECT_THAT(MetricsLog::Open(dir.path() / "absent/metrics.jsonl"),

@@ -37,12 +37,17 @@ class ShardServiceTest : public testing::Test {
     shard = test::MakeSgdShard(kChunks * kChunk, kChunk, [this](const auto& /*report*/) {
       if (stall) resume.WaitForNotificationWithTimeout(absl::Seconds(60));
     });
-    listener = *Listener::Start({"127.0.0.1"}, {MakeShardService([this] { return shard; })});
-    link = MakeGrpcShardLink(listener->address(), shard->layout(), 0, nullptr);
+    listener =
+        *Listener::Start({"127.0.0.1"}, {}, {MakeShardService({.find = [this] { return shard; }})});
+    link = Link();
+    ASSERT_THAT(link->Connect(absl::Seconds(30)), IsOk());
     ASSERT_THAT(Push(1, 0, 0, kChunks), IsOk());
   }
   void TearDown() override { shard->Close(); }
 
+  std::unique_ptr<ShardLink> Link(uint64_t incarnation = 0) const {
+    return MakeGrpcShardLink({listener->address(), {}, incarnation}, shard->layout(), 0, nullptr);
+  }
   absl::Status Push(int attempt, int base, int first, int end) {
     for (int chunk = first; chunk < end; ++chunk, ++pushed) {
       absl::Status status =
@@ -99,10 +104,23 @@ TEST_F(ShardServiceTest, AStalledShardHoldsItsWorkerToOneWindow) {
 }
 
 TEST_F(ShardServiceTest, ABadPeerGetsAnErrorAndTheOthersGoOn) {
-  const auto bad = MakeGrpcShardLink(listener->address(), shard->layout(), 0, nullptr);
+  const auto bad = Link();
+  ASSERT_THAT(bad->Connect(absl::Seconds(30)), IsOk());
   absl::Status status;
   EXPECT_TRUE(Eventually([&] { return !(status = bad->Push(Header(2, 1, 0), {1, 2})).ok(); }));
-  EXPECT_THAT(status, FailsWith(absl::StatusCode::kUnavailable, "size of its chunk"));
+  EXPECT_THAT(status, FailsWith(absl::StatusCode::kDataLoss, "size of its chunk"));
+  EXPECT_THAT(Push(2, 1, 0, kChunks), IsOk());
+  EXPECT_TRUE(*StartPull(2).get());
+}
+
+TEST_F(ShardServiceTest, AWorkerFromAnotherIncarnationIsFencedOff) {
+  const auto stale = Link(/*incarnation=*/7);
+  const auto fenced = FailsWith(absl::StatusCode::kUnavailable, "started over");
+  EXPECT_THAT(stale->Connect(absl::Seconds(30)), fenced);
+  absl::Status status;
+  EXPECT_TRUE(Eventually(
+      [&] { return !(status = stale->Push(Header(9, 1, 0), {values.data(), kChunk})).ok(); }));
+  EXPECT_THAT(status, fenced);
   EXPECT_THAT(Push(2, 1, 0, kChunks), IsOk());
   EXPECT_TRUE(*StartPull(2).get());
 }
@@ -115,7 +133,7 @@ TEST_F(ShardServiceTest, CloseReleasesABlockedPull) {
 
 TEST(Listener, ASecondOneOnThePortFailsAlsoByTheNameLocalhost) {
   const auto start = [](const Address& address) {
-    return Listener::Start(address, {MakeShardService(nullptr)});
+    return Listener::Start(address, {}, {MakeShardService({})});
   };
   const auto first = start({"localhost"});
   ASSERT_THAT(first, IsOk());
@@ -127,17 +145,18 @@ TEST(Listener, ASecondOneOnThePortFailsAlsoByTheNameLocalhost) {
 
 // With gRPC's defaults, the server hangs up on the third ping of a silent stream.
 TEST(Keepalive, ASilentStreamOutlivesManyPings) {
-  const absl::Duration keepalive = absl::Milliseconds(500);
+  const Network network = {.peer_timeout = absl::Seconds(3)};
   const MemberHandlers echo = {.worker = [](auto& stream) {
     for (v1::WorkRequest request; stream.Read(request);) stream.Write(v1::WorkResponse());
   }};
-  const auto listener = *Listener::Start({"127.0.0.1"}, {MakeCoordinatorService(echo)}, keepalive);
-  const auto stream = OpenWorkStream(MakeChannel(listener->address(), keepalive));
+  const auto listener =
+      *Listener::Start({"127.0.0.1"}, network, {MakeCoordinatorService(echo, {})});
+  const auto stream = OpenWorkStream({listener->address(), network});
   auto answered = std::async(std::launch::async, [&] {
     v1::WorkResponse response;
     return stream->Read(response);
   });
-  absl::SleepFor(8 * keepalive);
+  absl::SleepFor(1.5 * network.peer_timeout);
   EXPECT_TRUE(stream->Write(v1::WorkRequest()));
   EXPECT_TRUE(answered.get());
 }

@@ -1,5 +1,8 @@
 #include "server/shard/shard.h"
 
+#include <cstring>
+#include <future>
+
 #include "server/shard/local_shard_link.h"
 #include "tests/support/sgd_shard.h"
 #include "tests/support/status_matchers.h"
@@ -15,9 +18,9 @@ using testing::FloatEq;
 // Two weights, a chunk each, that start as 10 and 20 in version 1.
 class ShardTest : public testing::Test {
  protected:
-  void Start(bool clips = false) {
+  void Start(const std::string& setup = "") {
     shard =
-        test::MakeSgdShard(2, 1, [this](const auto& report) { reports.push_back(report); }, clips);
+        test::MakeSgdShard(2, 1, [this](const auto& report) { reports.push_back(report); }, setup);
     Push(1, 0, {10, 20});
     reports.clear();
   }
@@ -52,7 +55,8 @@ TEST_F(ShardTest, SumsTheSharesIntoTheNextVersionAndKeepsTheCurrentOne) {
 TEST_F(ShardTest, AChunkCanBePulledBeforeTheRestIsPushed) {
   Start();
   Push(2, 1, {4});
-  EXPECT_THAT(shard->Weights(shard->AwaitChunk(2, 0, false).value_or(0), 0), ElementsAre(6));
+  EXPECT_THAT(shard->Weights(shard->AwaitChunk(2, 0, [] { return true; }).value_or(0), 0),
+              ElementsAre(6));
 }
 
 TEST_F(ShardTest, NamingAVersionAsTheBaseCommitsIt) {
@@ -83,12 +87,58 @@ TEST_F(ShardTest, AReplayedPushCountsOnce) {
 }
 
 TEST_F(ShardTest, WithClippingItUpdatesOnceTheScaleIsKnown) {
-  Start(/*clips=*/true);
+  Start("clips: true");
   Push(2, 1, {3, 4});
   ASSERT_EQ(reports.size(), 1);
   EXPECT_EQ(reports[0].summed().squared_norm(), 25);
   for (int i = 0; i < 2; ++i) shard->Clip(test::Proto<v1::Clip>("attempt: 2 scale: 0.2"));
   EXPECT_THAT(Pull(2), ElementsAre(FloatEq(10 - 0.6), FloatEq(20 - 0.8)));
+}
+
+TEST_F(ShardTest, AHeldVersionCanBeReadAfterTrainingHasOverwrittenIt) {
+  Start();
+  Push(2, 1, {1, 2});
+  ASSERT_THAT(shard->Hold(2), IsOk());
+  for (int attempt = 3; attempt < 7; ++attempt) Push(attempt, attempt - 1, {1, 1});
+  const v1::ChunkState state = shard->ReadHeld(2, 1).value();
+  float weight = 0;
+  ASSERT_EQ(state.values().size(), sizeof weight);
+  std::memcpy(&weight, state.values().data(), sizeof weight);
+  EXPECT_EQ(weight, 18);
+  EXPECT_THAT(state.steps(), ElementsAre(1));
+  EXPECT_THAT(Pull(6), ElementsAre(5, 14));
+  EXPECT_FALSE(shard->ReadHeld(6, 0).ok());
+  EXPECT_FALSE(shard->ReadHeld(2, 2).ok());
+}
+
+TEST_F(ShardTest, ACheckpointCannotBeWrittenOverAJobThatTrains) {
+  Start();
+  Push(2, 1, {1, 2});
+  EXPECT_FALSE(shard->Restore(3, 0, test::Proto<v1::ChunkState>("values: 'abcd' steps: 1")).ok());
+  EXPECT_FALSE(shard->Restore(3, 0, test::Proto<v1::ChunkState>("values: 'abc' steps: 1")).ok());
+  EXPECT_THAT(Pull(2), ElementsAre(9, 18));
+}
+
+// In floats, (1e8 + 1) - 1e8 is 0, and (-1e8 + 1e8) + 1 is 1.
+TEST_F(ShardTest, InOrderItAddsByRankWhateverArrivesFirst) {
+  Start("sums_in_order: true");
+  auto last = std::async(std::launch::async, [&] { Push(2, 1, {-1e8, -1e8}, 2, 3); });
+  EXPECT_EQ(last.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  Push(2, 1, {1e8, 1e8}, 0, 3);
+  Push(2, 1, {1, 1}, 1, 3);
+  last.get();
+  EXPECT_THAT(Pull(2), ElementsAre(10, 20));
+}
+
+TEST_F(ShardTest, ADropReleasesPushesAndPullsThatWaitForADeadWorker) {
+  Start("sums_in_order: true");
+  auto push = std::async(std::launch::async, [&] { Push(2, 1, {1, 1}, 1, 2); });
+  auto pull = std::async(std::launch::async, [&] { return Pull(2); });
+  EXPECT_EQ(pull.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  shard->Drop(2);
+  push.get();
+  EXPECT_TRUE(pull.get().empty());
+  EXPECT_THAT(Pull(1), ElementsAre(10, 20));
 }
 
 TEST_F(ShardTest, AMalformedPushIsRefusedAndChangesNothing) {

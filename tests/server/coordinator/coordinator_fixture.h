@@ -1,0 +1,110 @@
+#pragma once
+
+#include <algorithm>
+#include <iterator>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/step/shares.h"
+#include "server/coordinator/coordinator.h"
+#include "tests/support/protos.h"
+#include "tests/support/status_matchers.h"
+
+namespace gradsum::test {
+
+inline constexpr char kModel[] =
+    "schema {parameters {names: 'w' shape: 64 dtype: DTYPE_F32}"
+    "        kept {names: 'b' shape: 2 dtype: DTYPE_U8} buffers: 1} kept_hashes: 5 ";
+inline constexpr MemberId kShardA = 1;
+inline constexpr MemberId kShardB = 2;
+
+// Plays the members of a job with 2 shards, 10 samples and batches of 4.
+class CoordinatorTest : public testing::Test {
+ protected:
+  void Create(const std::string& settings = "", int min_workers = 2) {
+    commands_.clear();
+    coordinator_ = std::make_unique<Coordinator>(
+        Proto<v1::Job>("batch_size: 4 epochs: 20 optimizer {defaults {lr: 0.5}} ", settings),
+        Coordinator::Options{.shards = 2, .min_workers = min_workers});
+  }
+
+  template <typename... Pieces>
+  void Worker(MemberId id, const Pieces&... text) {
+    Keep(coordinator_->OnWorker(id, Proto<v1::WorkRequest>(text...)));
+  }
+  template <typename... Pieces>
+  void Shard(MemberId id, const Pieces&... text) {
+    Keep(coordinator_->OnShard(id, Proto<v1::ServeRequest>(text...)));
+  }
+  void Disconnect(MemberId id) { Keep(coordinator_->OnDisconnect(id)); }
+
+  void Tick(int seconds) { Keep(coordinator_->OnTick(absl::Seconds(seconds))); }
+  void EndCheckpoint(const absl::Status& status) { Keep(coordinator_->OnCheckpointEnded(status)); }
+
+  void Load(MemberId id,
+            const std::string& description = absl::StrCat(kModel, "train {size: 10}")) {
+    Worker(id, "hello {protocol: 1 host: 'h' devices: 'cpu 0'}");
+    Worker(id, "loaded {", description, "}");
+  }
+
+  // Up to the first assignments, attempt 2, of workers 10 and 11.
+  void Begin(const std::string& settings = "") {
+    Create(settings);
+    Load(10);
+    Load(11);
+    Shard(kShardA, "hello {protocol: 1}");
+    Shard(kShardB, "hello {protocol: 1 endpoint {port: 9}}");
+    for (const MemberId id : {kShardA, kShardB}) Shard(id, "done {}");
+    for (const MemberId id : {10, 11}) Worker(id, "done {}");
+    Worker(10, "piece {data: 'ab'}");
+    Worker(10, "report {attempt: 1}");
+    Update(1, "0");
+  }
+
+  void Report(MemberId id, int attempt, const std::string& more = "") {
+    int64_t samples = 0;
+    for (const TellWorker& tell : All<TellWorker>()) {
+      if (tell.worker != id || std::cmp_not_equal(tell.message.assignment().attempt(), attempt))
+        continue;
+      samples = SizeOf(tell.message.assignment().devices(0).range());
+    }
+    Worker(id, "report {attempt: ", attempt, " samples: ", samples, " lr_factor: 1 ", more, "}");
+  }
+  void Commit(int attempt) {
+    for (const MemberId id : {10, 11}) Report(id, attempt);
+    Update(attempt);
+  }
+  void Update(int attempt, const char* second_squared_norm = "16") {
+    Shard(kShardA, "updated {attempt: ", attempt, " squared_norm: 9}");
+    Shard(kShardB, "updated {attempt: ", attempt, " squared_norm: ", second_squared_norm, "}");
+  }
+
+  template <typename T>
+  std::vector<T> All() const {
+    std::vector<T> found;
+    for (const Command& command : commands_) {
+      if (const T* wanted = std::get_if<T>(&command)) found.push_back(*wanted);
+    }
+    return found;
+  }
+  // The `back`th last message to a worker.
+  v1::WorkResponse Told(MemberId id, int back = 0) const {
+    std::vector<TellWorker> told = All<TellWorker>();
+    std::erase_if(told, [&](const TellWorker& tell) { return tell.worker != id; });
+    return told.at(told.size() - 1 - back).message;
+  }
+  std::vector<std::string> Notices() const {
+    std::vector<std::string> texts;
+    for (const Notice& notice : All<Notice>()) texts.push_back(notice.text);
+    return texts;
+  }
+
+ private:
+  void Keep(Commands commands) { std::ranges::move(commands, std::back_inserter(commands_)); }
+
+  std::unique_ptr<Coordinator> coordinator_;
+  Commands commands_;
+};
+
+}  // namespace gradsum::test

@@ -1,0 +1,126 @@
+#include "tests/server/coordinator/coordinator_fixture.h"
+
+namespace gradsum::test {
+namespace {
+
+using testing::AllOf;
+using testing::Contains;
+using testing::HasSubstr;
+using testing::Not;
+
+using RecoveryTest = CoordinatorTest;
+
+TEST_F(RecoveryTest, ALostShardStartsTheJobOver) {
+  Begin();
+  Disconnect(kShardB);
+  EXPECT_TRUE(All<Parting>().at(0).rejoin);
+}
+
+TEST_F(RecoveryTest, AShardTooManyTakesThePlaceOfOneThatIsLostBeforeTheStart) {
+  Create();
+  Shard(2, "hello {protocol: 1 endpoint {port: 8}}");
+  Shard(3, "hello {protocol: 1 endpoint {port: 9}}");
+  EXPECT_THAT(Notices(), Contains(HasSubstr("port 9 waits as a spare")));
+  Shard(4, "hello {protocol: 1}");
+  Disconnect(2);
+  Load(10);
+  ASSERT_EQ(All<TellShard>().size(), 2);
+  EXPECT_EQ(All<TellShard>()[0].shard, 3);
+}
+
+TEST_F(RecoveryTest, AStallNamesWhoIsAwaitedAndInWhichPhase) {
+  Begin();
+  const auto stall_at = [&](int seconds) {
+    Tick(seconds);
+    return Notices().back();
+  };
+  Worker(10, "exchange {attempt: 2}");
+  EXPECT_THAT(stall_at(29), Not(HasSubstr("no progress")));
+  EXPECT_THAT(stall_at(30), AllOf(HasSubstr("for worker 2 (h: cpu 0) in"), HasSubstr("forward")));
+  Worker(11, "exchange {attempt: 2}");
+  Report(11, 2);
+  EXPECT_THAT(stall_at(60), HasSubstr("for worker 1 (h: cpu 0) in backward"));
+  Report(10, 2);
+  Shard(kShardA, "updated {attempt: 2}");
+  EXPECT_THAT(stall_at(120), HasSubstr("for the shard at port 9 in the push and update"));
+  EXPECT_FALSE(Told(10).has_drop());
+}
+
+TEST_F(RecoveryTest, TheTimerStartsACheckpointAndTrainingGoesOnWhileItIsWritten) {
+  Begin("checkpoint {enabled: true every_minutes: 10}");
+  Tick(599);
+  Commit(2);
+  EXPECT_FALSE(All<TellShard>().back().message.has_hold());
+  Tick(600);
+  Commit(3);
+  for (const MemberId id : {kShardA, kShardB}) Shard(id, "held {version: 3}");
+  EXPECT_EQ(std::get<WriteCheckpoint>(All<Chore>().at(0)).checkpoint.position().steps(), 2);
+  for (const int attempt : {4, 5, 6}) Commit(attempt);
+  EXPECT_EQ(All<Record>().size(), 5);
+
+  EndCheckpoint(absl::ResourceExhaustedError("the disk is full"));
+  EXPECT_THAT(Notices(), Contains("no checkpoint of step 2: the disk is full"));
+  EXPECT_TRUE(All<Parting>().empty());
+}
+
+TEST_F(RecoveryTest, ATaskThatFailsLosesNoStep) {
+  Begin("checkpoint {enabled: true}");
+  Commit(2);
+  Worker(11, "failure {code: 2 message: 'bad sample'}");
+  for (const MemberId id : {kShardA, kShardB}) Shard(id, "held {version: 2}");
+  EXPECT_EQ(All<Chore>().size(), 1);
+  EXPECT_TRUE(All<Parting>().empty());
+  EndCheckpoint(absl::OkStatus());
+  EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kUnknown, "bad sample"));
+}
+
+TEST_F(RecoveryTest, AFailureCannotPassForTheEndOfTheJob) {
+  Begin();
+  Worker(11, "failure {code: 0}");
+  EXPECT_FALSE(All<Parting>().at(0).status.ok());
+}
+
+TEST_F(RecoveryTest, AWorkerThatSendsNonsenseIsDismissedAndTheStepIsRedone) {
+  const std::string long_name(kMaxNameBytes + 1, 'n');
+  for (const std::string& nonsense : std::vector<std::string>{
+           "report {attempt: 2 samples: 3}",
+           "report {attempt: 2 samples: 2 buffers {tensor: 1 data: 'zz'}}",
+           "report {attempt: 2 samples: 2 buffers {tensor: -1}}",
+           "report {attempt: 2 samples: 2 buffers {data: 'zzz'}}",
+           "report {attempt: 2 samples: 2 buffers {weighted_change: [1, 2]}}",
+           "report {attempt: 2 samples: 2 metrics {name: '" + long_name + "'}}",
+           "exchange {attempt: 2 label: '" + long_name + "'}",
+           "predictions {attempt: 2 first: 9223372036854775807 values: 'x'}",
+           "redo {attempt: 2 device: 1}",
+           "redo {attempt: 2 cause: CAUSE_OUT_OF_MEMORY samples: -4}"}) {
+    SCOPED_TRACE(nonsense.substr(0, 80));
+    Begin();
+    Worker(11, nonsense);
+    EXPECT_NE(Told(11).stop().code(), 0);
+    EXPECT_EQ(Told(10).assignment().shares(), 1);
+    EXPECT_TRUE(All<Parting>().empty());
+  }
+}
+
+TEST_F(RecoveryTest, AFirstWorkerWithAnImpossibleModelIsDismissed) {
+  for (const char* schema :
+       {"parameters {names: 'w' shape: -1 dtype: DTYPE_F32}",
+        "parameters {names: 'w' shape: [4294967296, 4294967296] dtype: DTYPE_F32}",
+        "parameters {names: 'w' names: 'w' shape: 1 dtype: DTYPE_F32}",
+        "parameters {shape: 1 dtype: DTYPE_F32}",
+        "parameters {names: 'w' shape: 1 dtype: DTYPE_F32} buffers: 1"}) {
+    Create();
+    Load(10, absl::StrCat("schema {", schema, "} train {size: 10}"));
+    EXPECT_NE(Told(10).stop().code(), 0) << schema;
+    EXPECT_TRUE(All<Parting>().empty());
+  }
+}
+
+TEST_F(RecoveryTest, AHostsNameStaysOnItsLine) {
+  Create();
+  Worker(10, R"(hello {protocol: 1 host: 'a\nerror: \033[2J' devices: 'cpu 0'})");
+  EXPECT_THAT(Notices(), Contains(R"(worker 1 (a\x0aerror: \x1b[2J: cpu 0) joined)"));
+}
+
+}  // namespace
+}  // namespace gradsum::test
