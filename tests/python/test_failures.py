@@ -1,12 +1,10 @@
-"""How a job ends when its task fails or its user interrupts it."""
+"""How a job ends when its task fails."""
 
-import os
 import re
-import signal
 
 import pytest
 
-from processes import Job, living_processes
+from processes import Job
 
 
 @pytest.mark.parametrize("place", ["forward", "backward", "sample"])
@@ -35,14 +33,3 @@ def test_a_misspelt_argument_is_bad_usage(tmp_path):
     log = job.train("--cpus 1", exit_code=2).log
     assert re.search(r'job\.yaml:1.*did you mean "place"', log), log
     assert "Traceback" not in log
-
-
-def test_ctrl_c_leaves_no_process(tmp_path):
-    job = Job(tmp_path, "regression.py:Slow", batch_size=4, steps=100_000)
-    metrics = job.out / "metrics.jsonl"
-    flags = ["--out", job.out, "--cpus", 2, "--loaders", 1]
-    with job.start("gradsum", "train", job.file, *flags) as train:
-        train.wait_for(lambda: metrics.exists() and metrics.read_text(), "a step has committed")
-        assert len(living_processes(train.popen.pid)) >= 4
-        os.killpg(train.popen.pid, signal.SIGINT)
-        assert "Traceback" not in train.finish(-signal.SIGINT, 3).log

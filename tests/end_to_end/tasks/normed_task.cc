@@ -1,5 +1,8 @@
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
+
+#include <torch/nn/module.h>
 
 #include "tests/end_to_end/problems/normed.h"
 #include "tests/end_to_end/tasks/faults.h"
@@ -25,8 +28,13 @@ class NormedTask final : public Task {
 
   Output Step(torch::nn::Module& model, const Batch& batch) override {
     const at::Tensor ballast = Ballast(batch["x"], ballast_mib_);
-    const at::Tensor errors = NormedErrors(model, batch["x"], [this] {
-      if (std::getenv(kDieBetweenLayers) != nullptr && ++calls_ == 3) raise(SIGKILL);
+    const at::Tensor errors = NormedErrors(model, batch["x"], [&] {
+      const auto in_second_step = [](const at::Tensor& buffer) {
+        return buffer.scalar_type() == at::kLong && buffer.item<int64_t>() == 2;
+      };
+      if (std::getenv(kDieBetweenLayers) != nullptr &&
+          std::ranges::any_of(model.buffers(), in_second_step))
+        raise(SIGKILL);
     });
     Output output{.losses = {{"error", Mean::Of(errors)}}};
     for (const at::Tensor& error : errors.unbind()) {
@@ -46,7 +54,6 @@ class NormedTask final : public Task {
 
  private:
   int64_t ballast_mib_;
-  int calls_ = 0;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
+#include <torch/nn/module.h>
 
 #include "tests/end_to_end/problems/datasets.h"
 #include "tests/end_to_end/problems/gate.h"

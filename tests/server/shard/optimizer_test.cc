@@ -82,7 +82,8 @@ std::vector<float> TrainOnAShard(const v1::Optimizer& optimizer, const json& tri
   std::vector<float> weights;
   for (int64_t chunk = 0; chunk < shard->layout().chunks() && !testing::Test::HasFailure();
        ++chunk) {
-    const auto part = shard->Weights(shard->AwaitChunk(version, chunk, false).value_or(0), chunk);
+    const auto part =
+        shard->Weights(shard->AwaitChunk(version, chunk, [] { return true; }).value_or(0), chunk);
     weights.insert(weights.end(), part.begin(), part.end());
   }
   return weights;
