@@ -41,6 +41,7 @@ class Processes:
     def __init__(self, log_dir: Path) -> None:
         self._log_dir = log_dir
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._disabled: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -70,6 +71,11 @@ class Processes:
                 start_new_session=True,
             )
 
+    def disable(self, name: str, how: signal.Signals) -> None:
+        """Kills or freezes a child, whose exit is then no failure."""
+        self._disabled.add(name)
+        self._children[name].send_signal(how)
+
     def wait_until(self, condition: Callable[[], bool], what: str, seconds: float) -> None:
         """Polls `condition`. Raises if a child fails, or all have exited, before it holds."""
         deadline = time.monotonic() + seconds
@@ -96,7 +102,11 @@ class Processes:
         self.wait_until(finished, "the end of the run", seconds)
 
     def _check_running(self) -> list[str]:
-        codes = {name: child.poll() for name, child in self._children.items()}
+        codes = {
+            name: child.poll()
+            for name, child in self._children.items()
+            if name not in self._disabled
+        }
         for name, code in codes.items():
             if code:
                 tail = self.log(name).read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]

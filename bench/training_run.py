@@ -4,10 +4,10 @@ import argparse
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from processes import BenchmarkError
+from processes import BenchmarkError, Processes
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
@@ -41,7 +41,14 @@ class TrainingRun:
     """An AdamW job on a Fashion-MNIST MLP, in a new folder under runs/."""
 
     def __init__(
-        self, name: str, programs: Path, *, hidden: Sequence[int], batch_size: int, steps: int
+        self,
+        name: str,
+        programs: Path,
+        *,
+        hidden: Sequence[int],
+        batch_size: int,
+        steps: int,
+        checkpoint: Mapping[str, int] | None = None,
     ) -> None:
         self._server = programs / "server"
         self._worker = programs / "worker"
@@ -53,6 +60,7 @@ class TrainingRun:
         self._metrics = self._out / "metrics.jsonl"
         self._metrics_bytes_read = 0
         self._commit_times: list[float] = []
+        self._worker_counts: list[int] = []
 
         job = {
             "task": "classify",
@@ -60,6 +68,7 @@ class TrainingRun:
             "batch_size": batch_size,
             "steps": steps,
             "optimizer": {"name": "adamw", "lr": 1e-4},
+            "checkpoint": checkpoint or False,
         }
         self._job = self.folder / "job.yaml"
         self._job.write_text(json.dumps(job, indent=2) + "\n")  # JSON is YAML.
@@ -73,6 +82,15 @@ class TrainingRun:
 
     def worker_command(self, coordinator: str) -> list[str | Path]:
         return [self._worker, "--server", coordinator, "--cpus", "1", "--threads", "1"]
+
+    def start_on_loopback(self, processes: Processes, workers: int) -> None:
+        """Starts one server, and workers named worker0, worker1 and so on."""
+        processes.start(
+            "server", self.coordinator_command("127.0.0.1:0", shards=1, workers=workers)
+        )
+        processes.wait_until(self.is_listening, "the server's address", 120)
+        for i in range(workers):
+            processes.start(f"worker{i}", self.worker_command(self.address()))
 
     def is_listening(self) -> bool:
         return (self._out / "address").exists()
@@ -92,7 +110,13 @@ class TrainingRun:
                     record = json.loads(line)
                     if record["split"] == "train":
                         self._commit_times.append(record["time"])
+                        self._worker_counts.append(record["workers"])
         return self._commit_times
+
+    def worker_counts(self) -> Sequence[int]:
+        """How many workers had a share in each step so far."""
+        self.commit_times()
+        return self._worker_counts
 
     def model_bytes(self) -> int:
         """The size of the final weights. An MLP has no buffers, so it is the gradient's too."""

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <utility>
 
 #include "common/base/status.h"
@@ -21,10 +22,19 @@ Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<
       shares_(std::move(shares)),
       shards_(std::move(shards)),
       exchanges_(static_cast<int>(shares_.size())) {
-  for (Share& share : shares_) {
-    ranks_.emplace(share.worker, static_cast<int>(ranks_.size()));
-    share.predicted = share.begin;
+  for (const Share& share : shares_) ranks_.emplace(share.worker, static_cast<int>(ranks_.size()));
+}
+
+// A worker's devices send theirs in any order, but no sample has two.
+bool Attempt::Fits(const Share& share, const v1::Predictions& some) const {
+  if (some.values().empty() || some.first() < share.begin ||
+      some.first() > share.end - some.values_size()) {
+    return false;
   }
+  const auto after = predictions_.lower_bound(some.first() + some.values_size());
+  if (after == predictions_.begin()) return true;
+  const v1::Predictions& before = std::prev(after)->second;
+  return before.first() + before.values_size() <= some.first();
 }
 
 absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) const {
@@ -34,9 +44,8 @@ absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) cons
       (kind_ != Kind::kTrain || share.report || exchanges_.Unanswered(rank) >= kMostUnanswered)) {
     return absl::OutOfRangeError("it made an exchange out of turn");
   }
-  if (const v1::Predictions& some = answer.predictions();
-      some.attempt() == id_ && (kind_ != Kind::kEvaluate || some.first() < share.predicted ||
-                                some.first() > share.end - std::max(some.values_size(), 1))) {
+  if (answer.predictions().attempt() == id_ &&
+      (kind_ != Kind::kEvaluate || !Fits(share, answer.predictions()))) {
     return absl::OutOfRangeError("it sent predictions for samples that it wasn't given");
   }
   if (const v1::Report& report = answer.report(); report.attempt() == id_ &&
@@ -72,10 +81,8 @@ absl::Status Attempt::Add(MemberId worker, const v1::Report& report) {
   return exchanges_.Finish();
 }
 
-void Attempt::Add(MemberId worker, const v1::Predictions& predictions) {
-  if (predictions.attempt() != id_) return;
-  shares_[ranks_.at(worker)].predicted = predictions.first() + predictions.values_size();
-  predictions_[predictions.first()] = predictions;
+void Attempt::Add(const v1::Predictions& predictions) {
+  if (predictions.attempt() == id_) predictions_.emplace(predictions.first(), predictions);
 }
 
 void Attempt::Add(MemberId shard, const v1::Updated& updated) {

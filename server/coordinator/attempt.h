@@ -29,8 +29,6 @@ class Attempt {
     std::vector<int64_t> device_samples;
 
     std::optional<v1::Report> report;
-    // Predictions so far end here.
-    int64_t predicted = 0;
   };
 
   struct Awaited {
@@ -55,7 +53,7 @@ class Attempt {
   std::optional<double> Add(MemberId shard, const v1::Summed& summed);
 
   absl::Status Add(MemberId worker, const v1::Report& report);
-  void Add(MemberId worker, const v1::Predictions& predictions);
+  void Add(const v1::Predictions& predictions);
   void Add(MemberId shard, const v1::Updated& updated);
 
   // Every worker has reported, and every shard has updated or is not going to.
@@ -69,6 +67,7 @@ class Attempt {
   std::map<int64_t, v1::Predictions> TakePredictions() { return std::move(predictions_); }
 
  private:
+  bool Fits(const Share& share, const v1::Predictions& some) const;
   const char* WorkersPhase() const;
 
   uint64_t id_;

@@ -81,7 +81,9 @@ Commands Coordinator::OnDisconnect(MemberId member) {
 }
 
 Commands Coordinator::OnTick(absl::Duration now) {
-  now_ = now;
+  if (std::exchange(now_, now) == absl::ZeroDuration() && phase_ == Phase::kGathering) {
+    SayWhoIsMissing();
+  }
   if (phase_ < Phase::kSaving) ReportStall();
   return Flush();
 }

@@ -14,7 +14,8 @@ constexpr size_t kMostSaidOnce = 1000;
 }  // namespace
 
 void Coordinator::SayWhoIsMissing() {
-  if (winding_down_) return;
+  // Until the first tick, the server itself is still starting.
+  if (winding_down_ || now_ == absl::ZeroDuration()) return;
   const int64_t shards = options_.shards - std::ssize(roster_.shards);
   const int64_t workers =
       (phase_ == Phase::kGathering ? options_.min_workers : 1) - std::ssize(roster_.workers);

@@ -43,7 +43,7 @@ void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
       }
     }
   } else if (request.has_predictions()) {
-    attempt.Add(worker, request.predictions());
+    attempt.Add(request.predictions());
   } else if (request.has_report()) {
     if (absl::Status status = attempt.Add(worker, request.report()); !status.ok()) {
       WindDown({std::move(status)});
