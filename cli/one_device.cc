@@ -46,9 +46,9 @@ absl::Status Verify(const OneDeviceFlags& flags, const TaskRegistry& tasks) {
     if (const std::string warning = LoadStartingWeights(job, workload); !warning.empty()) {
       LogWarning(warning);
     }
-    const bool agree = VerifySplitting(workload, job, device, std::cout);
+    const absl::Status verified = VerifySplitting(workload, job, device, std::cout);
     std::cout.flush();
-    if (!agree) ThrowIfError(absl::AbortedError("splitting a batch changes this task's result"));
+    ThrowIfError(verified);
   });
 }
 
@@ -69,8 +69,9 @@ absl::Status EvaluateWeights(const OneDeviceFlags& flags, const TaskRegistry& ta
         record.evaluation = true;
         record.workers = 1;
         if (!predictions.empty()) {
-          for (const auto& [name, value] : workload.Evaluate(predictions))
+          for (const auto& [name, value] : workload.Evaluate(predictions)) {
             record.metrics[name] = value;
+          }
         }
         std::cout << ToJsonLine(record, absl::Now()) << std::flush;
       });

@@ -19,7 +19,8 @@ struct OneDeviceFlags {
   DeviceFlags devices;
 };
 
-// Reports on standard output, and fails if splitting a batch changes the result.
+// Reports on standard output, and fails if splitting a batch changes the result, or if that could
+// not be judged.
 absl::Status Verify(const OneDeviceFlags& flags, const TaskRegistry& tasks);
 
 // Prints the evaluation's record on standard output.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -27,19 +28,25 @@ def gradsum(command: str, folder: Path, task: str, *flags: str) -> tuple[int, st
     return result.returncode, result.stdout
 
 
-def train_split(folder: Path, task: str) -> tuple[int, str]:
-    return gradsum("train", folder, task, "--out", str(folder / "run"), "--cpus", "2")
+def train(folder: Path, task: str, *flags: str, cpus: int = 2) -> tuple[int, str]:
+    out = str(folder / f"run{cpus}")
+    return gradsum("train", folder, task, "--out", out, "--cpus", str(cpus), *flags)
 
 
-def test_a_correct_task_passes_in_spite_of_dropout_and_batch_norm(tmp_path: Path) -> None:
-    code, report = gradsum("verify", tmp_path, "Correct")
+def steps_of(run: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("task", ["Correct", "AlwaysDropping", "HalfBackbone precision=bf16"])
+def test_a_correct_task_passes(tmp_path: Path, task: str) -> None:
+    code, report = gradsum("verify", tmp_path, *task.split())
     assert code == 0, report
     assert "changes no loss and no gradient" in report
 
 
-def test_random_losses_are_named_and_the_rest_are_judged(tmp_path: Path) -> None:
+def test_random_losses_fail_by_name_and_the_rest_are_judged(tmp_path: Path) -> None:
     code, report = gradsum("verify", tmp_path, "Noisy")
-    assert code == 0, report
+    assert code == 1, report
     for name in ("always", "rarely", "masked"):
         assert f'loss "{name}" could not be judged' in report
     assert 'loss "plain"' not in report
@@ -51,6 +58,8 @@ def test_random_losses_are_named_and_the_rest_are_judged(tmp_path: Path) -> None
         ("IgnoredLabels", 'loss "tokens"', "hidden divisor"),
         ("ClampedCount", 'loss "rare"', "no sum over samples"),
         ("CentredByHand", 'loss "loss"', "couples samples"),
+        ("Contrastive", 'loss "as_mean"', "couples samples"),
+        ("MaskedInCollate", 'loss "tokens" could not be judged: it is random', None),
         ("CoupledInBackward", 'gradient of "0.weight"', "couples samples"),
         ("DividedByConstant", 'loss "loss"', "batch size baked"),
         ("ReshapedToConstant", "is invalid for input", "batch size baked"),
@@ -66,12 +75,80 @@ def test_a_fault_is_named_with_its_cause(
     assert [named for named in CAUSES if named in report] == ([cause] if cause else []), report
 
 
-def test_training_stops_at_a_scalar_loss_with_a_hidden_divisor(tmp_path: Path) -> None:
-    code, log = train_split(tmp_path, "IgnoredLabels")
+@pytest.mark.parametrize(
+    ("task", "expected_code", "expected"),
+    [
+        ("Contrastive", 0, "changes no loss"),
+        ("Noisy", 0, "changes no loss"),
+        ("IgnoredLabels", 0, 'warning: the loss "tokens" has a hidden divisor'),
+        ("OwnGenerator", 1, "generator of its own"),
+        ("WrongCounts", 1, "count of 5"),
+    ],
+)
+def test_groups_need_only_be_independent_of_each_other(
+    tmp_path: Path, task: str, expected_code: int, expected: str
+) -> None:
+    code, report = gradsum("verify", tmp_path, task, "group_size=4")
+    assert code == expected_code, report
+    assert expected in report
+    assert report.count("warning:") == expected.count("warning:"), report
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        "IgnoredLabels",
+        "IgnoredInTrainingOnly",
+        "IgnoredInAuxiliaryLoss",
+        "IgnoredWithNoise",
+        "IgnoredWithZeroHead",
+        "IgnoredWithOwnGradient",
+        "IgnoredInHalf precision=bf16",
+    ],
+)
+def test_training_stops_at_a_scalar_loss_with_a_hidden_divisor(tmp_path: Path, task: str) -> None:
+    code, log = train(tmp_path, *task.split())
     assert code == 2, log
     assert '"tokens": gradsum.Mean(' in log
 
 
-def test_training_accepts_random_scalar_losses(tmp_path: Path) -> None:
-    code, log = train_split(tmp_path, "Noisy")
+@pytest.mark.parametrize(
+    ("task", "unjudged"),
+    [
+        ("Noisy", ["always", "masked", "rarely"]),
+        ("MaskedInCollate", ["tokens"]),
+        ("Unjudgeable", ["faint", "off"]),
+    ],
+)
+def test_training_warns_once_of_each_scalar_loss_that_it_cannot_judge(
+    tmp_path: Path, task: str, unjudged: list[str]
+) -> None:
+    code, log = train(tmp_path, task, "steps=2")
     assert code == 0, log
+    assert re.findall(r'warning: the loss "(\w+)" could not .*"\1": gradsum.Mean', log) == unjudged
+
+
+def test_the_check_leaves_the_weights_as_they_were(tmp_path: Path) -> None:
+    for cpus in (1, 2):
+        code, log = train(tmp_path, "ZeroHead", "steps=2", cpus=cpus)
+        assert code == 0, log
+        assert "warning" not in log
+    for whole, split in zip(steps_of(tmp_path / "run1"), steps_of(tmp_path / "run2"), strict=True):
+        for key in ("loss", "grad_norm"):
+            assert split[key] == pytest.approx(whole[key], rel=1e-5)
+
+
+def test_dropout_is_back_after_the_check(tmp_path: Path) -> None:
+    code, log = train(tmp_path, "AlwaysDropping")
+    assert code == 0, log
+    assert "warning" not in log
+    assert steps_of(tmp_path / "run2")[0]["metric/kept"] == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize(("task", "warned"), [("Contrastive", []), ("IgnoredLabels", ["tokens"])])
+def test_training_in_groups_only_warns_and_only_of_a_hidden_divisor(
+    tmp_path: Path, task: str, warned: list[str]
+) -> None:
+    code, log = train(tmp_path, task, "group_size=4")
+    assert code == 0, log
+    assert re.findall(r'warning: the loss "(\w+)"', log) == warned

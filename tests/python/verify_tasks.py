@@ -1,4 +1,4 @@
-"""Tasks for test_verify.py. All but Correct and Noisy have one fault."""
+"""Tasks for test_verify.py. Those from IgnoredLabels on have one fault, or need group_size."""
 
 from typing import Any
 
@@ -82,11 +82,121 @@ class Noisy(Tagger):
         return gradsum.Output(losses=losses)
 
 
+class AlwaysDropping(Tagger):
+    """Its dropout is out of the reach of eval mode."""
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        x = functional.dropout1d(functional.dropout(batch[0], 0.1), 0.1)
+        x = functional.alpha_dropout(functional.dropout(x * 2, 0.1, inplace=True), 0.1, True)
+        logits: Tensor = model(functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
+        return logits[:, 0]
+
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        kept = functional.dropout(torch.ones(1000), 0.5).count_nonzero() / 1000
+        loss = cross_entropy(self.logits(model, batch), batch[1][:, 0])
+        return gradsum.Output(losses={"loss": loss}, metrics={"kept": kept})
+
+
+class ZeroHead(Tagger):
+    """All samples start with the same loss. One term is a penalty, and one is for training only."""
+
+    def model(self) -> nn.Module:
+        head = nn.Linear(16, CLASSES)
+        nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
+        return nn.Sequential(nn.Linear(WIDTH, 16), nn.BatchNorm1d(TOKENS), nn.ReLU(), head)
+
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        logits = model(batch[0])
+        losses = {
+            "first": cross_entropy(logits[:, 0], batch[1][:, 0]),
+            "penalty": sum(weight.square().sum() for weight in model.parameters()) / 100,
+        }
+        if model.training:
+            losses["size"] = logits.square().mean()
+        return gradsum.Output(losses=losses)
+
+
+class HalfBackbone(Tagger):
+    """Runs only under autocast."""
+
+    def model(self) -> nn.Module:
+        backbone = nn.Linear(WIDTH, 16).bfloat16().requires_grad_(False)
+        return nn.Sequential(backbone, nn.ReLU(), nn.Linear(16, CLASSES))
+
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        return cross_entropy(model(batch[0][:, 0]), batch[1][:, 0])
+
+
+class Unjudgeable(Tagger):
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        size = model(batch[0]).square().mean()
+        return gradsum.Output(losses={"off": size * 0, "faint": size * 1e-6, "plain": size})
+
+
 class IgnoredLabels(Tagger):
     def step(self, model: nn.Module, batch: Batch) -> Any:
         logits = model(batch[0])
         losses = {"size": logits.square().mean(), "tokens": cross_entropy(logits.mT, batch[1])}
         return gradsum.Output(losses=losses)
+
+
+class IgnoredInTrainingOnly(IgnoredLabels):
+    """As torchvision's detectors, it has no losses in eval mode."""
+
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        return super().step(model, batch) if model.training else gradsum.Output()
+
+
+class IgnoredInAuxiliaryLoss(Tagger):
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        logits = model(batch[0])
+        loss = cross_entropy(logits.mT, batch[1]) if model.training else logits.square().mean()
+        return gradsum.Output(losses={"tokens": loss})
+
+
+class IgnoredWithNoise(IgnoredLabels):
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        return super().step(model, [batch[0] + 0.01 * torch.randn_like(batch[0]), batch[1]])
+
+
+class IgnoredWithZeroHead(IgnoredLabels, ZeroHead):
+    pass
+
+
+class IgnoredWithOwnGradient(IgnoredLabels):
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        x = batch[0].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x)
+        return super().step(model, [x.detach() + slope, batch[1]])
+
+
+class IgnoredInHalf(HalfBackbone):
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        loss = cross_entropy(10 * model(batch[0]).mT, batch[1])
+        return gradsum.Output(losses={"tokens": loss})
+
+
+class MaskedInCollate(IgnoredLabels):
+    def collate(self, samples: list[Any]) -> Any:
+        inputs, labels = super().collate(samples)
+        return [inputs, labels.clamp(min=0).masked_fill(torch.rand(labels.shape) < 0.5, -100)]
+
+
+class Contrastive(AlwaysDropping):
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        logits = self.logits(model, batch)
+        loss = cross_entropy(logits @ logits.T, torch.arange(len(logits)))
+        as_mean = gradsum.Mean(loss * len(logits), len(logits))
+        return gradsum.Output(losses={"as_mean": as_mean, "as_scalar": loss})
+
+
+class OwnGenerator(Tagger):
+    def __init__(self) -> None:
+        self.generator = torch.Generator()
+
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        return model(batch[0] + torch.randn(WIDTH, generator=self.generator)).square().mean()
 
 
 class ClampedCount(Tagger):

@@ -136,4 +136,9 @@ std::string ExplainFailure(Probe& probe, const SampleRequest& batch, int64_t fai
                 "take sizes from the input, as in x.view(len(x), -1).");
 }
 
+std::string ExplainWrongCounts(const absl::Status& error) {
+  return absl::StrCat("First difference: ", error.message(),
+                      "\nFix: make counts return what step does, or remove it.");
+}
+
 }  // namespace gradsum

@@ -19,4 +19,8 @@ std::string ExplainGradient(Probe& probe, const Parts& parts, const Tolerance& t
 // For a step that runs on a whole batch but fails on `failed_size` of its samples.
 std::string ExplainFailure(Probe& probe, const SampleRequest& batch, int64_t failed_size);
 
+// For an error from Probe::CheckAnnouncedCounts. It needs no experiment, and gives the error
+// instead of a cause.
+std::string ExplainWrongCounts(const absl::Status& error);
+
 }  // namespace gradsum

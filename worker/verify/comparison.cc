@@ -12,13 +12,10 @@ namespace {
 // A ReLU that rounding flips can move a gradient this many tolerances, but seldom in two batches.
 constexpr double kFlukeTolerances = 20;
 
-std::vector<Parts> SplitsOf(const SampleRequest& batch, int64_t group_size) {
+std::vector<Parts> SplitsOf(const SampleRequest& batch) {
   const int64_t size = SizeOf(batch);
   std::vector<Parts> splits = {CutUnevenly(batch)};
   if (size > 2) splits.push_back(CutEvenly(batch, size));
-  if (group_size > 1 && group_size < size) {
-    splits.push_back(CutEvenly(batch, (size + group_size - 1) / group_size));
-  }
   return splits;
 }
 
@@ -31,12 +28,12 @@ class Round {
     batches_beyond_.resize(result_.gradients.size());
   }
 
-  Comparison Run(const std::vector<SampleRequest>& batches, int64_t group_size) && {
+  Comparison Run(const std::vector<SampleRequest>& batches) && {
     for (size_t i = 0; i < batches.size(); ++i) {
       const Measurement whole = Measure({batches[i]});
       ThrowIfError(whole.status);
       for (const v1::Term& term : whole.sum.losses()) losses_[term.name()];
-      for (const Parts& parts : SplitsOf(batches[i], group_size)) AddSplit(i, whole, parts);
+      for (const Parts& parts : SplitsOf(batches[i])) AddSplit(i, whole, parts);
     }
     for (auto& [name, loss] : losses_) {
       loss.name = name;
@@ -135,12 +132,12 @@ int Comparison::RandomCount() const {
                           std::ranges::count_if(gradients, &Difference::random));
 }
 
-Comparison Compare(Probe& probe, const std::vector<SampleRequest>& batches, int64_t group_size,
+Comparison Compare(Probe& probe, const std::vector<SampleRequest>& batches,
                    const Tolerance& tolerance) {
   NameSet random =
       ChangedLosses(probe.Losses({batches[0]}), probe.Losses({batches[0]}, /*seed=*/1), tolerance);
   while (true) {
-    Comparison comparison = Round(probe, random, tolerance).Run(batches, group_size);
+    Comparison comparison = Round(probe, random, tolerance).Run(batches);
     // The gradients must then be taken again, without that loss.
     if (FindMoreRandomLosses(probe, comparison, tolerance, random)) continue;
     ExcuseRandomGradients(probe, random, tolerance, comparison.gradients);

@@ -41,8 +41,8 @@ struct Comparison {
 // Null if all are within rounding.
 const Difference* FirstBeyondRounding(const std::vector<Difference>& differences);
 
-// Throws if the task fails on a whole batch. `group_size` may be 0.
-Comparison Compare(Probe& probe, const std::vector<SampleRequest>& batches, int64_t group_size,
+// Throws if the task fails on a whole batch.
+Comparison Compare(Probe& probe, const std::vector<SampleRequest>& batches,
                    const Tolerance& tolerance);
 
 }  // namespace gradsum

@@ -24,8 +24,8 @@ double Magnitude(const Measurement& measured, const std::string& name) {
   unsigned_sum.set_total(0);
   for (const v1::Report& call : measured.calls) {
     for (const v1::Term& term : call.losses()) {
-      if (term.name() == name)
-        unsigned_sum.set_total(unsigned_sum.total() + std::abs(term.total()));
+      if (term.name() != name) continue;
+      unsigned_sum.set_total(unsigned_sum.total() + std::abs(term.total()));
     }
   }
   return TermValue(unsigned_sum);

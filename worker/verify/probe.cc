@@ -11,7 +11,8 @@
 
 namespace gradsum {
 
-Probe::Probe(Workload& workload) : workload_(workload) {
+Probe::Probe(Workload& workload, const v1::Job& job, c10::Device device)
+    : workload_(workload), device_(device), job_precision_(job.precision()) {
   std::set<const c10::TensorImpl*> seen;
   for (const auto& [name, tensor, is_buffer] : workload.State()) {
     if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
@@ -28,6 +29,16 @@ Probe::Probe(Workload& workload) : workload_(workload) {
 
 Probe::~Probe() {
   Guard([&] { workload_.ShareBatchNorm(false); }).IgnoreError();
+}
+
+Measurement Probe::Calibrate(const SampleRequest& samples) {
+  Measurement measured;
+  for (const v1::Precision precision : {v1::PRECISION_UNSPECIFIED, job_precision_}) {
+    settings_.set_precision(precision);
+    tolerance_ = WatchPrecision([&] { measured = Losses({samples}); });
+    if (measured.status.ok() || precision == job_precision_) break;
+  }
+  return measured;
 }
 
 Measurement Probe::Losses(const Parts& parts, uint64_t seed) {
@@ -67,13 +78,14 @@ absl::Status Probe::CheckAnnouncedCounts(const Parts& parts, const Measurement& 
 }
 
 Measurement Probe::Run(const Parts& parts, uint64_t seed, const AfterStep& after_step) {
+  settings_.set_seed(seed);
   Measurement measured;
   for (const SampleRequest& part : parts) {
     v1::Report report;
     const auto call = [&] {
       const AnyBatch batch = workload_.Take(part);
-      workload_.Seed(seed);
-      StepResult result = workload_.Step(batch, /*preserve=*/true);
+      StepResult result = RunForward(workload_, settings_, device_, Split::kTrain, v1::Range(),
+                                     batch, /*preserve=*/true);
       report = ReadReport(result);
       measured.scalar_losses.merge(result.scalar_losses);
       after_step(result);

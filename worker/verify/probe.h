@@ -8,19 +8,27 @@
 
 #include <absl/status/status.h>
 
+#include "gradsum/v1/job.pb.h"
 #include "worker/step/batch_norm.h"
 #include "worker/task/workload.h"
+#include "worker/verify/dropout_off.h"
 #include "worker/verify/measurement.h"
+#include "worker/verify/rounding.h"
 #include "worker/verify/samples.h"
 
 namespace gradsum {
 
 // Calls a task's step so that only the choice of samples can change the result: BatchNorm is fixed,
-// and every call starts from the same buffers and seed.
+// dropout is off, and every call starts from the same buffers and seed.
 class Probe {
  public:
-  explicit Probe(Workload& workload);
+  Probe(Workload& workload, const v1::Job& job, c10::Device device);
   ~Probe();
+
+  // Runs the step on `samples`, to choose the arithmetic of later calls and its tolerance. Half
+  // precision would round away small differences, so the job's is used only if the step needs it.
+  Measurement Calibrate(const SampleRequest& samples);
+  const Tolerance& tolerance() const { return tolerance_; }
 
   Measurement Losses(const Parts& parts, uint64_t seed = 0);
   // The terms in `left_out` add nothing to the gradients.
@@ -31,6 +39,7 @@ class Probe {
 
   // In the order of Measurement::gradients.
   const std::vector<std::string>& parameter_names() const { return parameter_names_; }
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
 
  private:
   using AfterStep = std::function<void(StepResult&)>;
@@ -39,7 +48,13 @@ class Probe {
   void RestoreBuffers();
 
   Workload& workload_;
+  const c10::Device device_;
+  const v1::Precision job_precision_;
+  // Holds the precision and the seed of the next call.
+  v1::Job settings_;
+  Tolerance tolerance_;
   FixedBatchNorm fixed_batch_norm_;
+  DropoutOff dropout_off_;
   std::vector<std::string> parameter_names_;
   std::vector<at::Tensor> parameters_;
   // Each with a copy of its first value.

@@ -9,6 +9,8 @@ namespace {
 
 constexpr uint64_t kLossSeeds = 6;
 constexpr uint64_t kGradientSeeds = 2;
+// Noise would have to fall on one side this many times running.
+constexpr uint64_t kSteadySeeds = 20;
 // The same calls round alike, so noise far below the tolerance already counts.
 constexpr double kNoiseShare = 0.1;
 
@@ -68,6 +70,28 @@ NameSet RandomLosses(Probe& probe, const Parts& parts, const Tolerance& toleranc
     }
   }
   return random;
+}
+
+NameSet SteadilyDifferentLosses(Probe& probe, const Parts& parts, const Tolerance& tolerance) {
+  std::map<std::string, double> first_gaps;
+  NameSet steady;
+  for (uint64_t seed = 0; seed < kSteadySeeds && (seed == 0 || !steady.empty()); ++seed) {
+    Parts redrawn;
+    for (const SampleRequest& part : parts) redrawn.push_back(Reseeded(part, seed));
+    const Measurement whole = probe.Losses({Join(redrawn)}, seed);
+    const Measurement split = probe.Losses(redrawn, seed);
+    if (!whole.status.ok() || !split.status.ok()) return {};
+    if (seed == 0) {
+      for (const v1::Term& term : whole.sum.losses()) steady.insert(term.name());
+    }
+    std::erase_if(steady, [&](const std::string& name) {
+      const double gap = whole.Value(name) - split.Value(name);
+      const double ratio = gap / first_gaps.emplace(name, gap).first->second;
+      const bool repeated = ratio > 0.5 && ratio < 1.5;
+      return !repeated || LossDifference(whole.Value(name), split.Value(name)) <= tolerance.loss;
+    });
+  }
+  return steady;
 }
 
 NameSet RandomGradients(Probe& probe, const Parts& parts, const NameSet& left_out,

@@ -11,6 +11,10 @@ namespace gradsum {
 // The losses that depend on the step's seed, whole or in these parts, or on draws in collate.
 NameSet RandomLosses(Probe& probe, const Parts& parts, const Tolerance& tolerance);
 
+// The losses that these parts change by about the same amount, whatever is drawn. Noise alone would
+// move them up as often as down.
+NameSet SteadilyDifferentLosses(Probe& probe, const Parts& parts, const Tolerance& tolerance);
+
 // The parameters whose gradients depend on the step's seed, even without the terms `left_out`.
 NameSet RandomGradients(Probe& probe, const Parts& parts, const NameSet& left_out,
                         const Tolerance& tolerance);

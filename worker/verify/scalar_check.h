@@ -8,10 +8,10 @@
 namespace gradsum {
 
 // A loss given as one number can hide a divisor other than the number of samples. This compares
-// each such loss whole and split on a few training samples, in eval mode, and on a difference
-// throws an InputError that names the term and shows the Mean to write. It may leave the mode, the
-// generators and the buffers changed.
-// Returns warnings for the server's log.
+// each such loss whole and split on a few training samples. On a difference it throws an InputError
+// that names the term and shows the Mean to write, and it returns a warning for each term that it
+// could not judge. With a group_size it only warns, of the hidden divisors that it finds.
+// It may leave the mode, the generators and the buffers changed.
 std::vector<std::string> CheckScalarLosses(Workload& workload, const v1::Job& job,
                                            c10::Device device);
 

@@ -8,10 +8,14 @@
 #include <absl/strings/str_join.h>
 
 #include "common/base/input_error.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/tensor/guard.h"
 #include "worker/verify/cause.h"
 #include "worker/verify/comparison.h"
+#include "worker/verify/groups.h"
+#include "worker/verify/scalar_check.h"
 #include "worker/verify/table.h"
 
 namespace gradsum {
@@ -22,22 +26,13 @@ using Mode = Workload::Mode;
 constexpr int64_t kBatches = 3;
 constexpr int64_t kPreferredSize = 32;
 
-struct Trial {
-  std::vector<SampleRequest> batches;
-  Tolerance tolerance;
-};
-
 // Small batches are quicker, but a task may run only on the size that training gives it.
-Trial ChooseBatches(Probe& probe, const v1::Job& job, int64_t dataset_size) {
-  absl::Status status;
-  for (const int64_t size : {kPreferredSize, job.batch_size(), job.group_size()}) {
-    if (size == 0) break;
-    Trial trial = {.batches = PickBatches(job, dataset_size, kBatches, size)};
-    trial.tolerance = WatchPrecision([&] { status = probe.Losses({trial.batches[0]}).status; });
-    if (status.ok()) return trial;
-  }
-  ThrowIfError(status);
-  return {};
+std::vector<SampleRequest> ChooseBatches(Probe& probe, const v1::Job& job, int64_t dataset_size) {
+  std::vector<SampleRequest> batches = PickBatches(job, dataset_size, kBatches, kPreferredSize);
+  if (probe.Calibrate(batches[0]).status.ok()) return batches;
+  batches = PickBatches(job, dataset_size, kBatches, job.batch_size());
+  ThrowIfError(probe.Calibrate(batches[0]).status);
+  return batches;
 }
 
 std::string DescribeSplit(const Parts& parts) {
@@ -66,16 +61,17 @@ std::string DescribeFirstFault(Probe& probe, const Comparison& comparison,
         gradient->name, gradient->largest, DescribeSplit(gradient->parts),
         ExplainGradient(probe, gradient->parts, tolerance));
   }
-  return absl::StrCat("First difference: ", comparison.counts.message(),
-                      "\nFix: make counts return what step does, or remove it.");
+  return ExplainWrongCounts(comparison.counts);
 }
 
-std::string DescribeAgreement(const Comparison& comparison) {
+// Empty if everything was judged.
+std::string DescribeUnjudged(const Comparison& comparison) {
+  if (comparison.losses.empty()) return "Nothing was verified: the step gives no loss.";
   std::vector<std::string> unjudged;
   for (const Difference& loss : comparison.losses) {
     if (!loss.random && loss.largest >= 0) continue;
-    unjudged.push_back(absl::StrCat("loss \"", loss.name, "\" could not be judged: it ",
-                                    loss.random ? "stays random" : "is not finite"));
+    unjudged.push_back(absl::StrCat("loss \"", loss.name, "\" could not be judged: it is ",
+                                    loss.random ? "random even without dropout" : "not finite"));
   }
   const bool judged_a_loss = unjudged.size() < comparison.losses.size();
   const int64_t gradients = std::ranges::count_if(
@@ -83,21 +79,27 @@ std::string DescribeAgreement(const Comparison& comparison) {
   if (judged_a_loss && gradients > 0) {
     unjudged.push_back(Counted(gradients, "gradient") + " could not be judged");
   }
-  if (unjudged.empty()) return "Splitting the batch changes no loss and no gradient.";
+  if (unjudged.empty()) return "";
   return absl::StrCat(judged_a_loss ? "No difference was found, but " : "Nothing was verified: ",
-                      absl::StrJoin(unjudged, "; "), ".");
+                      absl::StrJoin(unjudged, "; "), ".",
+                      comparison.RandomCount() == 0
+                          ? ""
+                          : "\nFix: draw noise and masks in the dataset, where each sample has its "
+                            "own seed, instead "
+                            "of in collate or step. Or set group_size, which makes the draws the "
+                            "same on any devices.");
 }
 
 // Eval mode can turn off more randomness, but also the very code at fault, so it comes second.
-Comparison CompareInBestMode(Workload& workload, Probe& probe, const Trial& trial,
-                             int64_t group_size, std::ostream& report) {
-  Comparison training = Compare(probe, trial.batches, group_size, trial.tolerance);
+Comparison CompareInBestMode(Workload& workload, Probe& probe,
+                             const std::vector<SampleRequest>& batches, std::ostream& report) {
+  Comparison training = Compare(probe, batches, probe.tolerance());
   if (!training.Agrees() || training.RandomCount() == 0) return training;
 
   workload.SetMode(Mode::kEval);
   Comparison evaluating;
   const absl::Status status =
-      Guard([&] { evaluating = Compare(probe, trial.batches, group_size, trial.tolerance); });
+      Guard([&] { evaluating = Compare(probe, batches, probe.tolerance()); });
   if (!status.ok() || evaluating.losses.size() < training.losses.size()) {
     report << "The step is random in training mode, and doesn't give its losses in eval mode.\n";
     return training;
@@ -110,38 +112,43 @@ Comparison CompareInBestMode(Workload& workload, Probe& probe, const Trial& tria
 
 }  // namespace
 
-bool VerifySplitting(Workload& workload, const v1::Job& job, c10::Device device,
-                     std::ostream& report) {
+absl::Status VerifySplitting(Workload& workload, const v1::Job& job, c10::Device device,
+                             std::ostream& report) {
   const int64_t dataset_size = workload.Describe(Split::kTrain).size;
   if (dataset_size == 0) throw InputError("the task has no training samples");
   // TF32 would round away small differences.
   at::globalContext().setAllowTF32CuDNN(false);
   at::globalContext().setAllowTF32CuBLAS(false);
+  if (job.group_size() > 0) {
+    GRADSUM_RETURN_IF_ERROR(VerifyGroups(workload, job, device, report));
+    for (const std::string& warning : CheckScalarLosses(workload, job, device)) LogWarning(warning);
+    return absl::OkStatus();
+  }
   workload.SetMode(Mode::kTrainWithoutDropout);
-  Probe probe(workload);
+  Probe probe(workload, job, device);
 
-  const Trial trial = ChooseBatches(probe, job, dataset_size);
-  const int64_t size = SizeOf(trial.batches[0]);
+  const std::vector<SampleRequest> batches = ChooseBatches(probe, job, dataset_size);
+  const int64_t size = SizeOf(batches[0]);
   if (size == 1) {
     report << "Each call of the step has one sample, so there is nothing to split.\n";
-    return true;
+    return absl::OkStatus();
   }
-  report << "Comparing " << trial.batches.size()
-         << (trial.batches.size() == 1 ? " batch" : " batches") << " of " << size
-         << " samples whole and split, on " << device << ", with dropout off and BatchNorm fixed.\n"
+  report << "Comparing " << batches.size() << (batches.size() == 1 ? " batch" : " batches")
+         << " of " << size << " samples whole and split, on " << device
+         << ", with dropout off and BatchNorm fixed.\n"
          << std::flush;
-  const Comparison comparison = CompareInBestMode(workload, probe, trial, job.group_size(), report);
+  const Comparison comparison = CompareInBestMode(workload, probe, batches, report);
   if (comparison.failure.status.ok()) report << FormatTable(comparison);
-  if (comparison.Agrees()) {
-    report << "\n" << DescribeAgreement(comparison) << "\n";
-    return true;
+  if (!comparison.Agrees()) {
+    report << "\n" << DescribeFirstFault(probe, comparison, probe.tolerance()) << "\n";
+    return absl::AbortedError("splitting a batch changes this task's result");
   }
-  report << "\n" << DescribeFirstFault(probe, comparison, trial.tolerance) << "\n";
-  if (job.group_size() > 0) {
-    report << "This job has a group_size, so its result doesn't depend on the devices. It just "
-              "isn't that of the whole batch in one call.\n";
+  if (const std::string unjudged = DescribeUnjudged(comparison); !unjudged.empty()) {
+    report << "\n" << unjudged << "\n";
+    return absl::AbortedError("this task could not be verified");
   }
-  return false;
+  report << "\nSplitting the batch changes no loss and no gradient.\n";
+  return absl::OkStatus();
 }
 
 }  // namespace gradsum

@@ -2,6 +2,7 @@
 
 #include <ostream>
 
+#include <absl/status/status.h>
 #include <c10/core/Device.h>
 
 #include "gradsum/v1/job.pb.h"
@@ -10,8 +11,9 @@
 namespace gradsum {
 
 // Runs a few batches whole and split, and writes a report on how each loss and each parameter's
-// gradient differ. Returns whether they agree. Throws if the task fails on a whole batch.
-bool VerifySplitting(Workload& workload, const v1::Job& job, c10::Device device,
-                     std::ostream& report);
+// gradient differ. Fails if one does, or could not be judged. Throws if the task fails on a whole
+// batch.
+absl::Status VerifySplitting(Workload& workload, const v1::Job& job, c10::Device device,
+                             std::ostream& report);
 
 }  // namespace gradsum

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+
+namespace gradsum {
+
+// Switches off LibTorch's dropout operators and the dropout in attention, in the whole process. A
+// model's mode doesn't reach those that it calls as functions. Only one may exist at a time.
+class DropoutOff {
+ public:
+  DropoutOff();
+  ~DropoutOff();
+
+ private:
+  struct Kernels;
+  std::unique_ptr<Kernels> kernels_;
+};
+
+}  // namespace gradsum
