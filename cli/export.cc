@@ -28,7 +28,8 @@ absl::StatusOr<fs::path> FindWeights(const fs::path& run) {
   fs::path weights = run / "model.safetensors";
   if (!fs::exists(weights, ignored)) {
     return BadInput(run.string(),
-                    " has no model.safetensors. A run writes it to its --out folder when it ends");
+                    " has no model.safetensors. A run writes it to its --out folder when it ends. ",
+                    "For a run that hasn't, name one of the folders in its checkpoints/");
   }
   return weights;
 }
