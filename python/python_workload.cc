@@ -135,7 +135,17 @@ class PythonWorkload final : public Workload {
   // Through Python, which releases the GIL itself, so that an error in it keeps its traceback.
   void Backward(const at::Tensor& loss) override { Call<void>("backward", loss); }
   void SettleBuffers() override { Call<void>("settle_buffers"); }
+  std::vector<std::string> StageLocalBuffers(uint64_t attempt) override {
+    return Call<std::vector<std::string>>("stage_local_buffers", attempt);
+  }
+  void CommitLocalBuffers(uint64_t attempt) override {
+    Call<void>("commit_local_buffers", attempt);
+  }
+  std::vector<std::string> Warnings() override {
+    return Call<std::vector<std::string>>("warnings");
+  }
   void ShareBatchNorm(bool shared) override { Call<void>("share_batch_norm", shared); }
+  bool CompilesBatchNorm() override { return Call<bool>("compiles_batch_norm"); }
 
   double LrFactor(int64_t step) override { return Call<double>("lr_factor", step); }
   std::map<std::string, double> Evaluate(const std::vector<std::string>& predictions) override {

@@ -1,5 +1,6 @@
 """The gradsum command, able to run Python tasks as well as C++ ones."""
 
+import faulthandler
 import io
 import signal
 import sys
@@ -8,6 +9,8 @@ import sys
 def main() -> int:
     # Python's handler would wait for the interpreter, which is idle while C++ runs the command.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.stderr is not None:
+        faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
 

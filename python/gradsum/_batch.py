@@ -20,7 +20,9 @@ def to_device(batch: Any, device: torch.device, preserve: bool) -> Any:
 
     def move(leaf: Any, path: str) -> Any:
         if isinstance(leaf, PackedSequence):
-            return (copy.deepcopy(leaf) if preserve else leaf).to(device=device)
+            # Any, since its overloads of `to` lack the one that takes a device alone.
+            packed: Any = copy.deepcopy(leaf) if preserve else leaf
+            return packed.to(device=device)
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, copy=preserve)
         return leaf.copy(order="K") if preserve else leaf

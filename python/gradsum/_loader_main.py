@@ -5,6 +5,7 @@ It receives a TaskSpec, and then answers each request with a list of samples or 
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import signal
 import socket
@@ -56,6 +57,8 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
+    if sys.stderr is not None:
+        faulthandler.enable()
     # A scheduler sends it to every process, and the worker still needs samples to finish its step.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

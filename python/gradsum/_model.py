@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from gradsum._errors import InputError, type_name
+from gradsum._local_buffers import LocalBuffers
 
 _DROPOUT_CLASS = re.compile("Drop|StochasticDepth|RReLU")
 
@@ -19,14 +20,29 @@ class Model:
     def __init__(self, module: object, device: torch.device) -> None:
         self.module = _checked(module).to(device)
         self.state = _state_of(self.module)
-        modules = list(self.module.modules())
-        in_eval = [m for m in modules if not m.training]
-        self._left_in_eval = in_eval if len(in_eval) < len(modules) else []
+        self.local_buffers = LocalBuffers(self.module, (tensor for _, tensor, _ in self.state))
+        modules = dict(self.module.named_modules())
+        any_trains = any(module.training for module in modules.values())
+        in_eval = [name for name, m in modules.items() if name and any_trains and not m.training]
+        self._left_in_eval = [modules[name] for name in in_eval]
+        self.warnings: list[str] = []
+        if in_eval and not self.module.training:
+            self.warnings.append(
+                "model() returned a model in eval mode with some parts in train mode, as after "
+                f'from_pretrained and a new head. The others, such as "{in_eval[0]}", stay in eval '
+                "mode; for their dropout and BatchNorm to train, return model.train()"
+            )
         self._zeroed_rates: list[tuple[nn.Module, str, float]] = []
         in_state = {id(tensor) for _, tensor, _ in self.state}
+        self._parameters = [
+            (f"{prefix}.{name}".lstrip("."), owner, name, parameter)
+            for prefix, owner in modules.items()
+            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+            if id(parameter) in in_state
+        ]
         self._buffers = [
             (f"{prefix}.{name}".lstrip("."), owner, name, buffer)
-            for prefix, owner in self.module.named_modules()
+            for prefix, owner in modules.items()
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
             if id(buffer) in in_state
         ]
@@ -45,6 +61,13 @@ class Model:
 
     def settle_buffers(self) -> None:
         """Move the value of each buffer that forward replaced into the tensor in `state`."""
+        for path, owner, name, parameter in self._parameters:
+            if name not in owner._parameters or owner._parameters[name] is not parameter:
+                raise InputError(
+                    f'forward replaced the parameter "{path}", so it would no longer be trained or '
+                    "saved; compute the new value under another name, or make it a buffer"
+                )
+        self.local_buffers.undo()
         replaced = []
         for path, owner, name, buffer in self._buffers:
             value = getattr(owner, name, None)

@@ -32,7 +32,7 @@ class Task(ABC):
 
     @abstractmethod
     def model(self) -> nn.Module:
-        """Build the model. Submodules left in eval mode stay so, unless all of them are."""
+        """Build the model. Submodules left in eval mode stay so, unless the whole model is."""
 
     @abstractmethod
     def dataset(self, split: str) -> Any:

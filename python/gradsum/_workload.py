@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradsum._batch import describe_shapes, to_device
+from gradsum._batch_norm import BatchNormSharing
 from gradsum._errors import InputError, type_name
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
@@ -19,9 +20,6 @@ from gradsum._seeds import cpu_generators_preserved, seed_all
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
-
-_FUNCTIONAL = vars(torch.nn.functional)
-_VERIFY_BATCH_SIZE = _FUNCTIONAL["_verify_batch_size"]
 
 
 class Batch(NamedTuple):
@@ -55,8 +53,10 @@ class Workload:
             self._model = Model(self._task.model(), self._device)
             self._samples = Samples(self._task, seed)
         except BaseException:
-            self.close()
+            self._close_loaders()
             raise
+        # Last, because torch.jit.script could not compile what it puts in place.
+        self._batch_norm = BatchNormSharing(self._model.module)
 
     def state(self) -> list[Entry]:
         return self._model.state
@@ -92,6 +92,7 @@ class Workload:
     ) -> tuple[dict[str, Term], dict[str, Term], list[bytes]]:
         """Return the losses, the metrics and the predictions."""
         on_device = to_device(batch.collated, self._device, preserve)
+        self._model.local_buffers.before_pass()
         try:
             output = as_output(self._task.step(self._model.module, on_device))
         except Exception as error:
@@ -110,9 +111,20 @@ class Workload:
     def settle_buffers(self) -> None:
         self._model.settle_buffers()
 
+    def stage_local_buffers(self, attempt: int) -> list[str]:
+        return self._model.local_buffers.stage(attempt)
+
+    def commit_local_buffers(self, attempt: int) -> None:
+        self._model.local_buffers.commit(attempt)
+
+    def warnings(self) -> list[str]:
+        return self._model.warnings
+
     def share_batch_norm(self, shared: bool) -> None:
-        # It refuses one value per channel before the dispatcher sees the call.
-        _FUNCTIONAL["_verify_batch_size"] = (lambda size: None) if shared else _VERIFY_BATCH_SIZE
+        self._batch_norm.share(shared)
+
+    def compiles_batch_norm(self) -> bool:
+        return self._batch_norm.is_compiled
 
     def lr_factor(self, step: int) -> float:
         factor = self._task.lr_factor(step)
@@ -124,7 +136,10 @@ class Workload:
         return named_numbers(self._task.evaluate([decode(p) for p in predictions]), "evaluate")
 
     def close(self) -> None:
-        self.share_batch_norm(False)
+        self._batch_norm.close()
+        self._close_loaders()
+
+    def _close_loaders(self) -> None:
         if self._loaders:
             self._loaders.close()
             self._loaders = None

@@ -1,5 +1,7 @@
 """BatchNorm over the whole batch, and over groups."""
 
+import re
+
 import pytest
 from safetensors.torch import load_file
 
@@ -26,6 +28,22 @@ def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path):
     log = job.train("--cpus 2", exit_code=2).log
     assert "left" in log or "right" in log
     assert "group_size" in log
+
+
+def test_unused_and_compiled_calls_match_and_untracked_ones_get_a_warning(tmp_path):
+    optimizer = {"name": "sgd", "lr": 0.05, "weight_decay": 0.1}
+    settings = {"args": {"size": 12}, "batch_size": 6, "epochs": 1, "optimizer": optimizer}
+    job = Job(tmp_path, "norms.py:Adversarial", **settings)
+    log = job.train("--cpus 2").log
+    assert_equals_plain_loop(job)
+    assert re.search("torch.compile.*group_size", log), log
+    assert re.search('"main.1".*evaluation.*group_size', log), log
+
+
+def test_a_reentrant_checkpoint_that_a_share_cannot_enter_is_named(tmp_path):
+    job = Job(tmp_path, "norms.py:ReentrantHead", args={"size": 2}, batch_size=2, epochs=1)
+    log = job.train("--cpus 2", exit_code=2).log
+    assert re.search('"volume.1".*use_reentrant=False', log), log
 
 
 @pytest.mark.parametrize(("task", "flags"), [("Norms", "--cpus 2"), ("CountedNorms", "--cpus 1")])

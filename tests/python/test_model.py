@@ -70,6 +70,22 @@ def test_training_keeps_the_modes_that_the_task_chose(make, expected):
     assert modes(model) == expected
 
 
+def test_a_model_in_eval_mode_trains_once_it_has_a_new_head():
+    module = nn.Sequential(nn.Dropout(), nn.Linear(2, 2)).eval()
+    module[1] = nn.Linear(2, 1)
+    model = Model(module, CPU)
+    model.set_mode("train")
+    assert (module.training, modes(model)) == (True, [False, True])
+    assert '"0"' in model.warnings[0]
+
+
+def test_a_replaced_parameter_is_refused():
+    model = Model(nn.Linear(2, 2), CPU)
+    model.module.bias = nn.Parameter(torch.zeros(2))
+    with pytest.raises(InputError, match='replaced the parameter "bias"'):
+        model.settle_buffers()
+
+
 def test_dropout_can_be_switched_off_and_on_again():
     attention = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.5)
     model = Model(nn.Sequential(attention, nn.RReLU(), nn.BatchNorm1d(3)), CPU)

@@ -17,6 +17,7 @@
 #include "common/base/input_error.h"
 #include "common/tensor/guard.h"
 #include "worker/step/batch_norm_hook.h"
+#include "worker/step/joint_backward.h"
 
 namespace gradsum {
 
@@ -24,8 +25,9 @@ struct WholeBatchNorm::State {
   Workload& workload;
   const Replica& replica;
   Exchange exchange;
-  // One for each call since the last Join. Backward from it reaches the call with no gradient.
-  std::vector<at::Tensor> tokens;
+  // Since the last Join.
+  std::vector<SharedCall> calls;
+  std::string untracked;
   int exchanges = 0;
 };
 
@@ -171,17 +173,28 @@ at::Tensor NormalizeOverDevices(const std::shared_ptr<State>& state, BatchNormCa
     if (!momentum) return {};
     call.momentum = *momentum;
   }
+  // The tensors that torch.compile traces with have no values.
+  if (call.input.has_storage() && call.input.storage().device().is_meta()) {
+    throw InputError(
+        "BatchNorm can't use the whole batch's statistics under torch.compile; set "
+        "group_size in the job, or don't compile the model");
+  }
   const auto layer = c10::make_intrusive<Layer>();
   layer->state = state;
   layer->name = LayerName(*state, call);
   layer->eps = call.eps;
+  if (!call.running_mean.defined() && state->untracked.empty()) state->untracked = layer->name;
   const auto [mean, variance] = Measure(*state, call, *layer);
+  if (!at::GradMode::is_enabled()) {
+    state->calls.emplace_back(layer->name, at::Tensor());
+    return Normalize(call.input, call.weight, call.bias, mean, variance, call.eps);
+  }
   const auto if_defined = [](const at::Tensor& t) {
     return t.defined() ? std::optional(t) : std::nullopt;
   };
   const variable_list outputs = SharedNorm::apply(call.input, if_defined(call.weight),
                                                   if_defined(call.bias), mean, variance, layer);
-  if (outputs[1].requires_grad()) state->tokens.push_back(outputs[1]);
+  state->calls.emplace_back(layer->name, outputs[1]);
   return outputs[0];
 }
 
@@ -200,14 +213,13 @@ WholeBatchNorm::~WholeBatchNorm() {
 }
 
 at::Tensor WholeBatchNorm::Join(at::Tensor loss) {
-  // Autograd runs ready nodes latest first, so every device meets the calls in the same order.
-  for (const at::Tensor& token : std::exchange(state_->tokens, {})) {
-    loss = loss.defined() ? loss.add(token) : token;
-  }
-  return loss;
+  return JoinBackward(std::move(loss), std::exchange(state_->calls, {}),
+                      [&](auto& values) { state_->exchange("the start of backward", values); });
 }
 
 int WholeBatchNorm::exchanges() const { return state_->exchanges; }
+
+const std::string& WholeBatchNorm::untracked() const { return state_->untracked; }
 
 FixedBatchNorm::FixedBatchNorm() {
   SetBatchNormHook([](const BatchNormCall& call) {

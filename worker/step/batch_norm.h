@@ -26,11 +26,14 @@ class WholeBatchNorm {
   WholeBatchNorm(Workload& workload, const Replica& replica, Exchange exchange);
   ~WholeBatchNorm();
 
-  // `loss`, which may be undefined, tied to every call since the last Join. Backward from the
-  // result makes all of their exchanges, also where this device's loss doesn't depend on them.
+  // `loss`, which may be undefined, tied to the calls since the last Join that any device's loss
+  // depends on, so that backward makes the same exchanges on all. Takes an exchange of its own.
   at::Tensor Join(at::Tensor loss);
 
+  // Those of statistics.
   int exchanges() const;
+  // The first layer that was called with no running statistics, or empty.
+  const std::string& untracked() const;
 
   struct State;
 

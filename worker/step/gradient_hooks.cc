@@ -1,7 +1,7 @@
 #include "worker/step/gradient_hooks.h"
 
 #include <cstdint>
-#include <set>
+#include <unordered_set>
 #include <utility>
 
 #include <torch/csrc/autograd/function.h>
@@ -26,6 +26,18 @@ class Hook final : public autograd::FunctionPostHook {
  private:
   const std::function<void()> call_;
 };
+
+template <typename Visit>
+void ForEachNodeBehind(const at::Tensor& value, Visit visit) {
+  std::unordered_set<const autograd::Node*> seen;
+  for (std::vector<const autograd::Node*> open = {value.grad_fn().get()}; !open.empty();) {
+    const autograd::Node* node = open.back();
+    open.pop_back();
+    if (node == nullptr || !seen.insert(node).second) continue;
+    visit(*node);
+    for (const autograd::Edge& edge : node->next_edges()) open.push_back(edge.function.get());
+  }
+}
 
 }  // namespace
 
@@ -53,17 +65,19 @@ GradientHooks::~GradientHooks() {
 std::vector<at::Tensor> ParametersBehind(const at::Tensor& value) {
   if (!value.grad_fn()) return {value};
   std::vector<at::Tensor> parameters;
-  std::set<const autograd::Node*> seen;
-  for (std::vector<const autograd::Node*> open = {value.grad_fn().get()}; !open.empty();) {
-    const autograd::Node* node = open.back();
-    open.pop_back();
-    if (node == nullptr || !seen.insert(node).second) continue;
-    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
+  ForEachNodeBehind(value, [&](const autograd::Node& node) {
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(&node)) {
       parameters.push_back(leaf->variable);
     }
-    for (const autograd::Edge& edge : node->next_edges()) open.push_back(edge.function.get());
-  }
+  });
   return parameters;
+}
+
+std::set<uint64_t> NodesBehind(const at::Tensor& value) {
+  std::set<uint64_t> nodes;
+  if (!value.defined()) return nodes;
+  ForEachNodeBehind(value, [&](const autograd::Node& node) { nodes.insert(node.sequence_nr()); });
+  return nodes;
 }
 
 }  // namespace gradsum

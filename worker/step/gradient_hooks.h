@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -24,5 +26,8 @@ class GradientHooks {
 
 // The parameters that backward from `value` would give a gradient.
 std::vector<at::Tensor> ParametersBehind(const at::Tensor& value);
+
+// The sequence numbers of the nodes that backward from `value`, which may be undefined, would run.
+std::set<uint64_t> NodesBehind(const at::Tensor& value);
 
 }  // namespace gradsum

@@ -1,17 +1,25 @@
 #include "worker/step/kept_tensors.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
+#include <absl/strings/str_cat.h>
 #include <xxhash.h>
 
 #include "common/base/input_error.h"
+#include "common/wire/channel.h"
 
 namespace gradsum {
 namespace {
+
+// The most that buffers and frozen parameters may take together for the latter to be watched.
+constexpr size_t kMostWatchedBytes = 128 << 20;
+// A teacher that starts as a copy changes only once a warm-up has let its student move.
+constexpr int kStepsOfWatching = 4;
 
 at::Tensor AsBytes(const at::Tensor& tensor) {
   return tensor.detach().contiguous().as_strided({tensor.numel()}, {1}).view(at::kByte);
@@ -30,8 +38,14 @@ at::Tensor Like(const at::Tensor& tensor, const std::string& bytes) {
 }  // namespace
 
 KeptTensors::KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema, bool in_groups)
-    : tensors_(std::move(tensors)) {
-  for (int i = 0; i < schema.buffers(); ++i) {
+    : tensors_(std::move(tensors)), true_buffers_(schema.buffers()) {
+  size_t total = 0;
+  for (const at::Tensor& tensor : tensors_) {
+    total += tensor.nbytes();
+    addresses_.push_back(tensor.const_data_ptr());
+  }
+  const int watched = total <= kMostWatchedBytes ? schema.kept_size() : true_buffers_;
+  for (int i = 0; i < watched; ++i) {
     const std::string bytes = Bytes(i);
     const std::string& name = schema.kept(i).names(0);
     const v1::Dtype dtype = schema.kept(i).dtype();
@@ -89,6 +103,7 @@ void KeptTensors::NoteChanges(v1::Report& report) {
     buffer.actual.assign(all, offset, buffer.committed.size());
     offset += buffer.committed.size();
     if (buffer.actual == buffer.committed) continue;
+    if (std::cmp_greater_equal(i, true_buffers_)) frozen_changed_ = true;
     v1::BufferChange& change = *report.add_buffers();
     change.set_tensor(static_cast<int>(i));
     change.set_counts_batches(buffer.counts_batches);
@@ -105,9 +120,44 @@ void KeptTensors::NoteChanges(v1::Report& report) {
   }
 }
 
+void KeptTensors::CheckSize(const v1::Report& report) const {
+  // The rest of the report needs room too.
+  constexpr size_t kMostBytes = kMaxMessageBytes - (1 << 20);
+  const size_t bytes = report.ByteSizeLong();
+  if (bytes <= kMostBytes) return;
+  const auto largest =
+      std::ranges::max_element(report.buffers(), {}, &v1::BufferChange::ByteSizeLong);
+  if (largest == report.buffers().end()) return;
+  throw InputError(absl::StrCat("forward changes buffers that take ", bytes >> 20,
+                                " MiB to send, but the limit is ", kMostBytes >> 20,
+                                " MiB a step. The largest is \"", buffers_[largest->tensor()].name,
+                                "\"; make it smaller, or register it with persistent=False"));
+}
+
+void KeptTensors::EndTrial(const std::vector<at::Tensor>& trained) {
+  if (frozen_changed_) return;
+  for (int i = true_buffers_; i < watched(); ++i) {
+    const at::Tensor& frozen = tensors_[i];
+    for (const at::Tensor& other : trained) {
+      if (other.dtype() == frozen.dtype() && other.equal(frozen)) return;
+    }
+  }
+  buffers_.resize(true_buffers_);
+}
+
+void KeptTensors::EndStep() {
+  if (steps_ == kStepsOfWatching || ++steps_ < kStepsOfWatching || frozen_changed_) return;
+  buffers_.resize(true_buffers_);
+}
+
 void KeptTensors::Write(int tensor, const std::string& bytes) {
   const at::NoGradGuard no_grad;
   const at::Tensor& target = tensors_[tensor];
+  // After `a.data = b.data`, a write would change b too.
+  if (target.const_data_ptr() != addresses_[tensor]) {
+    target.set_data(target.clone());
+    addresses_[tensor] = target.const_data_ptr();
+  }
   target.copy_(Like(target, bytes));
 }
 

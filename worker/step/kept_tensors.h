@@ -13,10 +13,17 @@ namespace gradsum {
 
 // Keeps a device's buffers and frozen parameters at the values that the coordinator has committed.
 // What forward does to a buffer lasts only if the coordinator sends it back. Throws.
+//
+// Forward may change a frozen parameter too, such as a teacher's. Unless they are large, these are
+// treated as buffers at first, and for good if any of them changes.
 class KeptTensors {
  public:
   // `tensors` are those of `schema.kept`.
   KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema, bool in_groups);
+
+  // How many of the first tensors are treated as buffers.
+  int watched() const { return static_cast<int>(buffers_.size()); }
+  bool watches_frozen() const { return watched() > true_buffers_; }
 
   std::string Bytes(int tensor) const;
   uint64_t Hash(int tensor) const;
@@ -30,6 +37,14 @@ class KeptTensors {
   // Adds the buffers that differ from their committed values to `report`, whose samples are
   // set. Call it after each forward, or Restore won't know of the changes.
   void NoteChanges(v1::Report& report);
+  // Throws if the changes in `report` are too large to be sent.
+  void CheckSize(const v1::Report& report) const;
+
+  // Call it after the trial pass. That leaves a teacher as it is if it starts as a copy of some of
+  // the `trained` parameters, so such frozen ones are watched for a few steps more.
+  void EndTrial(const std::vector<at::Tensor>& trained);
+  // Call it after each training step that the device has had samples of.
+  void EndStep();
 
  private:
   struct Buffer {
@@ -44,7 +59,11 @@ class KeptTensors {
   void Write(int tensor, const std::string& bytes);
 
   std::vector<at::Tensor> tensors_;
+  std::vector<const void*> addresses_;
   std::vector<Buffer> buffers_;
+  const int true_buffers_;
+  int steps_ = 0;
+  bool frozen_changed_ = false;
   std::string arriving_;
 };
 

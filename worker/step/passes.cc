@@ -8,12 +8,14 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 
+#include "common/base/input_error.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/job/sample_order.h"
 #include "common/step/shares.h"
 #include "common/step/tally.h"
 #include "common/tensor/guard.h"
+#include "common/wire/channel.h"
 #include "worker/step/terms.h"
 
 namespace gradsum {
@@ -26,6 +28,27 @@ std::string NameSamples(const SampleRequest& request) {
                       size == 1 ? "sample " : "samples ",
                       absl::StrJoin(absl::MakeSpan(request.indices).subspan(0, kMostNamed), ", "),
                       size > kMostNamed ? absl::StrCat(" and ", size - kMostNamed, " more") : "");
+}
+
+// In messages that are small enough not to hold up a control stream, unless one prediction is not.
+void SendPredictions(std::vector<std::string> predictions, int64_t first,
+                     const std::function<void(v1::Predictions)>& send) {
+  constexpr size_t kMessageBytes = 4 << 20;
+  constexpr size_t kMostBytes = kMaxMessageBytes / 2;
+  for (size_t next = 0; next < predictions.size();) {
+    v1::Predictions message;
+    message.set_first(first + static_cast<int64_t>(next));
+    for (size_t bytes = 0; next < predictions.size() && bytes < kMessageBytes; ++next) {
+      if (predictions[next].size() > kMostBytes) {
+        throw InputError(absl::StrCat("the prediction for sample ", first + next, " takes ",
+                                      predictions[next].size(), " bytes, but the limit is ",
+                                      kMostBytes >> 20, " MiB; keep only what evaluate needs"));
+      }
+      bytes += predictions[next].size();
+      message.add_values(std::move(predictions[next]));
+    }
+    send(std::move(message));
+  }
 }
 
 }  // namespace
@@ -97,11 +120,7 @@ v1::Report EvaluateShare(Workload& workload, const v1::Job& job, c10::Device dev
       v1::Report report = ReadReport(result);
       report.set_samples(SizeOf(passes[i]));
       ThrowIfError(AddReport(total, report));
-      if (result.predictions.empty()) return;
-      v1::Predictions predictions;
-      predictions.set_first(passes[i].begin());
-      for (std::string& bytes : result.predictions) predictions.add_values(std::move(bytes));
-      on_predictions(std::move(predictions));
+      SendPredictions(std::move(result.predictions), passes[i].begin(), on_predictions);
     });
   }
   return total;

@@ -30,7 +30,7 @@ void OnSamples(const SampleRequest& request, const std::function<void()>& body);
 StepResult RunForward(Workload& workload, const v1::Job& job, c10::Device device, Split split,
                       const v1::Range& range, const AnyBatch& batch, bool preserve = false);
 
-// Evaluates `share` without gradients. `on_predictions` gets those of each pass, if there are any.
+// Evaluates `share` without gradients. `on_predictions` gets them a few MiB at a time, in order.
 v1::Report EvaluateShare(Workload& workload, const v1::Job& job, c10::Device device,
                          const v1::Range& share, int64_t pass_size,
                          const std::function<void(v1::Predictions)>& on_predictions);

@@ -6,6 +6,7 @@
 
 #include "common/base/input_error.h"
 #include "common/tensor/dtype.h"
+#include "worker/step/overlap.h"
 
 namespace gradsum {
 namespace {
@@ -42,13 +43,13 @@ Replica::Replica(const std::vector<Workload::Entry>& state) {
   for (const auto& [name, tensor, is_buffer] : state) {
     names_.emplace(tensor.unsafeGetTensorImpl(), name);
     if (is_buffer) continue;
-    watched_.push_back({tensor, tensor._version()});
     if (tensor.requires_grad()) {
       List(name, tensor, *schema_.mutable_parameters(), parameters_);
     } else {
       List(name, tensor, *schema_.mutable_kept(), kept_);
     }
   }
+  CheckNoOverlap(state);
 }
 
 void Replica::Reorder(const Specs& specs) {
@@ -64,15 +65,6 @@ void Replica::Reorder(const Specs& specs) {
 std::string Replica::NameOf(const at::Tensor& tensor) const {
   const auto found = names_.find(tensor.unsafeGetTensorImpl());
   return found == names_.end() ? "" : found->second;
-}
-
-std::vector<std::string> Replica::ParametersWrittenTo() {
-  std::vector<std::string> names;
-  for (auto& [tensor, version] : watched_) {
-    if (std::exchange(version, tensor._version()) != tensor._version())
-      names.push_back(NameOf(tensor));
-  }
-  return names;
 }
 
 }  // namespace gradsum

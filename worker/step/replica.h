@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -29,13 +27,8 @@ class Replica {
   // Empty for a tensor that is not the model's.
   std::string NameOf(const at::Tensor& tensor) const;
 
-  // Those, frozen ones too, that were changed in place since the last call. Writes through `.data`
-  // leave no trace.
-  std::vector<std::string> ParametersWrittenTo();
-
  private:
   std::map<const c10::TensorImpl*, std::string> names_;
-  std::vector<std::pair<at::Tensor, int64_t>> watched_;
   v1::Schema schema_;
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> kept_;

@@ -148,6 +148,13 @@ void CheckCounts(const CountsByName& announced, const v1::Report& report,
     const auto [before, after] = counts;
     // Weighted counts are sums of floats, which the CPU and a GPU round differently.
     if (std::abs(before - after) > 1e-5 * std::max(std::abs(before), std::abs(after))) {
+      if (!announced.contains(name)) {
+        throw InputError(absl::StrCat(
+            source, " leaves out the loss \"", name, "\", to which its step gives a count of ",
+            after,
+            ". Counts are needed for all losses but a Sum, or for none: that of a scalar is the ",
+            "number of samples, and that of a tensor the number of its elements"));
+      }
       throw InputError(absl::StrCat(source, " gives loss \"", name, "\" a count of ", before,
                                     ", but its step gives ", after));
     }

@@ -32,7 +32,8 @@ Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, c10::De
       train_size_(workload_->Describe(Split::kTrain).size),
       eval_size_(workload_->Describe(Split::kEval).size),
       replica_(workload_->State()),
-      kept_(replica_.kept(), replica_.schema(), job.group_size() > 0) {}
+      kept_(replica_.kept(), replica_.schema(), job.group_size() > 0),
+      watch_(workload_->State()) {}
 
 v1::Description Trainer::Describe() {
   v1::Description description;
@@ -53,9 +54,11 @@ v1::Description Trainer::Describe() {
   };
   const std::vector<int> order = LearnBackwardOrder(
       replica_.parameters(), forward, [&](const at::Tensor& loss) { workload_->Backward(loss); });
-  UndoBuffers();
+  kept_.CheckSize(UndoBuffers());
+  kept_.EndTrial(replica_.parameters());
 
   v1::Schema& schema = *description.mutable_schema() = replica_.schema();
+  schema.set_buffers(kept_.watched());
   schema.clear_parameters();
   for (const int i : order) *schema.add_parameters() = replica_.schema().parameters(i);
   return description;
@@ -101,6 +104,7 @@ v1::DeviceEvent Trainer::Work(const v1::DeviceWork& work) {
   CheckShare(assignment);
   if (work.load_weights()) flat_->LoadWeights();
   kept_.Restore();
+  workload_->CommitLocalBuffers(assignment.base());
 
   const auto start = std::chrono::steady_clock::now();
   Exchanger exchanger(hub_, work);
@@ -176,10 +180,11 @@ void Trainer::ReportBuffers(v1::Report& report) {
   kept_.NoteChanges(report);
 }
 
-void Trainer::UndoBuffers() {
+v1::Report Trainer::UndoBuffers() {
   v1::Report undone;
   ReportBuffers(undone);
   kept_.Restore();
+  return undone;
 }
 
 FlatModel::OnBucket Trainer::BucketSender(double lr_factor) {

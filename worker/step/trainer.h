@@ -11,6 +11,8 @@
 #include "worker/step/exchanger.h"
 #include "worker/step/flat_model.h"
 #include "worker/step/kept_tensors.h"
+#include "worker/step/model_warnings.h"
+#include "worker/step/parameter_watch.h"
 #include "worker/step/replica.h"
 #include "worker/task/workload.h"
 
@@ -57,7 +59,8 @@ class Trainer {
   std::vector<Pass> LoadPasses(const v1::DeviceShare& share);
   // Leaves the attempt if there is a reason to.
   void ThrowIfInVain(const Exchanger& exchanger);
-  void CountWithoutGradients(Pass& pass);
+  StepResult Forward(Pass& pass);
+  void CountAhead(Pass& pass);
   double LrFactor(const v1::Assignment& assignment) const;
 
   v1::Report Evaluate(const v1::Assignment& assignment);
@@ -65,7 +68,8 @@ class Trainer {
   void CheckShare(const v1::Assignment& assignment) const;
   // After a pass, each deals with what it did to the buffers.
   void ReportBuffers(v1::Report& report);
-  void UndoBuffers();
+  // Returns the changes that it has undone.
+  v1::Report UndoBuffers();
   FlatModel::OnBucket BucketSender(double lr_factor);
 
   const v1::Job job_;
@@ -76,9 +80,10 @@ class Trainer {
   const int64_t eval_size_;
   Replica replica_;
   KeptTensors kept_;
+  ParameterWatch watch_;
   std::unique_ptr<FlatModel> flat_;
   bool scalars_checked_ = false;
-  std::vector<std::string> scalar_warnings_;
+  ModelWarnings warnings_;
   // Why the attempt under way must be redone.
   std::optional<v1::Redo::Cause> redo_;
   std::vector<std::string> predictions_;

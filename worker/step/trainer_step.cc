@@ -2,7 +2,6 @@
 #include <cmath>
 #include <utility>
 
-#include <ATen/core/grad_mode.h>
 #include <absl/functional/bind_front.h>
 #include <absl/strings/str_cat.h>
 
@@ -27,7 +26,7 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   std::vector<Pass> passes = LoadPasses(share);
   if ((passes.size() > 1 || (!passes.empty() && !work.alone())) &&
       !std::exchange(scalars_checked_, true)) {
-    scalar_warnings_ = CheckScalarLosses(*workload_, job_, device_);
+    warnings_.Add(CheckScalarLosses(*workload_, job_, device_));
     UndoBuffers();
   }
   PrefetchShare(share.next(), share.next_pass_size());
@@ -37,16 +36,14 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   }
 
   workload_->SetMode(Workload::Mode::kTrain);
-  // Loading the weights has written to all of them.
-  replica_.ParametersWrittenTo();
+  watch_.BeginStep(/*with_frozen=*/!kept_.watches_frozen());
   v1::Report report = TrainOn(std::move(passes), work, exchanger, lr_factor);
   report.set_lr_factor(lr_factor);
-  for (const std::string& name : replica_.ParametersWrittenTo()) {
-    report.add_warnings(absl::StrCat("forward changes the parameter \"", name, "\" in place. The ",
-                                     "servers don't see that change, so the result may differ ",
-                                     "from one device's"));
-  }
-  for (const std::string& warning : scalar_warnings_) report.add_warnings(warning);
+  kept_.CheckSize(report);
+  kept_.EndStep();
+  warnings_.ChangesParameters(watch_.EndStep());
+  warnings_.Add(workload_->Warnings());
+  warnings_.AddTo(report);
   return report;
 }
 
@@ -90,7 +87,7 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
   if (announced) {
     send_counts();
   } else {
-    for (size_t i = 1; i < passes.size() && !redo_; ++i) CountWithoutGradients(passes[i]);
+    for (size_t i = 1; i < passes.size() && !redo_; ++i) CountAhead(passes[i]);
   }
 
   const double loss_scale = work.assignment().loss_scale();
@@ -100,11 +97,10 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
     v1::Report report;
     OnSamples(pass.request, [&] {
       FaultPoint("forward");
-      const StepResult result = RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
-                                           std::exchange(pass.batch, nullptr));
+      const StepResult result = Forward(pass);
       ThrowIfInVain(exchanger);
       if (&pass == &passes.front()) {
-        // Whatever forward left there, by calling backward itself, is not the loss's gradient.
+        // A pass that only counted may have called backward too.
         flat_->ClearGradients();
         if (!announced) {
           pass.counts = ReadCounts(result);
@@ -125,14 +121,36 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
       }
       report = ReadReport(result);
       CheckCounts(pass.counts.value_or(CountsByName()), report,
-                  announced ? "the task's counts method" : "a pass without gradients");
+                  announced ? "the task's counts method" : "an earlier call on the same samples");
     });
     report.set_samples(SizeOf(pass.range));
     ReportBuffers(report);
+    warnings_.ChangesLocalBuffers(workload_->StageLocalBuffers(work.assignment().attempt()));
     ThrowIfError(AddReport(total, report));
   }
-  total.set_exchanges(batch_norm ? batch_norm->exchanges() : 0);
+  if (batch_norm) {
+    total.set_exchanges(batch_norm->exchanges());
+    if (workload_->CompilesBatchNorm()) warnings_.CompilesBatchNorm();
+    if (eval_size_ > 0 && !batch_norm->untracked().empty()) {
+      warnings_.EvaluatesUntrackedBatchNorm(batch_norm->untracked());
+    }
+  }
   return total;
+}
+
+// The task may call backward or zero_grad itself, which must not touch the loss's gradient.
+StepResult Trainer::Forward(Pass& pass) {
+  const std::vector<at::Tensor>& parameters = replica_.parameters();
+  std::vector<at::Tensor> earlier(parameters.size());
+  const auto swap_gradients = [&] {
+    for (size_t i = 0; i < parameters.size(); ++i)
+      std::swap(earlier[i], parameters[i].mutable_grad());
+  };
+  swap_gradients();
+  StepResult result = RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
+                                 std::exchange(pass.batch, nullptr));
+  swap_gradients();
+  return result;
 }
 
 void Trainer::ThrowIfInVain(const Exchanger& exchanger) {
@@ -140,8 +158,8 @@ void Trainer::ThrowIfInVain(const Exchanger& exchanger) {
   if (redo_) ThrowIfError(absl::AbortedError("the attempt is to be redone"));
 }
 
-void Trainer::CountWithoutGradients(Pass& pass) {
-  const at::NoGradGuard no_grad;
+// With gradients on, because forward may differentiate, as for a gradient penalty.
+void Trainer::CountAhead(Pass& pass) {
   OnSamples(pass.request, [&] {
     pass.counts = ReadCounts(RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
                                         pass.batch, /*preserve=*/true));

@@ -52,7 +52,8 @@ class Workload {
     int64_t size = 0;
     uint64_t fingerprint = 0;
   };
-  // In both training modes, submodules that the task left in eval mode stay so, unless all were.
+  // In both training modes the model trains, but submodules that the task left in eval mode stay
+  // so, unless all were.
   enum class Mode : uint8_t { kTrain, kTrainWithoutDropout, kEval };
 
   virtual ~Workload() = default;
@@ -78,11 +79,21 @@ class Workload {
   // Adds to the parameters' gradients. `loss` has one element.
   virtual void Backward(const at::Tensor& loss) = 0;
   // Moves the value of any buffer that the model has replaced into the tensor that State gave.
-  // Call it after a pass, once its graph is no longer needed.
+  // Undoes the changes to local buffers, which are those that State leaves out. Call it after a
+  // pass, once its graph is no longer needed.
   virtual void SettleBuffers() = 0;
+  // Sets aside what SettleBuffers has just undone, unless the attempt has had an earlier pass, and
+  // names the local buffers that the pass changed.
+  virtual std::vector<std::string> StageLocalBuffers(uint64_t /*attempt*/) { return {}; }
+  // Gives them the values that were set aside, if those are this attempt's.
+  virtual void CommitLocalBuffers(uint64_t /*attempt*/) {}
+  // What the user should know about the model, as far as it has shown.
+  virtual std::vector<std::string> Warnings() { return {}; }
 
   // Says whether BatchNorm is about to see other devices' samples too, so that one is enough here.
   virtual void ShareBatchNorm(bool shared) = 0;
+  // Whether the model has shown a BatchNorm in compiled code. It runs eagerly while that is shared.
+  virtual bool CompilesBatchNorm() { return false; }
   // For a layer that has to be held in eval mode for that: counts a batch, and gives the momentum
   // with which to treat the call as training. Any thread may call it.
   virtual std::optional<double> ClaimBatchNorm(const at::Tensor& /*running_mean*/) {

@@ -97,3 +97,52 @@ class Branching(Norms):
     def step(self, model, batch):
         volumes, labels = batch
         return model(volumes, go_left=labels[0] == 0).square()
+
+
+class ReentrantHead(Norms):
+    """No BatchNorm follows the checkpoint, so nothing leads a share with no loss into it."""
+
+    def step(self, model, batch):
+        volumes, labels = batch
+        features = checkpoint(model.volume, volumes.requires_grad_(), use_reentrant=True)
+        return features.square() if labels[0] != IGNORED else gradsum.Output()
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        return 2 * inputs
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient
+
+
+class Adversarial(Norms):
+    """Calls of BatchNorm that the loss doesn't depend on, in a model that is partly compiled."""
+
+    def model(self):
+        norm = nn.BatchNorm1d(5, track_running_stats=False)
+        main = nn.Sequential(nn.Linear(96, 5), norm, nn.Tanh(), nn.Linear(5, 3))
+        parts = {"main": main, "side": nn.Linear(96, 2), "side_norm": nn.BatchNorm1d(2)}
+        parts["side_norm"].compile(backend="aot_eager")
+        return nn.ModuleDict(parts | {"scripted": torch.jit.script(nn.BatchNorm1d(3))})
+
+    def logits(self, model, volumes):
+        inputs = volumes.flatten(1)
+        model.side_norm(Double.apply(model.side(inputs)))
+        if model.training:
+            inputs = inputs.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(model.main(inputs).square().sum(), inputs)
+            inputs = inputs.detach() + 0.1 * slope
+        return model.scripted(model.main(inputs))
+
+    def step(self, model, batch):
+        return super().step(lambda volumes: self.logits(model, volumes), batch)
+
+    def plain_loss(self, model, samples):
+        with torch.compiler.set_stance("force_eager"):
+            return super().plain_loss(lambda volumes: self.logits(model, volumes), samples)
+
+    def plain_evaluation(self, model, samples):
+        return {}

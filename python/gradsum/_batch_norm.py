@@ -1,0 +1,44 @@
+"""Clears the way for the C++ hook that gives BatchNorm the whole batch's statistics."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+from torch._guards import TracingContext
+from torch.jit._fuser import optimized_execution
+
+_FUNCTIONAL = vars(torch.nn.functional)
+# F.batch_norm calls it whenever it is to use the batch's statistics.
+_VERIFY_BATCH_SIZE = _FUNCTIONAL["_verify_batch_size"]
+
+
+class BatchNormSharing:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._shared = False
+        self.is_compiled = False
+        self._eager = contextlib.ExitStack()
+        self._unoptimized = contextlib.ExitStack()
+        scripted = (m for m in model.modules() if isinstance(m, torch.jit.ScriptModule))
+        if any("BatchNorm" in getattr(module, "original_name", "") for module in scripted):
+            # TorchScript's optimizer would replace the operator, for good, after a few calls.
+            self._unoptimized.enter_context(optimized_execution(False))
+        _FUNCTIONAL["_verify_batch_size"] = self._on_call
+
+    def share(self, shared: bool) -> None:
+        self._shared = shared
+        self._eager.close()
+        # Compiled code has its own BatchNorm, which the hook never sees.
+        if shared and self.is_compiled:
+            self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def close(self) -> None:
+        self.share(False)
+        self._unoptimized.close()
+        _FUNCTIONAL["_verify_batch_size"] = _VERIFY_BATCH_SIZE
+
+    def _on_call(self, size: Sequence[int]) -> None:
+        if torch.compiler.is_compiling() or TracingContext.try_get() is not None:
+            self.is_compiled = True
+        # It refuses one value per channel before the dispatcher sees the call.
+        if not self._shared:
+            _VERIFY_BATCH_SIZE(size)
