@@ -6,11 +6,17 @@ add_compile_options(-O0)
 
 gradsum_library(gradsum_test_support support gradsum_base GTest::gmock OpenSSL::SSL)
 
+add_subdirectory(fuzz)
+add_subdirectory(sanitizers)
+
 # gradsum_test(FOLDER DEPENDENCY...): one program, named after FOLDER, from its *_test.cc files.
 function(gradsum_test folder)
   string(REPLACE "/" "_" name ${folder}_test)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
   gradsum_program(${name} "${sources}" gradsum_test_support GTest::gmock_main ${ARGN})
+  if(CMAKE_CXX_FLAGS MATCHES -fsanitize=thread)
+    target_link_libraries(${name} PRIVATE gradsum_tsan_mutex)
+  endif()
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 endfunction()
@@ -23,6 +29,9 @@ gradsum_test(common/step gradsum_step)
 gradsum_test(common/tensor gradsum_tensor)
 gradsum_test(common/weights gradsum_weights)
 gradsum_test(common/wire gradsum_wire)
+gradsum_test(server gradsum_coordinator)
+# Not from gradsum_server, so that it needs no LibTorch and can run under TSan.
+target_sources(server_test PRIVATE ${PROJECT_SOURCE_DIR}/server/coordinator_host.cc)
 gradsum_test(server/checkpoint gradsum_checkpoint)
 gradsum_test(server/coordinator gradsum_coordinator)
 gradsum_test(server/metrics gradsum_metrics)

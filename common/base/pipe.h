@@ -26,8 +26,9 @@ class PipeEnd final : public MessageStream<In, Out> {
 
   bool Read(In& message) override {
     std::optional<In> next = in_->Pop();
-    if (next) message = *std::move(next);
-    return next.has_value();
+    if (!next) return false;
+    message = *std::move(next);
+    return true;
   }
   bool Write(const Out& message) override { return out_->Push(message); }
   void Close() override {

@@ -1,5 +1,7 @@
 # shellcheck shell=bash
 
+build_dir=build
+
 # One job a core, as far as memory allows: a file that includes LibTorch takes about 1.5 GB.
 parallel_jobs() {
   local bytes limit cores jobs
@@ -14,19 +16,20 @@ parallel_jobs() {
 
 # True after a CUDA toolkit was installed, of which CMake would not hear by itself.
 toolkit_is_unused() {
-  [[ ! -f build/lib/libgradsum_cuda.so ]] &&
+  [[ ! -f $build_dir/lib/libgradsum_cuda.so ]] &&
     { command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; }
 }
 
 # configure [CMAKE_ARG...]. CMake's cache keeps earlier arguments, so a call with none changes no
 # flag; Ninja reruns CMake by itself when a build file changes.
 configure() {
-  if (($#)) || [[ ! -f build/build.ninja ]] || toolkit_is_unused; then
-    cmake -S . -B build -G Ninja "$@"
+  if (($#)) || [[ ! -f $build_dir/build.ninja ]] || toolkit_is_unused; then
+    cmake -S . -B "$build_dir" -G Ninja "$@"
   fi
 }
 
 # build TARGET...
 build() {
-  cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(parallel_jobs)}" --target "$@"
+  cmake --build "$build_dir" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(parallel_jobs)}" \
+    --target "$@"
 }
