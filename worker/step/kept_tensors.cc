@@ -146,8 +146,8 @@ void KeptTensors::EndTrial(const std::vector<at::Tensor>& trained) {
 }
 
 void KeptTensors::EndStep() {
-  if (steps_ == kStepsOfWatching || ++steps_ < kStepsOfWatching || frozen_changed_) return;
-  buffers_.resize(true_buffers_);
+  ++steps_;
+  if (steps_ == kStepsOfWatching && !frozen_changed_) buffers_.resize(true_buffers_);
 }
 
 void KeptTensors::Write(int tensor, const std::string& bytes) {

@@ -62,7 +62,7 @@ class KeptTensors {
   std::vector<const void*> addresses_;
   std::vector<Buffer> buffers_;
   const int true_buffers_;
-  int steps_ = 0;
+  int64_t steps_ = 0;
   bool frozen_changed_ = false;
   std::string arriving_;
 };

@@ -19,8 +19,9 @@ std::string Origin(const v1::Job& job, const std::string& key) {
 
 StateDict StateOf(Workload& workload) {
   StateDict state;
-  for (const Workload::Entry& entry : workload.State())
+  for (const Workload::Entry& entry : workload.State()) {
     state.emplace_back(entry.name, entry.tensor);
+  }
   return state;
 }
 

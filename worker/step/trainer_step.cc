@@ -143,8 +143,9 @@ StepResult Trainer::Forward(Pass& pass) {
   const std::vector<at::Tensor>& parameters = replica_.parameters();
   std::vector<at::Tensor> earlier(parameters.size());
   const auto swap_gradients = [&] {
-    for (size_t i = 0; i < parameters.size(); ++i)
+    for (size_t i = 0; i < parameters.size(); ++i) {
       std::swap(earlier[i], parameters[i].mutable_grad());
+    }
   };
   swap_gradients();
   StepResult result = RunForward(*workload_, job_, device_, Split::kTrain, pass.range,

@@ -55,8 +55,9 @@ std::shared_future<Batch> NativeLoader::Start(const SampleRequest& request) {
   // It is queued behind its slices, so it waits only for chores that have begun.
   return Queue<Batch>([this, slices] {
     std::vector<Sample> samples;
-    for (const auto& slice : slices)
+    for (const auto& slice : slices) {
       samples.insert(samples.end(), slice.get().begin(), slice.get().end());
+    }
     Batch batch = task_.Collate(samples);
     if (device_.is_cpu()) return batch;
     const c10::DeviceGuard guard(device_);

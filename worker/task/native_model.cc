@@ -42,8 +42,9 @@ bool NativeModel::NoteIfBatchNorm(const Part& part) {
 std::vector<Workload::Entry> NativeModel::State() const {
   std::vector<Workload::Entry> state;
   for (const auto& item : model_->named_parameters()) state.push_back({item.key(), item.value()});
-  for (const auto& item : model_->named_buffers())
+  for (const auto& item : model_->named_buffers()) {
     state.push_back({item.key(), item.value(), true});
+  }
   return state;
 }
 

@@ -90,8 +90,9 @@ class NativeWorkload final : public Workload {
       throw InputError(absl::StrCat("Step gave ", output.predictions.size(), " predictions for ",
                                     loaded.samples, " samples; give one for each"));
     }
-    for (const Sample& prediction : output.predictions)
+    for (const Sample& prediction : output.predictions) {
       result.predictions.push_back(Encode(prediction));
+    }
     return result;
   }
 
