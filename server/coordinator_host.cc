@@ -83,7 +83,7 @@ void CoordinatorHost::Execute(Commands commands) {
     } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
       status.Update(Begin(*begins));
     } else if (const auto* record = std::get_if<Record>(&command)) {
-      status.Update(Log(*record));
+      Log(*record);
     } else if (auto* chore = std::get_if<Chore>(&command)) {
       chores_.push_back(std::move(*chore));
     } else {
@@ -91,7 +91,6 @@ void CoordinatorHost::Execute(Commands commands) {
       if (progress_) progress_->Clear();
     }
   }
-  // With no checkpoint, which would keep the step that the log lacks from being redone.
   if (!status.ok()) Execute(coordinator_.End({status}));
 }
 
@@ -99,15 +98,25 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
   progress_.emplace(std::cout,
                     Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
                     absl::Now());
-  GRADSUM_ASSIGN_OR_RETURN(log_, open_log_(begins.position));
+  GRADSUM_ASSIGN_OR_RETURN(log_, open_log_(begins));
   return absl::OkStatus();
 }
 
-absl::Status CoordinatorHost::Log(const Record& record) {
+void CoordinatorHost::Log(const Record& record) {
   FaultPoint("commit");
   const absl::Time now = absl::Now();
   if (progress_) progress_->Show(record, now);
-  return log_ ? log_->Append(record, now) : absl::OkStatus();
+  const absl::Status status = log_ ? log_->Append(record, now) : absl::OkStatus();
+  if (!std::exchange(log_is_behind_, !status.ok()) && !status.ok()) {
+    LogWarning(absl::StrCat(status.message(), ". Its lines are kept until it can be"));
+  }
+}
+
+void CoordinatorHost::FlushLog() {
+  absl::MutexLock lock(&mutex_);
+  if (const absl::Status status = log_ ? log_->Flush() : absl::OkStatus(); !status.ok()) {
+    LogWarning(status.message());
+  }
 }
 
 std::variant<Chore, Parting> CoordinatorHost::AwaitChore() {

@@ -22,7 +22,7 @@ namespace gradsum {
 class CoordinatorHost {
  public:
   // Called when training begins.
-  using LogOpener = std::function<absl::StatusOr<MetricsLog>(const v1::Position&)>;
+  using LogOpener = std::function<absl::StatusOr<MetricsLog>(const TrainingBegins&)>;
 
   CoordinatorHost(Coordinator coordinator, LogOpener open_log);
 
@@ -39,6 +39,8 @@ class CoordinatorHost {
   void SendOff(const Parting& parting, absl::Duration patience);
 
   bool TrainingHasBegun();
+  // Tries again to write any lines of the log that could not be.
+  void FlushLog();
 
   // As Coordinator's.
   void Tick();
@@ -62,7 +64,7 @@ class CoordinatorHost {
   void SendOff(Outboxes<Out>& outboxes, const Parting& parting, absl::Duration patience);
   void Execute(Commands commands) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Begin(const TrainingBegins& begins) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Log(const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Log(const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const LogOpener open_log_;
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
@@ -74,6 +76,7 @@ class CoordinatorHost {
   Outboxes<v1::WorkResponse> workers_;
   Outboxes<v1::ServeResponse> shards_;
   std::optional<MetricsLog> log_ ABSL_GUARDED_BY(mutex_);
+  bool log_is_behind_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<Progress> progress_ ABSL_GUARDED_BY(mutex_);
   std::deque<Chore> chores_ ABSL_GUARDED_BY(mutex_);
   std::optional<Parting> ending_ ABSL_GUARDED_BY(mutex_);

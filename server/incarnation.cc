@@ -28,7 +28,9 @@ Incarnation::Incarnation(ServerOptions options, RunFolder& folder,
       folder_(folder),
       resume_(std::move(resume)),
       host_(Coordinator(options_.job, options_.coordinator, resume_),
-            [&folder](const v1::Position& position) { return folder.RewindTo(position); }),
+            [this](const TrainingBegins& begins) {
+              return folder_.RewindTo(begins.position, options_.job, begins.total_steps);
+            }),
       shard_(options_.shard_gpu),
       shard_thread_([this, stream = to_shard_.OtherEnd()]() mutable {
         shard_.Run(std::move(stream), v1::ShardHello());
@@ -50,9 +52,14 @@ Parting Incarnation::Run() {
     const auto& chore = std::get<Chore>(next);
     if (const auto* write = std::get_if<WriteCheckpoint>(&chore)) {
       host_.OnCheckpointEnded(Write(*write));
-    } else if (const auto* save = std::get_if<SaveModel>(&chore)) {
-      host_.End(PartingFor(Save(*save)));
-    } else if (const absl::Status status = Restore(std::get<RestoreShards>(chore)); !status.ok()) {
+    } else if (const auto* restore = std::get_if<RestoreShards>(&chore)) {
+      if (const absl::Status status = Restore(*restore); !status.ok()) {
+        host_.End(PartingFor(status));
+      }
+    } else {
+      const absl::Status status = Save(chore);
+      if (status.ok()) LogInfo(absl::StrCat("wrote ", folder_.model_path().string()));
+      host_.FlushLog();
       host_.End(PartingFor(status));
     }
   }
@@ -80,8 +87,9 @@ absl::Status Incarnation::Restore(const RestoreShards& chore) {
 }
 
 absl::Status Incarnation::Write(const WriteCheckpoint& chore) {
-  // A resumed run doesn't write these lines again.
-  GRADSUM_RETURN_IF_ERROR(Sync(folder_.metrics_path()));
+  // A resumed run doesn't write these lines again. But the weights matter more.
+  host_.FlushLog();
+  Sync(folder_.metrics_path()).IgnoreError();
   const auto links = LinksTo(chore.setup);
   const auto read = [&](int64_t chunk) {
     const std::optional<StateLink>& link = links[chunk % links.size()];
@@ -96,21 +104,31 @@ absl::Status Incarnation::Write(const WriteCheckpoint& chore) {
   return absl::OkStatus();
 }
 
-absl::Status Incarnation::Save(const SaveModel& chore) {
-  const auto link_to = [&](const Layout& layout,
-                           int index) -> absl::StatusOr<std::unique_ptr<ShardLink>> {
+absl::Status Incarnation::Save(const Chore& chore) {
+  if (std::holds_alternative<SaveModelFromCheckpoint>(chore) && resume_) {
+    return WriteModelFile(folder_.model_path(), *resume_, StateNames(options_.job.optimizer()));
+  }
+  const auto& from_shards = std::get<SaveModel>(chore);
+  return WriteModelFile(
+      folder_.model_path(), from_shards.setup.partition(),
+      [&](const Layout& layout, ChunkSink& sink) { return Pull(from_shards, layout, sink); },
+      from_shards.kept);
+}
+
+absl::Status Incarnation::Pull(const SaveModel& chore, const Layout& layout, ChunkSink& sink) {
+  for (int index = 0; index < layout.ShardsInUse(); ++index) {
     const v1::Endpoint& endpoint = chore.setup.shards(index);
-    if (endpoint.port() == 0) return MakeLocalShardLink(shard(), /*pull_to_host=*/true);
-    std::unique_ptr<ShardLink> link = MakeGrpcShardLink(
-        options_.ContactFor(endpoint, chore.setup.incarnation()), layout, index, nullptr);
+    const std::unique_ptr<ShardLink> link =
+        endpoint.port() == 0
+            ? MakeLocalShardLink(shard(), /*pull_to_host=*/true)
+            : MakeGrpcShardLink(options_.ContactFor(endpoint, chore.setup.incarnation()), layout,
+                                index, nullptr);
     GRADSUM_RETURN_IF_ERROR(link->Connect(options_.network.peer_timeout));
-    return link;
-  };
-  GRADSUM_RETURN_IF_ERROR(
-      WriteModelFile(folder_.model_path(),
-                     {chore.setup.partition(), chore.version, link_to,
-                      [&](int tensor) -> absl::string_view { return *chore.kept[tensor]; }}));
-  LogInfo(absl::StrCat("wrote ", folder_.model_path().string()));
+    GRADSUM_ASSIGN_OR_RETURN(const bool whole, link->Pull(chore.version, sink));
+    if (!whole) {
+      return absl::UnavailableError(absl::StrCat("shard ", index, " lacks the final weights"));
+    }
+  }
   return absl::OkStatus();
 }
 

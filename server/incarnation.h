@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/base/pipe.h"
+#include "common/wire/shard_link.h"
 #include "common/wire/state_link.h"
 #include "server/coordinator_host.h"
 #include "server/run_folder.h"
@@ -32,7 +33,8 @@ class Incarnation {
  private:
   absl::Status Restore(const RestoreShards& chore);
   absl::Status Write(const WriteCheckpoint& chore);
-  absl::Status Save(const SaveModel& chore);
+  absl::Status Save(const Chore& chore);
+  absl::Status Pull(const SaveModel& chore, const Layout& layout, ChunkSink& sink);
   // One for each shard, and none for the server's own.
   std::vector<std::optional<StateLink>> LinksTo(const v1::WorkerSetup& setup) const;
 

@@ -69,8 +69,7 @@ std::shared_ptr<Incarnation> JobServer::current() {
 absl::Status JobServer::RunToEnd() {
   const Periodic clock([this] {
     // After SIGTERM, a scheduler is likely to start the server again.
-    if (StopSignal() != 0)
-      current()->host().StopEarly({StoppedBySignal(), StopSignal() == SIGTERM});
+    if (StopSignal() != 0) current()->host().StopEarly({StoppedBySignal(), StopSignal() != SIGINT});
     current()->host().Tick();
   });
   while (true) {

@@ -41,8 +41,9 @@ absl::StatusOr<Parting> ServeOnce(const JoinOptions& options, const CoordinatorC
 }  // namespace
 
 absl::Status RunJoinedShard(const JoinOptions& options) {
-  if (options.listen)
+  if (options.listen) {
     GRADSUM_RETURN_IF_ERROR(options.credentials.CheckMayListenOn(*options.listen));
+  }
   for (Parting parting;;) {
     const absl::StatusOr<CoordinatorContact> contact =
         DialCoordinator(options.coordinator, options.credentials,

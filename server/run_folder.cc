@@ -14,8 +14,10 @@
 #include "common/base/durable_file.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/job/job_changes.h"
 #include "common/job/job_file.h"
+#include "server/coordinator/plan.h"
 
 namespace gradsum {
 namespace {
@@ -32,6 +34,19 @@ bool IsUsersJobFile(const fs::path& file) {
   std::string first_line;
   std::getline(std::ifstream(file), first_line);
   return HasContents(file) && !first_line.starts_with(kWrittenJobMark);
+}
+
+// model.safetensors is copied to model.previous.safetensors.
+absl::Status KeepAsPrevious(const fs::path& file) {
+  if (!HasContents(file)) return absl::OkStatus();
+  const fs::path copy = fs::path(file).replace_extension(".previous" + file.extension().string());
+  std::error_code error;
+  fs::copy_file(file, copy, fs::copy_options::overwrite_existing, error);
+  if (error) {
+    return absl::InternalError(absl::StrCat("can't write ", copy.string(), ": ", error.message()));
+  }
+  LogInfo(absl::StrCat("kept ", copy.string()));
+  return absl::OkStatus();
 }
 
 // A file, because NFS locks only what is open for writing. The kernel lets go of it however the
@@ -87,28 +102,38 @@ absl::StatusOr<std::optional<StoredCheckpoint>> RunFolder::FindResumePoint(
                     "from its weights there, set init: ",
                     fs::absolute(latest->folder / "model.safetensors").string());
   }
+  const int64_t taken = latest->checkpoint.position().steps();
+  GRADSUM_ASSIGN_OR_RETURN(const Plan plan,
+                           Plan::Create(job, latest->checkpoint.model().train().size()));
+  if (taken > plan.total_steps()) {
+    return BadInput("the job now has ", Counted(plan.total_steps(), "step"), ", but the run in ",
+                    path_.string(), " has already taken ", taken);
+  }
   LogInfo(absl::StrCat("resuming from ", latest->folder.string()));
   return latest;
 }
 
 absl::Status RunFolder::Describe(const v1::Job& job, const Address& address) const {
-  GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / "job.yaml", JobToYaml(job)));
+  if (!HasContents(metrics_path())) {
+    GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / "job.yaml", JobToYaml(job)));
+  }
   return WriteDurably(path_ / "address", address.ToString() + "\n");
 }
 
-absl::StatusOr<MetricsLog> RunFolder::RewindTo(const v1::Position& position) {
-  GRADSUM_RETURN_IF_ERROR(checkpoints_.SetAsideAfter(position.steps()));
-  if (position.steps() == 0 && HasContents(metrics_path())) {
-    const fs::path previous = path_ / "metrics.previous.jsonl";
-    std::error_code error;
-    fs::rename(metrics_path(), previous, error);
-    if (error) {
-      return absl::InternalError(
-          absl::StrCat("can't write ", previous.string(), ": ", error.message()));
+absl::StatusOr<MetricsLog> RunFolder::RewindTo(const v1::Position& position, const v1::Job& job,
+                                               int64_t total_steps) {
+  // This job is not going to make such results again.
+  const int64_t reached = MetricsLog::LastStep(metrics_path());
+  if (reached > total_steps || (reached > 0 && position.steps() == 0)) {
+    LogWarning(absl::StrCat("the run had reached step ", reached, ", but ",
+                            position.steps() == 0 ? "it has no checkpoint and starts over"
+                                                  : "the job now ends before that"));
+    for (const fs::path& file : {metrics_path(), model_path()}) {
+      GRADSUM_RETURN_IF_ERROR(KeepAsPrevious(file));
     }
-    LogWarning(absl::StrCat("the run has no checkpoint, so it starts over. Its log so far is in ",
-                            previous.string()));
   }
+  GRADSUM_RETURN_IF_ERROR(checkpoints_.SetAsideAfter(position.steps()));
+  GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / "job.yaml", JobToYaml(job)));
   return MetricsLog::Open(metrics_path(), position.steps(), position.evaluation_due());
 }
 

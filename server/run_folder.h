@@ -14,7 +14,7 @@
 namespace gradsum {
 
 // The folder that --out names, held by one server at a time. Nothing that an earlier run left in it
-// is changed before RewindTo, apart from its job.yaml.
+// is changed before RewindTo.
 class RunFolder {
  public:
   // Creates it if need be. Refuses a folder that is in use, or has files that gradsum didn't write
@@ -25,11 +25,13 @@ class RunFolder {
   // The checkpoint that `job` goes on from, if any. Refuses a job that can't, naming what changed.
   absl::StatusOr<std::optional<StoredCheckpoint>> FindResumePoint(const v1::Job& job) const;
 
-  // Writes job.yaml, and `address`, which lasts as long as the claim.
+  // Writes a new run's job.yaml, and `address`, which lasts as long as the claim.
   absl::Status Describe(const v1::Job& job, const Address& address) const;
 
-  // Voids what came after `position`, and opens the log there.
-  absl::StatusOr<MetricsLog> RewindTo(const v1::Position& position);
+  // Voids what came after `position`, and opens the log there for `job`, which ends at
+  // `total_steps`.
+  absl::StatusOr<MetricsLog> RewindTo(const v1::Position& position, const v1::Job& job,
+                                      int64_t total_steps);
 
   CheckpointStore& checkpoints() { return checkpoints_; }
   std::filesystem::path metrics_path() const { return path_ / "metrics.jsonl"; }

@@ -27,7 +27,7 @@ absl::Status RunWorker(const HubOptions& options, std::unique_ptr<WorkStream> co
   std::jthread watchdog;
   std::jthread hub_thread([&] {
     Hub hub(options, std::move(coordinator), *team);
-    ending = {hub.Run(), hub.has_trained()};
+    ending = {hub.Run(), hub.has_trained(), hub.got_nowhere()};
     watchdog = std::jthread([&] {
       if (stopped.WaitForNotificationWithTimeout(kTimeToStop)) return;
       std::_Exit(ReportExit(conclude(ending)));

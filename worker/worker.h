@@ -13,6 +13,7 @@ namespace gradsum {
 struct WorkerEnding {
   Parting parting;
   bool has_trained = false;
+  bool got_nowhere = false;
 };
 
 // Runs a worker to its end: the first device on the calling thread, and the hub on another. Returns

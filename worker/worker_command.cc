@@ -25,6 +25,11 @@ namespace {
 // Hidden flags by which a worker tells its next life where the job was.
 constexpr char kRejoiningFlag[] = "--has-trained";
 constexpr char kFinishingFlag[] = "--job-was-finishing";
+// Once for each life in a row that got nowhere.
+constexpr char kSetbackFlag[] = "--setback";
+
+// Each may hold up the other workers for as long as the peer timeout.
+constexpr int kMostSetbacks = 8;
 
 struct WorkerFlags {
   std::optional<std::string> server;
@@ -47,6 +52,13 @@ absl::Status Conclude(const WorkerEnding& ending, const WorkerFlags& flags, Laun
   }
   if (parting.status.ok()) LogStatus("the job has finished");
   if (!parting.rejoin) return parting.status;
+  if (!ending.got_nowhere) {
+    std::erase(launch.words, kSetbackFlag);
+  } else if (std::ranges::count(launch.words, kSetbackFlag) + 1 == kMostSetbacks) {
+    return WithContext(parting.status, "gave up after joining ", kMostSetbacks, " times in vain");
+  } else {
+    launch.words.emplace_back(kSetbackFlag);
+  }
   LogStatus(absl::StrCat("rejoining: ", parting.status.message()));
   std::erase(launch.words, kFinishingFlag);
   if (parting.finishing) launch.words.emplace_back(kFinishingFlag);
@@ -83,6 +95,11 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   const absl::StatusOr<CoordinatorContact> contact = DialCoordinator(
       options.server, credentials, flags.finishing ? kTimeForLastReply : options.connect_timeout);
   if (StopSignal() != 0 || (flags.finishing && !contact.ok())) return Conclude({}, flags, launch);
+  if (flags.rejoining && absl::IsDeadlineExceeded(contact.status())) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("the server at ", options.server.ToString(),
+                     " has not come back. The job may have ended while this worker was out of it"));
+  }
   GRADSUM_RETURN_IF_ERROR(contact.status());
   GRADSUM_RETURN_IF_ERROR(
       EnsurePythonFor(contact->job.task(), tasks, is_subcommand ? "" : "worker"));
@@ -142,6 +159,7 @@ Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks) {
   AddSecurityFlags(app, flags->security, /*listens=*/false);
   app.add_flag(Team::kDeviceFlag, flags->device_process)->group("");
   app.add_flag(kRejoiningFlag, flags->rejoining)->group("");
+  app.add_flag(kSetbackFlag)->group("");
   app.add_flag(kFinishingFlag, flags->finishing)->group("");
   return [flags, tasks = WithBuiltInTasks(tasks), is_subcommand = app.get_parent() != nullptr] {
     return Run(*flags, tasks, is_subcommand);

@@ -8,6 +8,7 @@
 
 // Errors travel as absl::Status. kInvalidArgument is reserved for a user's mistake in the flags,
 // job or data, which a retry won't mend, and kCancelled for a job that stops early and can resume.
+// From a task, kAborted is a fault that may lie with the host or device, not the samples.
 
 #define GRADSUM_RETURN_IF_ERROR(expression)                                 \
   do {                                                                      \

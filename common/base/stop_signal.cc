@@ -33,13 +33,15 @@ void CatchStopSignals() {
   catcher = getpid();
   std::signal(SIGTERM, Catch);
   std::signal(SIGINT, Catch);
+  if (std::signal(SIGHUP, Catch) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
   MaskSigterm(SIG_UNBLOCK);
 }
 
 int StopSignal() { return first_signal; }
 
 absl::Status StoppedBySignal() {
-  return absl::CancelledError(StopSignal() == SIGINT ? "stopped by Ctrl-C" : "stopped by SIGTERM");
+  if (StopSignal() == SIGINT) return absl::CancelledError("stopped by Ctrl-C");
+  return absl::CancelledError(StopSignal() == SIGHUP ? "stopped by SIGHUP" : "stopped by SIGTERM");
 }
 
 void DeferStopSignal() {

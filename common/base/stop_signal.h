@@ -4,8 +4,9 @@
 
 namespace gradsum {
 
-// From now on SIGTERM and SIGINT only ask the process to stop, and StopSignal tells of them. A
-// second SIGINT ends it at once. Processes that it forks keep the usual behaviour.
+// From now on SIGTERM, SIGINT and SIGHUP, unless nohup ignores that, only ask the process to stop,
+// and StopSignal tells of them. A second SIGINT ends it at once. Processes that it forks keep the
+// usual behaviour.
 void CatchStopSignals();
 
 // The first such signal, or 0. Any thread may ask.

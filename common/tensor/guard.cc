@@ -3,6 +3,7 @@
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 #include <c10/util/Exception.h>
 
@@ -34,6 +35,10 @@ absl::Status Guard(absl::FunctionRef<void()> body) {
     return absl::InvalidArgumentError(error.what());
   } catch (const c10::OutOfMemoryError& error) {
     return absl::ResourceExhaustedError(error.what_without_backtrace());
+  } catch (const c10::AcceleratorError& error) {
+    return absl::AbortedError(error.what_without_backtrace());
+  } catch (const std::system_error& error) {
+    return absl::AbortedError(error.what());
   } catch (const c10::Error& error) {
     return absl::UnknownError(error.what_without_backtrace());
   } catch (const std::bad_alloc&) {

@@ -38,7 +38,11 @@ class GrpcShardLink final : public ShardLink {
     pull_.Start(kPullMethod);
     // Version 0 never exists, so this only finds out whether the right shard lets us in.
     bool whole = false;
-    return Named(Fetch(0, nullptr, whole));
+    const absl::Status status = Named(Fetch(0, nullptr, whole));
+    return absl::IsUnavailable(status)
+               ? absl::UnavailableError(absl::StrCat(
+                     status.message(), "; if this recurs, check that shard's --advertise"))
+               : status;
   }
 
   absl::Status Push(v1::PushHeader header, absl::Span<const float> values) override {

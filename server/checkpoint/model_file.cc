@@ -1,6 +1,8 @@
 #include "server/checkpoint/model_file.h"
 
+#include <cstring>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "common/base/fault_point.h"
@@ -49,24 +51,19 @@ class FileSink final : public ChunkSink {
 
 }  // namespace
 
-absl::Status WriteModelFile(const std::filesystem::path& path, const ModelSource& source) {
-  GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(source.partition));
-  const v1::Schema& schema = source.partition.schema();
+absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
+                            const WeightSource& weights, const KeptBytes& kept) {
+  GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(partition));
+  const v1::Schema& schema = partition.schema();
   std::vector<v1::TensorSpec> tensors(schema.parameters().begin(), schema.parameters().end());
   tensors.insert(tensors.end(), schema.kept().begin(), schema.kept().end());
   GRADSUM_ASSIGN_OR_RETURN(const auto writer, SafetensorsWriter::Create(path, tensors));
 
   FileSink sink(schema, layout, *writer);
-  for (int shard = 0; shard < layout.ShardsInUse(); ++shard) {
-    FaultPoint("save_model");
-    GRADSUM_ASSIGN_OR_RETURN(const auto link, source.link_to(layout, shard));
-    GRADSUM_ASSIGN_OR_RETURN(const bool whole, link->Pull(source.version, sink));
-    if (!whole) {
-      return absl::UnavailableError(absl::StrCat("shard ", shard, " lacks the final weights"));
-    }
-  }
+  FaultPoint("save_model");
+  GRADSUM_RETURN_IF_ERROR(weights(layout, sink));
   for (int i = 0; i < schema.kept_size(); ++i) {
-    GRADSUM_RETURN_IF_ERROR(writer->Write(schema.parameters_size() + i, 0, source.kept_bytes(i)));
+    GRADSUM_RETURN_IF_ERROR(writer->Write(schema.parameters_size() + i, 0, *kept[i]));
   }
   if (const std::set<int>& bad = sink.non_finite(); !bad.empty()) {
     LogWarning(absl::StrCat("the final weights are not finite in ", bad.size(), " of ",
@@ -74,6 +71,21 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const ModelSource
                             schema.parameters(*bad.begin()).names(0), "\""));
   }
   return writer->Finish();
+}
+
+absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored,
+                            std::vector<std::string> array_names) {
+  GRADSUM_ASSIGN_OR_RETURN(const v1::Partition partition,
+                           PartitionEvenly(stored.checkpoint.model().schema(), 1, 1 << 16));
+  const auto weights = [&](const Layout& layout, ChunkSink& sink) {
+    return CheckpointStore::ReadChunks(stored, {partition, std::move(array_names)},
+                                       [&](int64_t chunk, const v1::ChunkState& state) {
+                                         std::memcpy(sink.PlaceFor(chunk), state.values().data(),
+                                                     layout.Chunk(chunk).size * sizeof(float));
+                                         return sink.Filled(chunk);
+                                       });
+  };
+  return WriteModelFile(path, partition, weights, stored.kept);
 }
 
 }  // namespace gradsum

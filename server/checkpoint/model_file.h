@@ -1,27 +1,27 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <memory>
+#include <string>
+#include <vector>
 
 #include <absl/status/status.h>
-#include <absl/strings/string_view.h>
 
 #include "common/layout/layout.h"
 #include "common/wire/shard_link.h"
+#include "server/checkpoint/checkpoint_store.h"
 
 namespace gradsum {
 
-struct ModelSource {
-  v1::Partition partition;
-  uint64_t version = 0;
-  // A connected link that pulls into host memory.
-  std::function<absl::StatusOr<std::unique_ptr<ShardLink>>(const Layout&, int shard)> link_to;
-  std::function<absl::string_view(int tensor)> kept_bytes;
-};
+// Gives the sink every chunk of the weights, in any order.
+using WeightSource = std::function<absl::Status(const Layout&, ChunkSink&)>;
 
 // Writes the model's state_dict as safetensors, in its own dtypes, holding one chunk at a time.
-absl::Status WriteModelFile(const std::filesystem::path& path, const ModelSource& source);
+absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
+                            const WeightSource& weights, const KeptBytes& kept);
+
+// The same, from a checkpoint whose optimizer has these arrays.
+absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored,
+                            std::vector<std::string> array_names);
 
 }  // namespace gradsum

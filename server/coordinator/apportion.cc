@@ -23,8 +23,9 @@ std::vector<int64_t> Apportion(int64_t units, const std::vector<double>& speeds,
   using Finish = std::pair<double, int64_t>;
   std::priority_queue<Finish, std::vector<Finish>, std::greater<>> with_one_more;
   const auto offer = [&](int64_t i) {
-    if (counts[i] < caps[i])
+    if (counts[i] < caps[i]) {
       with_one_more.emplace(static_cast<double>(counts[i] + 1) / speeds[i], i);
+    }
   };
   for (int64_t i = 0; i < devices; ++i) {
     counts[i] = std::clamp<int64_t>(static_cast<int64_t>(seconds * speeds[i]), 1, caps[i]);

@@ -52,24 +52,27 @@ absl::Status CheckpointPolicy::NoteEvaluation(const Record& record) {
 }
 
 bool CheckpointPolicy::IsDue(const v1::Position& position, absl::Duration now,
-                             bool at_a_halt) const {
+                             Activity activity) const {
   const int64_t steps = position.steps();
-  if (!rules_.enabled() ||
-      (steps == begun_.steps() && position.evaluation_due() == begun_.evaluation_due())) {
-    return false;
+  if (!rules_.enabled()) return false;
+  if (steps == begun_.steps() && position.evaluation_due() == begun_.evaluation_due()) {
+    return failed_ && (now >= next_time_ || (activity == Activity::kEnding && !begun_at_end_));
   }
-  if (at_a_halt || now >= next_time_) return true;
+  if (activity != Activity::kTraining || now >= next_time_) return true;
   // The evaluation comes first, since it may make this one the best.
   if (position.evaluation_due()) return false;
   return best_.step() == steps || (rules_.every_steps() > 0 && steps % rules_.every_steps() == 0);
 }
 
-void CheckpointPolicy::Begin(const v1::Position& position) {
+void CheckpointPolicy::Begin(const v1::Position& position, Activity activity) {
+  begun_at_end_ = activity == Activity::kEnding;
+  failed_ = false;
   begun_ = position;
   next_time_ = absl::InfiniteDuration();
 }
 
 void CheckpointPolicy::End(bool written, absl::Duration now) {
+  failed_ = !written;
   if (written) {
     saved_ = begun_;
   } else if (best_.step() == begun_.steps()) {

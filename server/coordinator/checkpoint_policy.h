@@ -22,10 +22,12 @@ class CheckpointPolicy {
   // kNotFound, with the choices, if the record lacks the key that the best is chosen by.
   absl::Status NoteEvaluation(const Record& record);
 
-  // With `at_a_halt`, any progress is worth saving.
-  bool IsDue(const v1::Position& position, absl::Duration now, bool at_a_halt) const;
+  // With no workers, or at the end, any progress is worth saving. A checkpoint that failed is tried
+  // again by the timer, and once at the end.
+  enum class Activity : uint8_t { kTraining, kIdle, kEnding };
+  bool IsDue(const v1::Position& position, absl::Duration now, Activity activity) const;
 
-  void Begin(const v1::Position& position);
+  void Begin(const v1::Position& position, Activity activity);
   void End(bool written, absl::Duration now);
 
   const v1::Best& best() const { return best_; }
@@ -38,6 +40,8 @@ class CheckpointPolicy {
   // Of the last checkpoint that was begun, and that was written.
   v1::Position begun_;
   v1::Position saved_;
+  bool begun_at_end_ = false;
+  bool failed_ = false;
   absl::Duration next_time_ = absl::InfiniteDuration();
 };
 

@@ -63,8 +63,11 @@ struct SaveModel {
   KeptBytes kept;
 };
 
+// The same, from the checkpoint that the job resumes from.
+struct SaveModelFromCheckpoint {};
+
 // The work that takes long, and so can't be done between two events.
-using Chore = std::variant<RestoreShards, WriteCheckpoint, SaveModel>;
+using Chore = std::variant<RestoreShards, WriteCheckpoint, SaveModel, SaveModelFromCheckpoint>;
 
 // The last command is a Parting, to be passed on to every member. With `rejoin`, a new coordinator
 // should take over from the last checkpoint.

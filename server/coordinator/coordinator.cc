@@ -20,6 +20,14 @@ Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheck
   evaluation_due_ = position.evaluation_due();
   skips_in_a_row_ = position.skips_in_a_row();
   loss_scale_ = LossScale(position.loss_scale());
+  const v1::Description& model = resume_->checkpoint.model();
+  const absl::StatusOr<Plan> plan = Plan::Create(job_, model.train().size());
+  const absl::StatusOr<Plan> earlier =
+      Plan::Create(resume_->checkpoint.job(), model.train().size());
+  if (!plan.ok() || !earlier.ok() || steps_ != plan->total_steps()) return;
+  // The job may have been shortened to end here.
+  if (model.eval().size() > 0 && !earlier->EvaluatesAfter(steps_)) evaluation_due_ = true;
+  resumes_at_end_ = !evaluation_due_;
 }
 
 Commands Coordinator::OnWorker(MemberId worker, const v1::WorkRequest& request) {

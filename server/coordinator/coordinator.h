@@ -111,6 +111,8 @@ class Coordinator {
 
   // What is saved: coordinator_checkpoints.cc.
   absl::Status FitToCheckpoint(const v1::Checkpoint& checkpoint, v1::Description& description);
+  // Returns true if it has ended the wait for members.
+  bool FinishWithoutMembers();
   void StartRestore(const StoredCheckpoint& stored);
   // Returns false if training has to wait for a checkpoint.
   bool TendCheckpoints(bool ending);
@@ -139,6 +141,8 @@ class Coordinator {
   const v1::Job job_;
   const Options options_;
   const std::optional<StoredCheckpoint> resume_;
+  // Only the final model is left to write.
+  bool resumes_at_end_ = false;
   Phase phase_ = Phase::kGathering;
   std::optional<Parting> winding_down_;
   Commands commands_;
@@ -154,6 +158,7 @@ class Coordinator {
   bool restarted_;
   bool shards_set_up_ = false;
   bool anyone_leaving_ = false;
+  int64_t host_blamed_at_ = -1;
 
   // Set together, by the first worker to load.
   std::optional<v1::Description> model_;

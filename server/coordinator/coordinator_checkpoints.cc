@@ -1,7 +1,6 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/base/text.h"
 #include "common/step/agreement.h"
 #include "server/coordinator/coordinator.h"
 
@@ -18,13 +17,6 @@ absl::Status Coordinator::FitToCheckpoint(const v1::Checkpoint& checkpoint,
     return BadInput("the task differs from the one in the checkpoint: ", status.message(),
                     ". To start afresh, choose another --out");
   }
-  if (steps_ > plan_.total_steps()) {
-    return BadInput("the job now has ", Counted(plan_.total_steps(), "step"),
-                    ", but the run has already taken ", steps_);
-  }
-  GRADSUM_ASSIGN_OR_RETURN(const Plan earlier,
-                           Plan::Create(checkpoint.job(), saved.train().size()));
-  if (steps_ == plan_.total_steps() && !earlier.EvaluatesAfter(steps_)) evaluation_due_ = true;
   if (saved.source_hash() != description.source_hash()) {
     Warn("the task's source file has changed since the checkpoint");
   }
@@ -36,6 +28,17 @@ absl::Status Coordinator::FitToCheckpoint(const v1::Checkpoint& checkpoint,
   return absl::OkStatus();
 }
 
+// Members that were told that training is done don't wait long for a server that died just then.
+bool Coordinator::FinishWithoutMembers() {
+  const bool awaited_in_vain =
+      roster_.workers.empty() || std::ssize(roster_.shards) < options_.shards;
+  if (!resumes_at_end_ || !awaited_in_vain || now_ < 2 * options_.patience) return false;
+  Say("training is done, so the job ends without the members that haven't come");
+  phase_ = Phase::kSaving;
+  commands_.emplace_back(SaveModelFromCheckpoint{});
+  return true;
+}
+
 void Coordinator::StartRestore(const StoredCheckpoint& stored) {
   Open(Attempt::Kind::kRestore, {});
   kept_ = KeptStore(stored.checkpoint.model(), last_attempt_);
@@ -45,9 +48,12 @@ void Coordinator::StartRestore(const StoredCheckpoint& stored) {
 
 bool Coordinator::TendCheckpoints(bool ending) {
   const v1::Position position = Position();
-  if (checkpoints_.IsDue(position, now_, /*at_a_halt=*/ending || roster_.workers.empty())) {
+  using Activity = CheckpointPolicy::Activity;
+  Activity activity = roster_.workers.empty() ? Activity::kIdle : Activity::kTraining;
+  if (ending) activity = Activity::kEnding;
+  if (checkpoints_.IsDue(position, now_, activity)) {
     if (checkpoint_) return false;
-    checkpoints_.Begin(position);
+    checkpoints_.Begin(position, activity);
     const std::vector<MemberId> shards = roster_.FirstShards(shards_in_use_);
     checkpoint_ = {.write = {version_, WorkerSetup(), kept_.Snapshot()},
                    .unheld = {shards.begin(), shards.end()}};

@@ -72,8 +72,9 @@ void Coordinator::DropAttempt() {
     if (!roster_.workers.contains(share.worker)) continue;
     ToWorker(share.worker).mutable_drop()->set_attempt(attempt.id());
   }
-  for (const auto& [id, shard] : roster_.shards)
+  for (const auto& [id, shard] : roster_.shards) {
     ToShard(id).mutable_drop()->set_attempt(attempt.id());
+  }
   attempt_.reset();
 }
 
@@ -156,14 +157,17 @@ void Coordinator::Rebalance(const Attempt& attempt) {
   for (const Attempt::Share& share : attempt.shares()) {
     workers.push_back(share.worker);
     std::vector<DeviceSeat>& devices = roster_.workers.at(share.worker).devices;
-    if (!share.report || share.report->device_seconds_size() != std::ssize(devices)) continue;
+    if (!share.report) continue;
+    const auto& seconds = share.report->device_seconds();
+    if (seconds.size() != std::ssize(devices)) continue;
     for (int i = 0; i < std::ssize(devices); ++i) {
-      devices[i].NoteTime(share.device_samples[i], share.report->device_seconds(i));
+      devices[i].NoteTime(share.device_samples[i], seconds[i]);
     }
   }
   most_devices_ = std::max(most_devices_, roster_.DevicesOf(workers).size());
-  if (!job_.deterministic())
+  if (!job_.deterministic()) {
     Sharing(roster_.DevicesOf(workers), one_pass_).Rebalance(plan_.Batch(0));
+  }
 }
 
 }  // namespace gradsum

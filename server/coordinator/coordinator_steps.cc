@@ -20,7 +20,9 @@ void Coordinator::Advance() {
     Attempt attempt = *std::move(attempt_);
     attempt_.reset();
     usual_time_[attempt.kind()] = now_ - std::exchange(moved_at_, now_);
-    if (absl::Status status = FinishAttempt(attempt); !status.ok()) Stop({std::move(status)});
+    if (absl::Status status = FinishAttempt(attempt); !status.ok()) {
+      WindDown({std::move(status)});
+    }
   }
   if (phase_ >= Phase::kSaving) return;
   ReleaseLeavingWorkers();
@@ -29,6 +31,7 @@ void Coordinator::Advance() {
   const std::vector<MemberId> workers = roster_.ReadyWorkers();
   if (phase_ == Phase::kGathering) {
     if (winding_down_) return Stop(*winding_down_);
+    if (FinishWithoutMembers()) return;
     if (version_ == 0 && resume_ && roster_.ShardsReady()) return StartRestore(*resume_);
     if (version_ == 0 && !workers.empty()) return StartUpload(workers.front());
     if (!MayBegin(workers)) return;
@@ -36,7 +39,7 @@ void Coordinator::Advance() {
   }
   const bool done = steps_ == plan_.total_steps() && !evaluation_due_;
   if (!TendCheckpoints(done || winding_down_.has_value())) return;
-  if (done) return Finish();
+  if (done && !(winding_down_ && skips_in_a_row_ >= kMaxSkips)) return Finish();
   if (winding_down_) return Stop(*winding_down_);
   if (workers.empty()) return;
   if (unscored_) return StartScoring(workers.front());
@@ -46,8 +49,9 @@ void Coordinator::Advance() {
 bool Coordinator::MayBegin(const std::vector<MemberId>& workers) {
   if (workers.empty()) return false;
   // Some may have been lost since the start. But the same bits need the same layout.
+  const bool fewer_will_do = resumes_at_end_ || (restarted_ && !job_.deterministic());
   return std::ssize(workers) >= options_.min_workers ||
-         (restarted_ && !job_.deterministic() && now_ - moved_at_ >= options_.patience);
+         (fewer_will_do && now_ - moved_at_ >= options_.patience);
 }
 
 void Coordinator::BeginTraining(const std::vector<MemberId>& workers) {

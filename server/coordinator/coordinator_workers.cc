@@ -114,6 +114,11 @@ void Coordinator::OnWorkerFailure(MemberId id, const absl::Status& status) {
   const bool others_may_do = model_.has_value() || roster_.workers.size() > 1 ||
                              workers_seen_ < options_.min_workers || options_.restarted;
   if (worker.state != State::kReady && others_may_do) return Dismiss(id, status);
+  // Unless it may be the host's fault. That is tried once for each step.
+  if (absl::IsAborted(status) && roster_.ReadyWorkers().size() > 1 &&
+      std::exchange(host_blamed_at_, steps_) != steps_) {
+    return Dismiss(id, status);
+  }
   WindDown({WithContext(status, worker.name)});
 }
 

@@ -1,8 +1,13 @@
 #include "server/metrics/metrics_log.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <cerrno>
+#include <fstream>
 #include <string>
 
+#include <absl/functional/function_ref.h>
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
@@ -12,27 +17,20 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 absl::Status WriteError(const std::filesystem::path& path) {
-  // A stream that had already failed makes no system call, and must not be reported as OK.
-  const int error = errno != 0 ? errno : EIO;
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot write ", path.string()));
+  return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
 }
 
-// Up to the end of the last whole line that is to stay.
-uintmax_t BytesToKeep(const std::filesystem::path& path, int64_t steps, bool evaluation_due) {
+// Calls `visit` with each whole line's step, whether it is an evaluation, and where it ends.
+void ForEachLine(const std::filesystem::path& path,
+                 absl::FunctionRef<void(int64_t, bool, int64_t)> visit) {
   std::ifstream file(path, std::ios::binary);
-  uintmax_t read = 0;
-  uintmax_t kept = 0;
+  int64_t end = 0;
   for (std::string text; std::getline(file, text) && !file.eof();) {
-    read += text.size() + 1;
+    end += std::ssize(text) + 1;
     Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (!line.is_object() || !line["step"].is_number()) continue;
-    if (line["step"] > steps ||
-        (line["step"] == steps && evaluation_due && line["split"] == "eval")) {
-      break;
-    }
-    kept = read;
+    if (!line.is_object() || !line["step"].is_number_integer()) continue;
+    visit(line["step"].get<int64_t>(), line["split"] == "eval", end);
   }
-  return kept;
 }
 
 }  // namespace
@@ -64,21 +62,36 @@ std::string ToJsonLine(const Record& record, absl::Time now) {
 
 absl::StatusOr<MetricsLog> MetricsLog::Open(const std::filesystem::path& path, int64_t steps,
                                             bool evaluation_due) {
-  MetricsLog log(path);
-  if (!log.file_) return WriteError(path);
-  std::error_code error;
-  if (std::filesystem::is_regular_file(path, error)) {
-    std::filesystem::resize_file(path, BytesToKeep(path, steps, evaluation_due), error);
+  UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!file.valid()) return WriteError(path);
+  if (std::error_code ignored; std::filesystem::is_regular_file(path, ignored)) {
+    int64_t kept = 0;
+    ForEachLine(path, [&](int64_t step, bool evaluation, int64_t end) {
+      if (step < steps || (step == steps && !(evaluation && evaluation_due))) kept = end;
+    });
+    if (ftruncate(file.get(), kept) != 0) return WriteError(path);
   }
-  if (error) return WriteError(path);
-  return log;
+  return MetricsLog(path, std::move(file));
+}
+
+int64_t MetricsLog::LastStep(const std::filesystem::path& path) {
+  int64_t last = 0;
+  ForEachLine(path, [&](int64_t step, bool /*evaluation*/, int64_t /*end*/) { last = step; });
+  return last;
 }
 
 absl::Status MetricsLog::Append(const Record& record, absl::Time now) {
-  const std::string line = ToJsonLine(record, now);
-  errno = 0;
-  file_ << line << std::flush;
-  return file_ ? absl::OkStatus() : WriteError(path_);
+  unwritten_ += ToJsonLine(record, now);
+  return Flush();
+}
+
+absl::Status MetricsLog::Flush() {
+  while (!unwritten_.empty()) {
+    const ssize_t written = write(file_.get(), unwritten_.data(), unwritten_.size());
+    if (written < 0) return WriteError(path_);
+    unwritten_.erase(0, written);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gradsum

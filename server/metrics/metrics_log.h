@@ -1,11 +1,13 @@
 #pragma once
 
 #include <filesystem>
-#include <fstream>
+#include <string>
+#include <utility>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "common/base/unique_fd.h"
 #include "server/metrics/record.h"
 
 namespace gradsum {
@@ -21,15 +23,21 @@ class MetricsLog {
   static absl::StatusOr<MetricsLog> Open(const std::filesystem::path& path, int64_t steps = 0,
                                          bool evaluation_due = false);
 
-  // The line is in the file, whole, when this returns.
+  // The last step in the file at `path`, or 0.
+  static int64_t LastStep(const std::filesystem::path& path);
+
+  // The line is in the file, whole, when this returns OK. Otherwise, as on a full disk, it is kept
+  // for the next Append or Flush.
   absl::Status Append(const Record& record, absl::Time now);
+  absl::Status Flush();
 
  private:
-  explicit MetricsLog(const std::filesystem::path& path)
-      : path_(path), file_(path, std::ios::app) {}
+  MetricsLog(std::filesystem::path path, UniqueFd file)
+      : path_(std::move(path)), file_(std::move(file)) {}
 
   std::filesystem::path path_;
-  std::ofstream file_;
+  UniqueFd file_;
+  std::string unwritten_;
 };
 
 }  // namespace gradsum

@@ -51,8 +51,9 @@ class CoordinatorService final : public v1::CoordinatorService::Service {
 
   grpc::Status Introduce(grpc::ServerContext* context, const v1::IntroduceRequest* /*request*/,
                          v1::IntroduceResponse* response) override {
-    if (const absl::Status status = credentials_.Check(*context); !status.ok())
+    if (const absl::Status status = credentials_.Check(*context); !status.ok()) {
       return ToRpc(status);
+    }
     const absl::StatusOr<v1::IntroduceResponse> introduction = handlers_.introduce();
     if (introduction.ok()) *response = *introduction;
     return ToRpc(introduction.status());

@@ -32,8 +32,9 @@ class FaultTest : public testing::TestWithParam<std::tuple<Moment, int>> {
   }
 
   Process& StartServer(const Environment& environment = {}) {
-    return bed_.StartServer(job_, {"--shards", "2", "--min-workers", "2", "--peer-timeout", "3"},
-                            environment);
+    return bed_.StartServer(
+        job_, {"--shards", "2", "--min-workers", "2", "--peer-timeout", kills() ? "60" : "3"},
+        environment);
   }
 
   void ExpectTheUndisturbedResult(const std::vector<Process*>& processes) const {
@@ -41,11 +42,13 @@ class FaultTest : public testing::TestWithParam<std::tuple<Moment, int>> {
     EXPECT_TRUE(EqualToRounding(ReadResults(bed_.out()), TrainOnOneDevice(job_)));
   }
 
-  // With `deterministic`, a job that starts over waits for both workers, so neither misses the end.
+  // A job that starts over must wait for both workers, or one could miss the end. The peer timeout
+  // sees to that where it is long, and `deterministic` where it has to be short.
   Job job_ = {.args = {.eval_samples = 7},
               .epochs = 4,
               .clip_grad_norm = point() == "clip" ? 0.5 : 0,
-              .more = "checkpoint: {every_steps: 2, keep: 1}\ndeterministic: true\n"};
+              .more = std::string("checkpoint: {every_steps: 2, keep: 1}\n") +
+                      (kills() ? "" : "deterministic: true\n")};
   Testbed bed_;
 };
 
@@ -64,7 +67,7 @@ TEST_P(WorkerFaultTest, TheOthersGoOnWithNoRollback) {
   // The job waits near its end for the victim to come back.
   job_.args.gate_after = 10;
   // Sums that wait for their turn must not wait for a dead worker.
-  if (point() != "push") job_.more = "";
+  job_.more = point() == "push" ? "deterministic: true\n" : "";
   Process& server = StartServer();
   Process& shard = bed_.StartShard();
   Process* victim = &bed_.StartWorker({"--cpus", "1"}, Fault());

@@ -148,6 +148,17 @@ TEST(MembershipTest, AShardThatTheServerCannotReachIsRefusedBeforeTraining) {
   EXPECT_EQ(server.Wait(), 0);
 }
 
+TEST(MembershipTest, AWorkerGivesUpOnAShardWhoseAddressLeadsToAnotherJob) {
+  Testbed other;
+  const std::string elsewhere = other.AwaitAddress(other.StartServer({}));
+  Testbed bed;
+  bed.StartServer({}, {"--shards", "2"});
+  bed.StartShard({"--advertise", elsewhere});
+  Process& worker = bed.StartWorker({"--cpus", "1"});
+  EXPECT_EQ(worker.Wait(), 1);
+  EXPECT_THAT(worker.Stderr(), ContainsRegex("gave up.*--advertise"));
+}
+
 TEST(MembershipTest, LateWorkerJoinsWithTheCurrentWeightsAndBuffers) {
   Testbed bed;
   Process& server = bed.StartServer(CrawlingJob());

@@ -117,7 +117,10 @@ TEST(ResumeTest, WithNoCheckpointItStartsOverAndKeepsTheOldLog) {
 TEST(ResumeTest, AnIncompatibleJobIsToldWhatChangedAndLosesNothing) {
   Testbed bed;
   bed.Train({}, {});
-  const std::string log = ReadFile(bed.out() / "metrics.jsonl");
+  const auto files = [&] {
+    return ReadFile(bed.out() / "metrics.jsonl") + ReadFile(bed.out() / "job.yaml");
+  };
+  const std::string before = files();
   const auto refusal = [&](const Job& job, const Environment& environment = {}) {
     Process& train = bed.StartTrain(job, {"--cpus", "1"}, {.environment = environment});
     EXPECT_EQ(train.Wait(), 2);
@@ -126,9 +129,38 @@ TEST(ResumeTest, AnIncompatibleJobIsToldWhatChangedAndLosesNothing) {
   EXPECT_THAT(refusal({.batch_size = 6, .seed = 8}),
               AllOf(HasSubstr("batch_size"), HasSubstr("seed")));
   EXPECT_THAT(refusal({}, WithKnob("table_size", 21)), HasSubstr("\"table\""));
-  EXPECT_THAT(refusal({}, WithKnob("samples", 25)), HasSubstr("25 samples"));
+  EXPECT_THAT(refusal({.epochs = 3}, WithKnob("samples", 25)), HasSubstr("25 samples"));
   EXPECT_THAT(refusal({.epochs = 1}), HasSubstr("already taken 6"));
-  EXPECT_EQ(ReadFile(bed.out() / "metrics.jsonl"), log);
+  EXPECT_EQ(files(), before);
+}
+
+TEST(ResumeTest, ResultsFromPastTheJobsNewEndAreKept) {
+  Testbed bed;
+  bed.Train({.epochs = 1}, {});
+  bed.Train({.epochs = 2, .more = "checkpoint: false\n"}, {});
+  const std::string later_model = ReadFile(bed.out() / "model.safetensors");
+  EXPECT_TRUE(EqualToRounding(bed.Train({.epochs = 1}, {}), TrainOnOneDevice({.epochs = 1})));
+  EXPECT_TRUE(ReadFile(bed.out() / "model.previous.safetensors") == later_model);
+  EXPECT_EQ(std::ranges::count(ReadFile(bed.out() / "metrics.previous.jsonl"), '\n'), 6);
+}
+
+TEST(ResumeTest, AHangUpSavesACheckpointEvenIfTheLogWasMovedAway) {
+  Testbed bed;
+  Process& server = bed.StartServer({.args = {.gate_after = 2}});
+  bed.AwaitGate(bed.StartWorker({"--cpus", "1"}));
+  fs::rename(bed.out() / "metrics.jsonl", bed.out() / "moved.jsonl");
+  server.Signal(SIGHUP);
+  EXPECT_EQ(server.Wait(), 3);
+  EXPECT_TRUE(exists(bed.out() / "checkpoints/step-00000002/manifest.json"));
+}
+
+TEST(ResumeTest, AServerThatDiedWritingTheModelWritesItWithNoMembers) {
+  Testbed bed;
+  bed.Train(TaggerJob(), {.shards = 2});
+  const std::string model = ReadFile(bed.out() / "model.safetensors");
+  fs::remove(bed.out() / "model.safetensors");
+  EXPECT_EQ(bed.StartServer(TaggerJob(), {"--shards", "2", "--peer-timeout", "1"}).Wait(), 0);
+  EXPECT_TRUE(ReadFile(bed.out() / "model.safetensors") == model);
 }
 
 TEST(ResumeTest, KeepsTheBestBesideTheLatest) {

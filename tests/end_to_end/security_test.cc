@@ -29,8 +29,9 @@ TEST(SecurityTest, OnlyProcessesWithTheTokenGetInAndNoneShowsIt) {
     all.push_back(member);
     EXPECT_EQ(member->Wait(), 0);
   }
-  for (const Process* process : all)
+  for (const Process* process : all) {
     EXPECT_THAT(process->Stdout() + process->Stderr(), Not(HasSubstr(kToken)));
+  }
   for (const auto& file : std::filesystem::recursive_directory_iterator(bed.out())) {
     if (!file.is_regular_file()) continue;
     EXPECT_THAT(ReadFile(file), Not(HasSubstr(kToken)));

@@ -1,6 +1,7 @@
 #include "tests/simulation/cluster.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace gradsum::simulation {
 
@@ -9,7 +10,8 @@ Cluster::Cluster(const v1::Job& job, Schedule& schedule, Disk& disk)
       disk_(disk),
       options_{.shards = 1 + schedule.Below(4),
                .min_workers = 1 + schedule.Below(3),
-               .max_chunk_size = 1},
+               .max_chunk_size = 1,
+               .restarted = !disk.log.empty()},
       coordinator_(job, options_, disk.checkpoint) {
   for (int port = 0; port < options_.shards; ++port) {
     ShardSide& side = shards_[++last_member_] = {.speed = schedule_.AnySpeed()};
@@ -65,9 +67,13 @@ void Cluster::InjectFault() {
   } else if (schedule_.Fault("stop signals", 1000)) {
     Execute(coordinator_.StopEarly({absl::CancelledError("stopped"), /*rejoin=*/true}));
   } else if (const auto& [id, side] = *shards_.rbegin();
-             side.shard && chores_.empty() && schedule_.Fault("shard crashes", 1000)) {
+             side.shard && schedule_.Fault("shard crashes", 1000)) {
     Execute(coordinator_.OnDisconnect(id));
-    Require(ended_, "a lost shard ends the incarnation");
+    Require(ended_ || saving_, "a lost shard ends the incarnation");
+    ended_ = true;
+  } else if (schedule_.Below(100) == 0) {
+    now_ += absl::Seconds(10);
+    Execute(coordinator_.OnTick(now_));
   }
 }
 
@@ -140,6 +146,8 @@ void Cluster::Execute(Commands commands) {
     } else if (auto* record = std::get_if<Record>(&command)) {
       disk_.log.push_back(std::move(*record));
     } else if (auto* chore = std::get_if<Chore>(&command)) {
+      saving_ = !std::holds_alternative<RestoreShards>(*chore) &&
+                !std::holds_alternative<WriteCheckpoint>(*chore);
       chores_.push_back(std::move(*chore));
     } else if (const auto* parting = std::get_if<Parting>(&command)) {
       if (!parting->rejoin) Require(parting->status);
@@ -148,14 +156,28 @@ void Cluster::Execute(Commands commands) {
   }
 }
 
+void Cluster::FinishSaving() {
+  if (next_chunk_ != 0) return;
+  disk_.model = saved_;
+  Execute(coordinator_.End({absl::OkStatus()}));
+}
+
 // One chunk, so that training goes on in between.
 void Cluster::DoSomeOfTheChore() {
   const Chore chore = chores_.front();
   const int chunk = next_chunk_;
   next_chunk_ = (next_chunk_ + 1) % kWeights;
   if (next_chunk_ == 0) chores_.pop_front();
-  const auto [version, setup] =
-      std::visit([](const auto& any) { return std::pair(any.version, &any.setup); }, chore);
+  if (std::holds_alternative<SaveModelFromCheckpoint>(chore)) {
+    std::memcpy(&saved_[chunk], disk_.checkpoint_chunks.at(chunk).values().data(), sizeof(float));
+    return FinishSaving();
+  }
+  const auto [version, setup] = std::visit(
+      [](const auto& any) -> std::pair<uint64_t, const v1::WorkerSetup*> {
+        if constexpr (requires { any.setup; }) return {any.version, &any.setup};
+        throw std::logic_error("this chore needs no shard");
+      },
+      chore);
   Shard& shard = *ShardAt(setup->shards(chunk % setup->shards_size()));
 
   if (std::holds_alternative<RestoreShards>(chore)) {
@@ -166,9 +188,7 @@ void Cluster::DoSomeOfTheChore() {
     const auto slot = shard.AwaitChunk(version, chunk, [] { return true; });
     Require(slot.has_value(), "the shards have the final weights");
     saved_[chunk] = shard.Weights(slot.value_or(0), chunk)[0];
-    if (next_chunk_ != 0) return;
-    disk_.model = saved_;
-    return Execute(coordinator_.End({absl::OkStatus()}));
+    return FinishSaving();
   }
   chunks_read_.resize(kWeights);
   chunks_read_[chunk] = shard.ReadHeld(version, chunk).value();

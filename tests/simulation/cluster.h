@@ -49,6 +49,7 @@ class Cluster {
   void Obey(ShardSide& side, const v1::ServeResponse& order);
   void Execute(Commands commands);
   void DoSomeOfTheChore();
+  void FinishSaving();
   std::shared_ptr<Shard> ShardAt(const v1::Endpoint& endpoint) const;
 
   Schedule& schedule_;
@@ -65,7 +66,9 @@ class Cluster {
   int next_chunk_ = 0;
   std::vector<v1::ChunkState> chunks_read_;
   Weights saved_ = {};
+  absl::Duration now_;
   bool begun_ = false;
+  bool saving_ = false;
   bool ended_ = false;
 };
 

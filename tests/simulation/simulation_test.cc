@@ -23,6 +23,7 @@ v1::Job AnyJob(Schedule& schedule) {
   job.set_clip_grad_norm(schedule.Below(3) == 0 ? 1e9 : 0);
   job.mutable_checkpoint()->set_enabled(schedule.Below(8) != 0);
   job.mutable_checkpoint()->set_every_steps(schedule.Below(3));
+  job.mutable_checkpoint()->set_every_minutes(0.1 * schedule.Below(2));
   return job;
 }
 
@@ -52,6 +53,7 @@ TEST_P(SimulationTest, AnyScheduleEndsWithTheOneDeviceResult) {
     while (!disk.model) ASSERT_NO_THROW(Cluster(job, schedule, disk).Run()) << "seed " << seed;
 
     std::vector<Line> log;
+    log.reserve(disk.log.size());
     for (const Record& r : disk.log) log.emplace_back(r.evaluation, r.step, r.metrics.at("seen"));
     ASSERT_EQ(log, ExpectedLog()) << "seed " << seed;
     ASSERT_EQ(disk.model, TrainOnOneDevice().back()) << "seed " << seed;

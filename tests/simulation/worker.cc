@@ -100,8 +100,8 @@ void Worker::Forward() {
     weights_ = staged_;
     loaded_ = assignment_.base();
   }
-  static const std::vector<Weights> kExpected = TrainOnOneDevice();
-  Require(weights_ == kExpected.at(assignment_.step()), "a version's chunks are all of one step");
+  static const std::vector<Weights> expected = TrainOnOneDevice();
+  Require(weights_ == expected.at(assignment_.step()), "a version's chunks are all of one step");
   Require(buffer_ == assignment_.step(), "buffers commit with their step");
   if (!assignment_.evaluate()) Pull(assignment_.attempt());
 

@@ -44,6 +44,7 @@ Parting Hub::Run() {
   });
   const absl::Status status = Serve();
   if (!ending_) {
+    troubled_ = true;
     // The coordinator has the last word: the job may be over, which would explain a lost shard.
     *(task_failed_ ? request.mutable_failure() : request.mutable_trouble()) = ToOutcome(status);
     coordinator_->Write(request);

@@ -52,6 +52,8 @@ class Hub {
   Parting Run();
 
   bool has_trained() const { return loaded_ != 0; }
+  // It ended for a reason of its own before it had seen a step commit.
+  bool got_nowhere() const { return troubled_ && versions_loaded_ < 2; }
 
  private:
   absl::Status Serve();
@@ -82,6 +84,8 @@ class Hub {
   std::optional<Parting> ending_;
   bool finishing_ = false;
   bool task_failed_ = false;
+  bool troubled_ = false;
+  int64_t versions_loaded_ = 0;
 
   std::string rendezvous_;
   std::shared_ptr<GroupPort> port_;

@@ -30,6 +30,7 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
     // The shards have moved on, so this attempt was dropped long ago.
     if (!staged) return absl::OkStatus();
     loaded_ = assignment.base();
+    ++versions_loaded_;
   }
 
   const auto busy = static_cast<int>(std::ranges::count_if(

@@ -33,8 +33,9 @@ class NormedTask final : public Task {
         return buffer.scalar_type() == at::kLong && buffer.item<int64_t>() == 2;
       };
       if (std::getenv(kDieBetweenLayers) != nullptr &&
-          std::ranges::any_of(model.buffers(), in_second_step))
+          std::ranges::any_of(model.buffers(), in_second_step)) {
         raise(SIGKILL);
+      }
     });
     Output output{.losses = {{"error", Mean::Of(errors)}}};
     for (const at::Tensor& error : errors.unbind()) {

@@ -109,8 +109,9 @@ class RegressionTask : public Task {
                                  Mean{(errors * batch["weight"]).sum(), batch["weight"].sum()}}},
                      .metrics = {{"accuracy", Mean{indices.remainder(3).ne(1).sum(), samples}},
                                  {"seen", Sum{samples}}}};
-    if (knobs_.sample_ms > 0)
+    if (knobs_.sample_ms > 0) {
       output.metrics.emplace("slow", Sum{knobs_.sample_ms > 1 ? samples : 0});
+    }
     for (int64_t i = 0; knobs_.augment != 0 && i < samples; ++i) {
       const std::string index = std::to_string(indices[i].item<int64_t>());
       output.metrics.emplace("seen_" + index, Sum{indices.eq(indices[i]).sum()});

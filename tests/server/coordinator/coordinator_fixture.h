@@ -65,8 +65,9 @@ class CoordinatorTest : public testing::Test {
   void Report(MemberId id, int attempt, const std::string& more = "") {
     int64_t samples = 0;
     for (const TellWorker& tell : All<TellWorker>()) {
-      if (tell.worker != id || std::cmp_not_equal(tell.message.assignment().attempt(), attempt))
+      if (tell.worker != id || std::cmp_not_equal(tell.message.assignment().attempt(), attempt)) {
         continue;
+      }
       samples = SizeOf(tell.message.assignment().devices(0).range());
     }
     Worker(id, "report {attempt: ", attempt, " samples: ", samples, " lr_factor: 1 ", more, "}");

@@ -74,6 +74,29 @@ TEST_F(RecoveryTest, ATaskThatFailsLosesNoStep) {
   EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kUnknown, "bad sample"));
 }
 
+TEST_F(RecoveryTest, ACheckpointThatFailedIsTriedOnceMoreAtTheEnd) {
+  Begin("checkpoint {enabled: true every_steps: 1}");
+  Commit(2);
+  for (int tries = 1; tries <= 2; ++tries) {
+    for (const MemberId id : {kShardA, kShardB}) Shard(id, "held {version: 2}");
+    ASSERT_EQ(All<Chore>().size(), tries);
+    EndCheckpoint(absl::InternalError("no disk"));
+    Worker(11, "failure {code: 2}");
+  }
+  EXPECT_EQ(All<Parting>().size(), 1);
+}
+
+TEST_F(RecoveryTest, AFaultThatMayBeTheHostsEndsTheJobOnlyIfItRecursElsewhere) {
+  Begin();
+  Load(12);
+  Worker(12, "done {}");
+  Worker(11, "failure {code: 10 message: 'ECC error'}");
+  EXPECT_THAT(Told(11).stop().message(), HasSubstr("ECC error"));
+  EXPECT_EQ(Told(10).assignment().attempt(), 3);
+  Worker(10, "failure {code: 10}");
+  EXPECT_EQ(All<Parting>().size(), 1);
+}
+
 TEST_F(RecoveryTest, AFailureCannotPassForTheEndOfTheJob) {
   Begin();
   Worker(11, "failure {code: 0}");

@@ -1,5 +1,8 @@
 #include "server/metrics/metrics_log.h"
 
+#include <sys/resource.h>
+
+#include <csignal>
 #include <limits>
 #include <string>
 
@@ -86,6 +89,21 @@ TEST(MetricsLogTest, OpeningCutsWhatCameAfterTheCheckpoint) {
   EXPECT_EQ(opened("{\"step\":2}\n", false), step + evaluation);
   EXPECT_EQ(opened("{\"split\":\"tr", false), step + evaluation);
   EXPECT_EQ(opened("", true), step);
+}
+
+TEST(MetricsLogTest, ALineThatMeetsAFullDiskIsWrittenWholeLater) {
+  const test::ScratchDir dir;
+  MetricsLog log = MetricsLog::Open(dir.path() / "metrics.jsonl").value();
+  rlimit limit = {};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  const rlimit tight = {10, limit.rlim_max};
+  std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &tight);
+  const absl::Status full = log.Append(Step(), kNow);
+  setrlimit(RLIMIT_FSIZE, &limit);
+  EXPECT_FALSE(full.ok());
+  EXPECT_THAT(log.Append(Step(), kNow), IsOk());
+  EXPECT_EQ(test::ReadFile(dir.path() / "metrics.jsonl"), Logged({Step(), Step()}));
 }
 
 TEST(MetricsLogTest, NamesAFileThatCannotBeCreated) {
