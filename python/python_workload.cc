@@ -23,15 +23,16 @@ auto InPython(Body body) {
     return body();
   } catch (py::error_already_set& error) {
     if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-    const py::tuple described =
-        py::module_::import("gradsum._errors").attr("describe")(error.value());
+    const py::module_ errors = py::module_::import("gradsum._errors");
+    const py::tuple described = errors.attr("describe")(error.value());
     // A path that is not UTF-8 is still worth showing.
     const auto text = described[1].attr("encode")("utf-8", "backslashreplace").cast<std::string>();
     if (described[0].cast<bool>()) throw InputError(text);
-    if (py::module_::import("gradsum._errors")
-            .attr("free_if_out_of_memory")(error.value())
-            .cast<bool>()) {
+    if (errors.attr("free_if_out_of_memory")(error.value()).cast<bool>()) {
       ThrowIfError(absl::ResourceExhaustedError(text));
+    }
+    if (errors.attr("may_be_the_hosts_fault")(error.value()).cast<bool>()) {
+      ThrowIfError(absl::AbortedError(text));
     }
     throw std::runtime_error(text);
   }

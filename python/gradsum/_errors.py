@@ -18,6 +18,10 @@ class DescribedError(Exception):
     """An error that another process has already put into words."""
 
 
+class HostError(DescribedError):
+    """One of those that another host might not have met."""
+
+
 def describe(error: BaseException) -> tuple[bool, str]:
     """Return whether `error` is a user's mistake, and its text."""
     if isinstance(error, InputError | DescribedError):
@@ -43,6 +47,12 @@ def free_if_out_of_memory(error: BaseException) -> bool:
     traceback.clear_frames(error.__traceback__)
     gc.collect()
     return True
+
+
+def may_be_the_hosts_fault(error: BaseException) -> bool:
+    # LibTorch raises CUDA's and cuBLAS's errors as more than one type.
+    from_cuda = isinstance(error, RuntimeError) and str(error).startswith("CUDA error")
+    return from_cuda or isinstance(error, HostError | OSError | MemoryError)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -11,14 +11,16 @@ import signal
 import socket
 import sys
 
-from gradsum._errors import DescribedError, InputError, describe
+from gradsum._errors import DescribedError, HostError, InputError, describe, may_be_the_hosts_fault
 
 _PR_SET_PDEATHSIG = 1
 
 
 def _portable(error: BaseException) -> Exception:
     is_input_error, text = describe(error)
-    return InputError(text) if is_input_error else DescribedError(text)
+    if is_input_error:
+        return InputError(text)
+    return HostError(text) if may_be_the_hosts_fault(error) else DescribedError(text)
 
 
 def _serve(pipe: socket.socket) -> None:

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from gradsum._errors import DescribedError
+from gradsum._errors import HostError
 from gradsum._pipe import encode, receive, send
 from gradsum._samples import Request
 from gradsum._task_loading import TaskSpec
@@ -121,7 +121,7 @@ class _Loader:
             self._process.kill()
             code = self._process.wait()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise DescribedError(
+            raise HostError(
                 f"loader process {self._process.pid} {how} before it had loaded the samples "
                 f"{request[1]} of the {request[0]} set; it may have crashed or run out of memory"
             ) from None

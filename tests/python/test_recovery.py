@@ -68,6 +68,21 @@ def test_a_worker_rejoins_a_restarted_server_and_dropout_draws_the_same(tmp_path
     assert weights[0] == weights[1]
 
 
+def test_a_killed_loader_costs_only_its_worker(tmp_path):
+    job = Job(tmp_path, "regression.py:Slow", batch_size=4, steps=100_000)
+    with job.serve() as (server, address):
+        worker = ["worker", "--server", address, "--cpus", 1]
+        with job.start(*worker) as healthy, job.start(*worker, "--loaders", 1) as maimed:
+            wait_for_steps(job, server, 1)
+            server.wait_for(lambda: job.records("train")[-1]["workers"] == 2, "both have shares")
+            (loader,) = set(living_processes(maimed.popen.pid)) - {maimed.popen.pid}
+            os.kill(loader, signal.SIGKILL)
+            assert "loader process" in maimed.finish(1).log
+            wait_for_steps(job, server, len(job.records("train")) + 2)
+            healthy.popen.terminate()
+            healthy.finish(0)
+
+
 def test_out_of_memory_is_redone_in_smaller_passes(tmp_path):
     job = Job(tmp_path, "hungry.py:Hungry", args={"room": 3}, batch_size=8, epochs=2)
     assert "ran out of memory on 4 samples" in job.train("--cpus 1").log
