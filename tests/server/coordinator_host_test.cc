@@ -139,7 +139,7 @@ class CoordinatorHostTest : public testing::Test {
       Coordinator(Proto<v1::Job>("batch_size: 12 steps: ", kSteps,
                                  " checkpoint {enabled: true every_steps: 50}"),
                   {.min_workers = 3}),
-      [this](const v1::Position&) { return MetricsLog::Open(folder_.path() / "log"); }};
+      [this](const TrainingBegins&) { return MetricsLog::Open(folder_.path() / "log"); }};
 
  private:
   void HangUpAll() {
