@@ -1,14 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/flags/command.h"
-#include "worker/hub/hub.h"
+#include "worker/devices/device_choice.h"
 #include "worker/task/registry.h"
 
 namespace gradsum {
+
+struct HubOptions;
+class Team;
 
 // The flags of every command that runs a task.
 struct DeviceFlags {

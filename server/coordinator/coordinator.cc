@@ -69,7 +69,7 @@ Commands Coordinator::OnShard(MemberId shard, const v1::ServeRequest& request) {
     seat->second.ready = true;
     SetUpWorkers();
   } else if (request.has_held()) {
-    OnHeld(shard, request.held().version());
+    OnHeld(shard, request.held().number());
   } else {
     OnAnswer(shard, request);
   }

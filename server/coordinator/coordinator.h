@@ -116,7 +116,7 @@ class Coordinator {
   void StartRestore(const StoredCheckpoint& stored);
   // Returns false if training has to wait for a checkpoint.
   bool TendCheckpoints(bool ending);
-  void OnHeld(MemberId shard, uint64_t version);
+  void OnHeld(MemberId shard, int64_t number);
   void HoldOnShards(uint64_t version);
   v1::Position Position() const;
 
@@ -187,6 +187,7 @@ class Coordinator {
 
   CheckpointPolicy checkpoints_;
   std::optional<OpenCheckpoint> checkpoint_;
+  int64_t last_hold_ = 0;
   std::set<std::string> said_;
 };
 

@@ -68,9 +68,9 @@ bool Coordinator::TendCheckpoints(bool ending) {
   return !ending && (checkpoint_->unheld.empty() || checkpoint_->write.version == version_);
 }
 
-void Coordinator::OnHeld(MemberId shard, uint64_t version) {
-  if (checkpoint_ && checkpoint_->write.version == version &&
-      checkpoint_->unheld.erase(shard) > 0 && checkpoint_->unheld.empty()) {
+void Coordinator::OnHeld(MemberId shard, int64_t number) {
+  if (checkpoint_ && number == last_hold_ && checkpoint_->unheld.erase(shard) > 0 &&
+      checkpoint_->unheld.empty()) {
     commands_.emplace_back(checkpoint_->write);
   }
 }
@@ -90,8 +90,11 @@ Commands Coordinator::OnCheckpointEnded(const absl::Status& status) {
 }
 
 void Coordinator::HoldOnShards(uint64_t version) {
+  ++last_hold_;
   for (const MemberId id : roster_.FirstShards(shards_in_use_)) {
-    ToShard(id).mutable_hold()->set_version(version);
+    v1::Hold& hold = *ToShard(id).mutable_hold();
+    hold.set_version(version);
+    hold.set_number(last_hold_);
   }
 }
 

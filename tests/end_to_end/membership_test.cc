@@ -30,7 +30,7 @@ TEST(MembershipTest, KilledWorkersShareIsRedoneByTheOthers) {
   Process& server = bed.StartServer(job, {"--shards", "2", "--min-workers", "2"});
   Process& shard = bed.StartShard();
   Process& survivor = bed.StartWorker({"--cpus", "1"});
-  Process& victim = bed.StartWorker({"--cpus", "1"}, WithKnob("gate_from", 16));
+  Process& victim = bed.StartWorker({"--cpus", "1"}, WithKnob("gate_after", 2));
   bed.AwaitGate(victim);
   victim.Kill();
 
@@ -60,7 +60,7 @@ TEST(MembershipTest, AWorkerThatLosesADeviceLeavesAndItsShareIsRedone) {
   Testbed bed;
   Process& server = bed.StartServer(job, {"--min-workers", "2"});
   bed.StartWorker({"--cpus", "1"});
-  Process& maimed = bed.StartWorker({"--cpus", "2"}, WithKnob("gate_from", 16));
+  Process& maimed = bed.StartWorker({"--cpus", "2"}, WithKnob("gate_after", 2));
   bed.AwaitGate(maimed);
   for (const pid_t pid : ProcessTree(maimed.pid())) {
     if (pid != maimed.pid()) kill(pid, SIGKILL);

@@ -20,8 +20,9 @@ constexpr const char* kBadShare = "172.*175";
 // Expects every process to exit with `exit_code`, and returns the server's log.
 std::string RunToFailure(Testbed& bed, Knobs knobs, int workers, int exit_code) {
   knobs.samples = 192;
-  Process& server = bed.StartServer({.args = knobs, .batch_size = 8 * workers},
-                                    {"--shards", "2", "--min-workers", std::to_string(workers)});
+  Process& server =
+      bed.StartServer({.args = knobs, .batch_size = 8 * workers, .more = "deterministic: true\n"},
+                      {"--shards", "2", "--min-workers", std::to_string(workers)});
   std::vector<Process*> processes = {&server, &bed.StartShard()};
   for (int i = 0; i < workers; ++i) processes.push_back(&bed.StartWorker({"--cpus", "2"}));
   for (Process* process : processes) {

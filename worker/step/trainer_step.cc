@@ -26,7 +26,7 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   std::vector<Pass> passes = LoadPasses(share);
   if ((passes.size() > 1 || (!passes.empty() && !work.alone())) &&
       !std::exchange(scalars_checked_, true)) {
-    warnings_.Add(CheckScalarLosses(*workload_, job_, device_));
+    warnings_.Add(CheckScalarLosses(*workload_, job_, device_, share.pass_size()));
     UndoBuffers();
   }
   PrefetchShare(share.next(), share.next_pass_size());

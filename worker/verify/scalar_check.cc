@@ -107,9 +107,11 @@ std::vector<std::string> DescribeUnjudged(const absl::StatusOr<Findings>& findin
 }  // namespace
 
 std::vector<std::string> CheckScalarLosses(Workload& workload, const v1::Job& job,
-                                           c10::Device device) {
+                                           c10::Device device, int64_t pass_size) {
+  const int64_t size =
+      pass_size > 0 ? std::clamp<int64_t>(pass_size, 2, kSamplesInSet) : kSamplesInSet;
   const std::vector<SampleRequest> sets =
-      PickBatches(job, workload.Describe(Split::kTrain).size, kSets, kSamplesInSet);
+      PickBatches(job, workload.Describe(Split::kTrain).size, kSets, size);
   if (sets.empty() || SizeOf(sets[0]) < 2) return {};
   Probe probe(workload, job, device);
   if (job.group_size() == 0) {

@@ -13,6 +13,6 @@ namespace gradsum {
 // could not judge. With a group_size it only warns, of the hidden divisors that it finds.
 // It may leave the mode, the generators and the buffers changed.
 std::vector<std::string> CheckScalarLosses(Workload& workload, const v1::Job& job,
-                                           c10::Device device);
+                                           c10::Device device, int64_t pass_size);
 
 }  // namespace gradsum

@@ -72,6 +72,11 @@ class CoordinatorTest : public testing::Test {
     }
     Worker(id, "report {attempt: ", attempt, " samples: ", samples, " lr_factor: 1 ", more, "}");
   }
+  void EchoHolds() {
+    for (const auto& [id, message] : All<TellShard>()) {
+      if (message.has_hold()) Shard(id, "held {number: ", message.hold().number(), "}");
+    }
+  }
   void Commit(int attempt) {
     for (const MemberId id : {10, 11}) Report(id, attempt);
     Update(attempt);

@@ -53,7 +53,7 @@ TEST_F(RecoveryTest, TheTimerStartsACheckpointAndTrainingGoesOnWhileItIsWritten)
   EXPECT_FALSE(All<TellShard>().back().message.has_hold());
   Tick(600);
   Commit(3);
-  for (const MemberId id : {kShardA, kShardB}) Shard(id, "held {version: 3}");
+  EchoHolds();
   EXPECT_EQ(std::get<WriteCheckpoint>(All<Chore>().at(0)).checkpoint.position().steps(), 2);
   for (const int attempt : {4, 5, 6}) Commit(attempt);
   EXPECT_EQ(All<Record>().size(), 5);
@@ -67,7 +67,7 @@ TEST_F(RecoveryTest, ATaskThatFailsLosesNoStep) {
   Begin("checkpoint {enabled: true}");
   Commit(2);
   Worker(11, "failure {code: 2 message: 'bad sample'}");
-  for (const MemberId id : {kShardA, kShardB}) Shard(id, "held {version: 2}");
+  EchoHolds();
   EXPECT_EQ(All<Chore>().size(), 1);
   EXPECT_TRUE(All<Parting>().empty());
   EndCheckpoint(absl::OkStatus());
@@ -78,7 +78,7 @@ TEST_F(RecoveryTest, ACheckpointThatFailedIsTriedOnceMoreAtTheEnd) {
   Begin("checkpoint {enabled: true every_steps: 1}");
   Commit(2);
   for (int tries = 1; tries <= 2; ++tries) {
-    for (const MemberId id : {kShardA, kShardB}) Shard(id, "held {version: 2}");
+    EchoHolds();
     ASSERT_EQ(All<Chore>().size(), tries);
     EndCheckpoint(absl::InternalError("no disk"));
     Worker(11, "failure {code: 2}");
