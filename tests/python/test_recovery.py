@@ -84,6 +84,6 @@ def test_a_killed_loader_costs_only_its_worker(tmp_path):
 
 
 def test_out_of_memory_is_redone_in_smaller_passes(tmp_path):
-    job = Job(tmp_path, "hungry.py:Hungry", args={"room": 3}, batch_size=8, epochs=2)
+    job = Job(tmp_path, "regression.py:Hungry", args={"room": 3}, batch_size=8, epochs=2)
     assert "ran out of memory on 4 samples" in job.train("--cpus 1").log
     assert_equals_plain_loop(job)

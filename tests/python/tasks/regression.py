@@ -2,6 +2,7 @@
 
 import random
 import time
+import weakref
 
 import numpy as np
 import torch
@@ -105,3 +106,18 @@ class Faulty(Regression):
 
 def fail():
     raise ValueError("the planted fault")
+
+
+class Hungry(Regression):
+    """Fails as CUDA's allocator does, also if a failed pass's activations are still alive."""
+
+    def __init__(self, room):
+        self.room = room
+        self.alive = weakref.WeakSet()
+
+    def step(self, model, batch):
+        activations = batch[0].clone()
+        self.alive.add(activations)
+        if sum(len(tensor) for tensor in self.alive) > self.room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().step(model, batch)
