@@ -24,8 +24,8 @@ def main() -> None:
     folder, (batch_size, *hidden) = Path(sys.argv[1]), map(int, sys.argv[2:])
     restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = dist.FileStore(str(folder / f"store{restarts}"), ranks)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    store = (folder / f"store{restarts}").as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
     (folder / f"rank{rank}.pid").write_text(str(os.getpid()))
 
     model = nn.Sequential()

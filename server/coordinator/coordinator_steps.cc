@@ -39,7 +39,8 @@ void Coordinator::Advance() {
   }
   const bool done = steps_ == plan_.total_steps() && !evaluation_due_;
   if (!TendCheckpoints(done || winding_down_.has_value())) return;
-  if (done && !(winding_down_ && skips_in_a_row_ >= kMaxSkips)) return Finish();
+  const bool diverged = winding_down_ && skips_in_a_row_ >= kMaxSkips;
+  if (done && !diverged) return Finish();
   if (winding_down_) return Stop(*winding_down_);
   if (workers.empty()) return;
   if (unscored_) return StartScoring(workers.front());
