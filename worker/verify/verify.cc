@@ -121,8 +121,9 @@ absl::Status VerifySplitting(Workload& workload, const v1::Job& job, c10::Device
   at::globalContext().setAllowTF32CuBLAS(false);
   if (job.group_size() > 0) {
     GRADSUM_RETURN_IF_ERROR(VerifyGroups(workload, job, device, report));
-    for (const std::string& warning : CheckScalarLosses(workload, job, device, /*pass_size=*/0))
+    for (const std::string& warning : CheckScalarLosses(workload, job, device, /*pass_size=*/0)) {
       LogWarning(warning);
+    }
     return absl::OkStatus();
   }
   workload.SetMode(Mode::kTrainWithoutDropout);
