@@ -89,7 +89,7 @@ class CoordinatorHostTest : public testing::Test {
     while (end.Read(told) && !told.has_stop()) {
       if (told.has_setup()) end.Write(Proto<v1::ServeRequest>("done {}"));
       if (told.has_hold()) {
-        end.Write(Proto<v1::ServeRequest>("held {version: ", told.hold().version(), "}"));
+        end.Write(Proto<v1::ServeRequest>("held {number: ", told.hold().number(), "}"));
       }
     }
     EXPECT_EQ(workers_stopped_.load(std::memory_order_relaxed), 2) << "workers go first";
