@@ -8,7 +8,7 @@ import statistics
 from itertools import pairwise
 
 from processes import BenchmarkError, Processes, run_benchmark
-from training_run import HIDDEN_10M_PARAMETERS, TrainingRun, make_parser, positive_int
+from training_run import HIDDEN_10M_PARAMETERS, TrainingRun, make_parser, native_job, positive_int
 
 MOST_ADDED = 0.05
 # The run stays within one epoch, so that it has no evaluation.
@@ -21,14 +21,13 @@ def main() -> bool:
     parser.add_argument("--checkpoints", type=positive_int, default=7, help="how many to time")
     flags = parser.parse_args()
     every: int = flags.every
-    run = TrainingRun(
-        "checkpoint",
-        flags.bin,
-        hidden=HIDDEN_10M_PARAMETERS,
+    job = native_job(
+        HIDDEN_10M_PARAMETERS,
         batch_size=BATCH_SIZE,
         steps=every * (flags.checkpoints + 1),
         checkpoint={"every_steps": every, "keep": 1},
     )
+    run = TrainingRun("checkpoint", flags.bin, job)
     saved_by_step: list[int] = []
     with Processes(run.folder) as processes:
 

@@ -5,7 +5,7 @@ import statistics
 from itertools import pairwise
 
 from processes import Processes, run_benchmark
-from training_run import TrainingRun, make_parser, positive_int
+from training_run import TrainingRun, make_parser, native_job, positive_int
 
 STEPS = 100
 
@@ -14,7 +14,9 @@ def main() -> bool:
     parser = make_parser(__doc__)
     parser.add_argument("--workers", type=positive_int, default=64, help="about 150 MB each")
     flags = parser.parse_args()
-    run = TrainingRun("many", flags.bin, hidden=[16], batch_size=4 * flags.workers, steps=STEPS)
+    run = TrainingRun(
+        "many", flags.bin, native_job([16], batch_size=4 * flags.workers, steps=STEPS)
+    )
     with Processes(run.folder) as processes:
         run.start_on_loopback(processes, flags.workers)
         processes.wait_all(900)

@@ -8,7 +8,13 @@ from pathlib import Path
 
 from processes import BenchmarkError, Processes, run_benchmark
 from resident_memory import anonymous_bytes, session_bytes
-from training_run import HIDDEN_1M_PARAMETERS, HIDDEN_10M_PARAMETERS, TrainingRun, make_parser
+from training_run import (
+    HIDDEN_1M_PARAMETERS,
+    HIDDEN_10M_PARAMETERS,
+    TrainingRun,
+    make_parser,
+    native_job,
+)
 
 MIB = 1024 * 1024
 SHARDS = 2
@@ -44,7 +50,9 @@ def check_growth(programs: Path) -> bool:
     # The run stays within one epoch and goes on past the last window, so that no reading includes
     # an evaluation or the writing of the model.
     steps = LATE_STEP + 2 * WINDOW_STEPS
-    run = TrainingRun("growth", programs, hidden=HIDDEN_1M_PARAMETERS, batch_size=16, steps=steps)
+    run = TrainingRun(
+        "growth", programs, native_job(HIDDEN_1M_PARAMETERS, batch_size=16, steps=steps)
+    )
     print(f"Anonymous and shared memory in MiB, 1M parameters; logs in {run.folder}", flush=True)
     samples: dict[tuple[str, int], list[int]] = defaultdict(list)
 
@@ -109,7 +117,7 @@ def check_shard_bound(programs: Path) -> bool:
     passed = True
     for workers in (1, 2, 4, 8):
         run = TrainingRun(
-            f"shard-{workers}", programs, hidden=HIDDEN_10M_PARAMETERS, batch_size=32, steps=10
+            f"shard-{workers}", programs, native_job(HIDDEN_10M_PARAMETERS, batch_size=32, steps=10)
         )
         idle, peak = measure_shard(run, workers)
         slice_bytes = run.model_bytes() / SHARDS

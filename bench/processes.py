@@ -71,6 +71,11 @@ class Processes:
                 start_new_session=True,
             )
 
+    def signal_all(self, number: signal.Signals) -> None:
+        """Signals each child and the processes that it has started."""
+        for name in self._check_running():
+            os.killpg(self._children[name].pid, number)
+
     def disable(self, name: str, how: signal.Signals) -> None:
         """Kills or freezes a child, whose exit is then no failure."""
         self._disabled.add(name)

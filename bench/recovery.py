@@ -17,6 +17,7 @@ from training_run import (
     HIDDEN_1M_PARAMETERS,
     TrainingRun,
     make_parser,
+    native_job,
     new_run_folder,
     positive_int,
 )
@@ -47,7 +48,7 @@ def pick_a_moment() -> None:
 
 def gradsum_trial(programs: Path, how: signal.Signals) -> Trial:
     run = TrainingRun(
-        "recovery", programs, hidden=HIDDEN_1M_PARAMETERS, batch_size=BATCH_SIZE, steps=100_000
+        "recovery", programs, native_job(HIDDEN_1M_PARAMETERS, batch_size=BATCH_SIZE, steps=100_000)
     )
     with Processes(run.folder) as processes:
         run.start_on_loopback(processes, WORKERS)

@@ -2,15 +2,18 @@
 
 import argparse
 import json
-import os
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from network import Host
 from processes import BenchmarkError, Processes
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
+LEARNING_RATE = 1e-4
 HIDDEN_1M_PARAMETERS = (768, 512)
 HIDDEN_10M_PARAMETERS = (2048, 2048, 2048)
 
@@ -32,28 +35,29 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def new_run_folder(name: str) -> Path:
-    folder = CHECKOUT / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    folder.mkdir(parents=True)
-    return folder
+    runs = CHECKOUT / "runs"
+    runs.mkdir(exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-", dir=runs))
+
+
+def native_job(hidden: Sequence[int], **keys: object) -> dict[str, Any]:
+    """An MLP on Fashion-MNIST, as the built-in task."""
+    args = {"model": "mlp", "hidden": hidden, "data": "/usr/share/datasets/fashion-mnist"}
+    return {"task": "classify", "args": args, **keys}
+
+
+def python_job(model: str, hidden: Sequence[int], **keys: object) -> dict[str, Any]:
+    task = f"{Path(__file__).resolve().with_name('task.py')}:Classifier"
+    return {"task": task, "args": {"model": model, "hidden": hidden}, **keys}
 
 
 class TrainingRun:
-    """An AdamW job on a Fashion-MNIST MLP, in a new folder under runs/."""
+    """A job in a new folder under runs/. By default it uses AdamW and writes no checkpoints."""
 
-    def __init__(
-        self,
-        name: str,
-        programs: Path,
-        *,
-        hidden: Sequence[int],
-        batch_size: int,
-        steps: int,
-        checkpoint: Mapping[str, int] | None = None,
-    ) -> None:
-        self._server = programs / "server"
-        self._worker = programs / "worker"
-        if not (self._server.exists() and self._worker.exists()):
-            raise BenchmarkError(f"no server and worker in {programs}; run scripts/setup")
+    def __init__(self, name: str, programs: Path, job: Mapping[str, Any], *flags: str) -> None:
+        self._programs = programs
+        if not all((programs / program).exists() for program in ("gradsum", "server", "worker")):
+            raise BenchmarkError(f"gradsum's programs are not in {programs}; run scripts/setup")
 
         self.folder = new_run_folder(name)
         self._out = self.folder / "out"
@@ -62,35 +66,49 @@ class TrainingRun:
         self._commit_times: list[float] = []
         self._worker_counts: list[int] = []
 
-        job = {
-            "task": "classify",
-            "args": {"model": "mlp", "hidden": hidden, "data": "/usr/share/datasets/fashion-mnist"},
-            "batch_size": batch_size,
-            "steps": steps,
-            "optimizer": {"name": "adamw", "lr": 1e-4},
-            "checkpoint": checkpoint or False,
-        }
-        self._job = self.folder / "job.yaml"
-        self._job.write_text(json.dumps(job, indent=2) + "\n")  # JSON is YAML.
+        defaults = {"optimizer": {"name": "adamw", "lr": LEARNING_RATE}, "checkpoint": False}
+        job_file = self.folder / "job.yaml"
+        job_file.write_text(json.dumps({**defaults, **job}, indent=2) + "\n")  # JSON is YAML.
+        self._job_flags: list[str | Path] = [job_file, "--out", self._out, *flags]
+
+    def train_command(self, *flags: str) -> list[str | Path]:
+        return [self._programs / "gradsum", "train", *self._job_flags, "--threads=1", *flags]
 
     def coordinator_command(self, listen: str, *, shards: int, workers: int) -> list[str | Path]:
-        sizes = ["--shards", str(shards), "--min-workers", str(workers)]
-        return [self._server, self._job, "--out", self._out, "--listen", listen, *sizes]
+        flags = ["--listen", listen, "--shards", str(shards), "--min-workers", str(workers)]
+        return [self._programs / "server", *self._job_flags, *flags]
 
     def shard_command(self, coordinator: str, listen: str) -> list[str | Path]:
-        return [self._server, "--join", coordinator, "--listen", listen]
+        return [self._programs / "server", "--join", coordinator, "--listen", listen]
 
-    def worker_command(self, coordinator: str) -> list[str | Path]:
-        return [self._worker, "--server", coordinator, "--cpus", "1", "--threads", "1"]
+    def worker_command(self, coordinator: str, devices: str = "--cpus=1") -> list[str | Path]:
+        return [self._programs / "worker", "--server", coordinator, devices, "--threads=1"]
+
+    def start_shards(self, processes: Processes, hosts: Sequence[Host], workers: int) -> str:
+        """Starts a shard on each host, and returns the address of the first, the coordinator."""
+        command = self.coordinator_command(
+            f"{hosts[0].address}:0", shards=len(hosts), workers=workers
+        )
+        coordinator = self._start_server(processes, hosts[0].command(*command))
+        for i, host in enumerate(hosts[1:], 1):
+            command = self.shard_command(coordinator, listen=f"{host.address}:0")
+            processes.start(f"shard{i}", host.command(*command))
+        return coordinator
+
+    def start_server_on_loopback(self, processes: Processes, workers: int) -> str:
+        command = self.coordinator_command("127.0.0.1:0", shards=1, workers=workers)
+        return self._start_server(processes, command)
+
+    def _start_server(self, processes: Processes, command: Sequence[str | Path]) -> str:
+        processes.start("server", command)
+        processes.wait_until(self.is_listening, "the server's address", 120)
+        return self.address()
 
     def start_on_loopback(self, processes: Processes, workers: int) -> None:
         """Starts one server, and workers named worker0, worker1 and so on."""
-        processes.start(
-            "server", self.coordinator_command("127.0.0.1:0", shards=1, workers=workers)
-        )
-        processes.wait_until(self.is_listening, "the server's address", 120)
+        address = self.start_server_on_loopback(processes, workers)
         for i in range(workers):
-            processes.start(f"worker{i}", self.worker_command(self.address()))
+            processes.start(f"worker{i}", self.worker_command(address))
 
     def is_listening(self) -> bool:
         return (self._out / "address").exists()

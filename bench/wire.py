@@ -14,10 +14,9 @@ from itertools import pairwise
 from network import Host, Network
 from processes import BenchmarkError, Processes, run_benchmark
 from tcp_goodput import measure_goodput
-from training_run import HIDDEN_10M_PARAMETERS, TrainingRun, make_parser, positive_int
+from training_run import HIDDEN_10M_PARAMETERS, TrainingRun, make_parser, native_job, positive_int
 
 MAX_RATIO = 1.35
-PORT = 7100
 # Small, because all the hosts share this machine's cores and the wire is what is measured.
 BATCH_SIZE = 32
 
@@ -35,14 +34,8 @@ def parse_flags() -> argparse.Namespace:
 
 
 def train(run: TrainingRun, shards: Sequence[Host], workers: Sequence[Host], timeout: int) -> None:
-    first, *others = shards
-    coordinator = f"{first.address}:{PORT}"
     with Processes(run.folder) as processes:
-        command = run.coordinator_command(coordinator, shards=len(shards), workers=len(workers))
-        processes.start(first.name, first.command(*command))
-        for host in others:
-            command = run.shard_command(coordinator, listen=f"{host.address}:{PORT}")
-            processes.start(host.name, host.command(*command))
+        coordinator = run.start_shards(processes, shards, len(workers))
         for host in workers:
             processes.start(host.name, host.command(*run.worker_command(coordinator)))
         processes.wait_all(timeout)
@@ -60,13 +53,9 @@ def main() -> bool:
     os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     link_bytes_per_second: float = flags.rate * 1e6 / 8
     with Network(bits_per_second=flags.rate * 1e6, congestion_control=flags.tcp) as network:
-        run = TrainingRun(
-            "wire",
-            flags.bin,
-            hidden=HIDDEN_10M_PARAMETERS,
-            batch_size=BATCH_SIZE,
-            steps=flags.warm_up + flags.steps,
-        )
+        steps = flags.warm_up + flags.steps
+        job = native_job(HIDDEN_10M_PARAMETERS, batch_size=BATCH_SIZE, steps=steps)
+        run = TrainingRun("wire", flags.bin, job)
         shards = [network.add_host(f"shard{i}") for i in range(flags.shards)]
         workers = [network.add_host(f"worker{i}") for i in range(flags.workers)]
         print(

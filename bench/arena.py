@@ -1,0 +1,132 @@
+"""Runs gradsum and its baselines in one setting, on the same hosts and cores."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from contender import Contender
+from network import Host, Network
+from processes import BenchmarkError, Processes
+from settings import Ddp, Gradsum, Placement, Setting
+from training_run import LEARNING_RATE, TrainingRun, native_job, new_run_folder, python_job
+
+BUCKETS_MIB = (1, 4, 25, 100)
+# gradsum's processes tell malloc this, so that each step doesn't fault its memory in again.
+_MALLOC = [f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={256 << 20}"]
+
+Command = list[str | Path]
+
+
+class Arena:
+    def __init__(self, setting: Setting, programs: Path) -> None:
+        self._setting, self._programs = setting, programs
+        self._cleanup = ExitStack()
+        self._workers: list[Host] = []
+        self._shards: list[Host] = []
+        self._ddp_folders: dict[Ddp, Path] = {}
+
+    def __enter__(self) -> Self:
+        setting = self._setting
+        with self._cleanup:
+            if setting.megabits:
+                network = self._cleanup.enter_context(Network(setting.megabits * 1e6, "cubic"))
+                hosts = range(setting.workers)
+                self._shards = self._workers = [network.add_host(f"worker{i}") for i in hosts]
+                if setting.placement is Placement.OWN_HOSTS:
+                    self._shards = [network.add_host(f"shard{i}") for i in hosts]
+            if setting.placement is Placement.SLOW_WORKER:
+                if len(os.sched_getaffinity(0)) < setting.workers:
+                    raise BenchmarkError("a slow worker needs a core for each worker")
+                rival = self._cleanup.enter_context(Processes(new_run_folder("rival")))
+                rival.start("rival", self._as_worker(0, ["sh", "-c", "while :; do :; done"]))
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._cleanup.close()
+
+    def hosts(self, side: Ddp | Gradsum) -> int:
+        shards = self._shards if isinstance(side, Gradsum) else []
+        return len({*self._workers, *shards}) or 1
+
+    def bucket_mib(self, ddp: Ddp) -> str:
+        return (self._ddp_folders[ddp] / "bucket0").read_text()
+
+    def start(self, side: Ddp | Gradsum) -> Contender:
+        """Returns once it has warmed up. It runs until the `with` block is left."""
+        contender = self._start_ddp(side) if isinstance(side, Ddp) else self._start_gradsum(side)
+        contender.warm_up(self._setting.warm_up)
+        return contender
+
+    def _as_worker(self, rank: int, command: Sequence[str | Path]) -> Command:
+        if self._workers:
+            return self._workers[rank].command(*command)
+        if self._setting.placement is Placement.SLOW_WORKER:
+            return ["taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[rank]), *command]
+        return list(command)
+
+    def _start_ddp(self, ddp: Ddp) -> Contender:
+        setting, folder = self._setting, new_run_folder("ddp")
+        self._ddp_folders[ddp] = folder
+        # With several buckets, PowerSGD's collectives come in any order, which Gloo can't take.
+        one_bucket = setting.workers == 1 or ddp.hook == "powersgd"
+        plan = {
+            "model": setting.model,
+            "hidden": setting.hidden,
+            "device": "cuda" if setting.on_gpu else "cpu",
+            "bf16": setting.on_gpu,
+            "ranks": setting.workers,
+            "share": setting.share,
+            "lr": LEARNING_RATE,
+            "trial_steps": setting.warm_up,
+            "hook": ddp.hook,
+            "buckets_mib": BUCKETS_MIB[-1:] if one_bucket else BUCKETS_MIB,
+        }
+        (folder / "plan.json").write_text(json.dumps(plan))
+        interface = f"GLOO_SOCKET_IFNAME={'eth0' if self._workers else 'lo'}"
+        script = Path(__file__).with_name("ddp_rank.py")
+        command: Command = ["env", interface, *_MALLOC, sys.executable, script]
+        processes = self._cleanup.enter_context(Processes(folder))
+        ends = folder / "ends0"
+        ends.touch()
+        for rank in range(setting.workers):
+            words = [*command, folder / "plan.json", str(rank)]
+            processes.start(f"rank{rank}", self._as_worker(rank, words))
+        return Contender(processes, lambda: list(map(float, ends.read_text().split("\n")[:-1])))
+
+    def _start_gradsum(self, ours: Gradsum) -> Contender:
+        setting = self._setting
+        job = (
+            native_job(setting.hidden) if ours.native else python_job(setting.model, setting.hidden)
+        )
+        job |= {"batch_size": setting.share * setting.workers, "steps": 10**9}
+        if ours.wire != "fp32":
+            job["wire"] = ours.wire
+        if setting.model.startswith("resnet"):
+            job["group_size"] = setting.share  # DDP's BatchNorm sees one rank's share.
+        if setting.on_gpu:
+            job["precision"] = "bf16"
+        run = TrainingRun("gradsum", self._programs, job, "--peer-timeout=3600")
+        processes = self._cleanup.enter_context(Processes(run.folder))
+        self._place(run, processes)
+        return Contender(processes, run.commit_times)
+
+    def _place(self, run: TrainingRun, processes: Processes) -> None:
+        setting = self._setting
+        device = "--gpus=0" if setting.on_gpu else "--cpus=1"
+        if setting.placement is Placement.ONE_HOST:
+            return processes.start("train", run.train_command(f"--cpus={setting.workers}"))
+        if setting.placement is Placement.GPU_EMBEDDED:
+            return processes.start("train", run.train_command(device))
+        if self._shards:
+            address = run.start_shards(processes, self._shards, setting.workers)
+        else:
+            address = run.start_server_on_loopback(processes, setting.workers)
+        for rank in range(setting.workers):
+            command = run.worker_command(address, device)
+            processes.start(f"worker{rank}", self._as_worker(rank, command))
+        return None

@@ -1,0 +1,92 @@
+"""One process of the PyTorch baseline: ddp_rank.py PLAN.json RANK
+
+It first times each of the plan's bucket sizes, and then trains with the best until it is killed.
+Each rank writes down its choice and when each step ends. One rank alone is a plain loop, with no DDP.
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from itertools import count, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.utils.data import default_collate
+
+from models import Samples, make_model, make_samples
+
+POWER_SGD_RANK = 4
+
+
+def wrap(model: nn.Module, bucket_mib: float, hook: str) -> nn.Module:
+    parallel = nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+    if hook == "bf16":
+        parallel.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    elif hook == "powersgd":
+        state = powerSGD_hook.PowerSGDState(  # type: ignore[no-untyped-call]
+            None, matrix_approximation_rank=POWER_SGD_RANK, start_powerSGD_iter=2
+        )
+        parallel.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return parallel
+
+
+def train(plan: dict[str, Any], rank: int, samples: Samples, bucket_mib: float) -> Iterator[float]:
+    """Yields the time after each step."""
+    device, ranks, share = torch.device(plan["device"]), plan["ranks"], plan["share"]
+    torch.manual_seed(0)
+    model = make_model(plan["model"], plan["hidden"]).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=plan["lr"], fused=True)
+    if ranks > 1:
+        model = wrap(model, bucket_mib, plan["hook"])
+    order = torch.randperm(len(samples))[rank::ranks].tolist()
+    for step in count():
+        # As a DataLoader would, but without its overhead.
+        first = step % (len(order) // share) * share
+        inputs, labels = default_collate([samples[i] for i in order[first : first + share]])
+        with torch.autocast(device.type, torch.bfloat16, enabled=plan["bf16"]):
+            loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield time.time()
+
+
+def best_bucket(plan: dict[str, Any], rank: int, samples: Samples) -> float:
+    sizes: list[float] = plan["buckets_mib"]
+    if len(sizes) == 1:
+        return sizes[0]
+    medians = torch.zeros(len(sizes), device=plan["device"])
+    for i, size in enumerate(sizes):
+        # DDP lays its buckets out afresh in the second step.
+        ends = islice(train(plan, rank, samples, size), 2, 3 + plan["trial_steps"])
+        medians[i] = statistics.median(b - a for a, b in pairwise(ends))
+    dist.broadcast(medians, 0)
+    return sizes[int(medians.argmin())]
+
+
+def main() -> None:
+    path, rank = Path(sys.argv[1]), int(sys.argv[2])
+    plan = json.loads(path.read_text())
+    torch.set_num_threads(1)
+    if plan["ranks"] > 1:
+        backend = "nccl" if plan["device"] == "cuda" else "gloo"
+        store = path.with_name("store").as_uri()
+        dist.init_process_group(backend, init_method=store, rank=rank, world_size=plan["ranks"])
+    samples = make_samples(plan["model"])
+    bucket_mib = best_bucket(plan, rank, samples)
+    path.with_name(f"bucket{rank}").write_text(str(bucket_mib))
+    with path.with_name(f"ends{rank}").open("w", buffering=1) as ends:
+        for end in train(plan, rank, samples, bucket_mib):
+            ends.write(f"{end}\n")
+
+
+if __name__ == "__main__":
+    main()

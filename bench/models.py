@@ -1,0 +1,69 @@
+"""The models and data that gradsum and its baselines both train."""
+
+import gzip
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_SAMPLES = 15_360
+_RESNET_SIDES = {"resnet18": 64, "resnet50": 224}
+_DISTINCT_IMAGES = 1024
+
+
+class Samples:
+    """`size` samples, which repeat the given ones as needed."""
+
+    def __init__(self, inputs: torch.Tensor, labels: list[int], size: int) -> None:
+        self._inputs, self._labels, self._size = inputs.unbind(), labels, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        index %= len(self._labels)
+        return self._inputs[index], self._labels[index]
+
+
+class _FromBytes(nn.Module):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return images / 255
+
+
+def make_model(name: str, hidden: list[int]) -> nn.Module:
+    if name == "mlp":
+        layers: list[nn.Module] = [nn.Flatten()]
+        for inputs, outputs in pairwise([784, *hidden]):
+            layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        return nn.Sequential(*layers, nn.Linear(hidden[-1], 10))
+    if name == "cnn":
+        layers = []
+        for inputs, outputs in pairwise([1, *hidden]):
+            layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()]
+        head = [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16 * hidden[-1], 10)]
+        return nn.Sequential(*layers, *head)
+
+    import torchvision  # slow to import, and only the ResNets need it
+
+    torch.backends.cudnn.benchmark = True
+    return nn.Sequential(_FromBytes(), torchvision.models.get_model(name))
+
+
+def make_samples(model: str) -> Samples:
+    if side := _RESNET_SIDES.get(model):
+        generator = torch.Generator().manual_seed(0)
+        shape = [_DISTINCT_IMAGES, 3, side, side]
+        images = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+        labels = torch.randint(1000, [_DISTINCT_IMAGES], generator=generator)
+        return Samples(images, labels.tolist(), _SAMPLES)
+    images = _read_idx("train-images-idx3-ubyte.gz", header=16, count=_SAMPLES * 784)
+    labels = _read_idx("train-labels-idx1-ubyte.gz", header=8, count=_SAMPLES)
+    return Samples(images.view(-1, 1, 28, 28) / 255, labels.tolist(), _SAMPLES)
+
+
+def _read_idx(name: str, header: int, count: int) -> torch.Tensor:
+    with gzip.open(FASHION_MNIST / name) as file:
+        return torch.tensor(np.frombuffer(file.read(header + count), np.uint8, offset=header))

@@ -1,0 +1,136 @@
+"""The settings in which versus_ddp.py compares gradsum with PyTorch."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from training_run import HIDDEN_10M_PARAMETERS
+
+
+class Placement(Enum):
+    # Each worker has a host. So has each shard, or else it is on a worker's.
+    OWN_HOSTS = auto()
+    SHARED_HOSTS = auto()
+    # `gradsum train`, with a device for each of DDP's ranks.
+    ONE_HOST = auto()
+    # Workers and a server on loopback. A busy loop takes half of the first worker's core.
+    SLOW_WORKER = auto()
+    GPU_EMBEDDED = auto()
+    GPU_AND_SERVER = auto()
+
+
+@dataclass(frozen=True)
+class Ddp:
+    hook: str = ""
+
+    def __str__(self) -> str:
+        return f"DDP, {self.hook} hook" if self.hook else "DDP"
+
+
+@dataclass(frozen=True)
+class Gradsum:
+    wire: str = "fp32"
+    native: bool = False
+
+    def __str__(self) -> str:
+        return f"gradsum, {'C++ task' if self.native else self.wire}"
+
+
+@dataclass(frozen=True)
+class Setting:
+    title: str
+    # The least multiple of the baseline's samples/s that `ours` should reach.
+    target: float
+    placement: Placement
+    model: str
+    hidden: tuple[int, ...] = ()
+    workers: int = 2
+    share: int = 32
+    megabits: int = 0
+    # The steps before any is timed, and those by which DDP's bucket size is chosen.
+    warm_up: int = 5
+    baseline: Ddp = Ddp()
+    ours: Gradsum = Gradsum()
+    beside: tuple[Ddp | Gradsum, ...] = ()
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.placement in (Placement.GPU_EMBEDDED, Placement.GPU_AND_SERVER)
+
+
+_CLUSTER = Setting(
+    "10M MLP, 4 workers, 4 shards on own hosts, 500 Mbit/s",
+    1.3,
+    Placement.OWN_HOSTS,
+    "mlp",
+    HIDDEN_10M_PARAMETERS,
+    workers=4,
+    megabits=500,
+)
+_GPU = Setting(
+    "One GPU, ResNet-50 in bf16, embedded",
+    0.98,
+    Placement.GPU_EMBEDDED,
+    "resnet50",
+    workers=1,
+    share=128,
+    warm_up=20,
+)
+
+SETTINGS = {
+    "own-hosts": _CLUSTER,
+    "shared-hosts": replace(
+        _CLUSTER,
+        title="The same, a shard on each worker's host",
+        target=1.0,
+        placement=Placement.SHARED_HOSTS,
+    ),
+    "bf16": replace(
+        _CLUSTER,
+        title="Own hosts, wire: bf16, against a bf16 hook",
+        baseline=Ddp("bf16"),
+        ours=Gradsum("bf16"),
+    ),
+    "int8": replace(
+        _CLUSTER,
+        title="Own hosts, wire: int8",
+        target=3.0,
+        ours=Gradsum("int8"),
+        beside=(Ddp("powersgd"),),
+    ),
+    "resnet-hosts": Setting(
+        "ResNet-18, 2 workers, 2 shards on own hosts, 1 Gbit/s",
+        1.1,
+        Placement.OWN_HOSTS,
+        "resnet18",
+        megabits=1000,
+    ),
+    "mlp-20m": Setting(
+        "One host, 2 devices, 20M MLP", 1.15, Placement.ONE_HOST, "mlp", (4096, 4096), warm_up=10
+    ),
+    "resnet": Setting("One host, 2 devices, ResNet-18", 1.0, Placement.ONE_HOST, "resnet18"),
+    "mlp-235k": Setting(
+        "One host, 2 devices, 235K MLP",
+        1.0,
+        Placement.ONE_HOST,
+        "mlp",
+        (256, 128),
+        warm_up=200,
+        beside=(Gradsum(native=True),),
+    ),
+    "slow-worker": Setting(
+        "2 workers, one at half speed, small CNN",
+        1.3,
+        Placement.SLOW_WORKER,
+        "cnn",
+        (32, 64, 64),
+        share=64,
+        warm_up=18,
+    ),
+    "gpu-embedded": _GPU,
+    "gpu-server": replace(
+        _GPU,
+        title="One GPU, ResNet-50 in bf16, a separate CPU server",
+        target=0.85,
+        placement=Placement.GPU_AND_SERVER,
+    ),
+}
