@@ -16,7 +16,7 @@ from training_run import LEARNING_RATE, TrainingRun, native_job, new_run_folder,
 
 BUCKETS_MIB = (1, 4, 25, 100)
 # gradsum's processes tell malloc this, so that each step doesn't fault its memory in again.
-_MALLOC = [f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={256 << 20}"]
+_MALLOC = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={256 << 20}"]
 
 Command = list[str | Path]
 
@@ -53,8 +53,9 @@ class Arena:
         shards = self._shards if isinstance(side, Gradsum) else []
         return len({*self._workers, *shards}) or 1
 
-    def bucket_mib(self, ddp: Ddp) -> str:
-        return (self._ddp_folders[ddp] / "bucket0").read_text()
+    def tuning(self, ddp: Ddp) -> str:
+        """The bucket size and scheduling that it has found fastest."""
+        return (self._ddp_folders[ddp] / "choice0").read_text()
 
     def start(self, side: Ddp | Gradsum) -> Contender:
         """Returns once it has warmed up. It runs until the `with` block is left."""
@@ -73,7 +74,7 @@ class Arena:
         setting, folder = self._setting, new_run_folder("ddp")
         self._ddp_folders[ddp] = folder
         # With several buckets, PowerSGD's collectives come in any order, which Gloo can't take.
-        one_bucket = setting.workers == 1 or ddp.hook == "powersgd"
+        one_bucket = ddp.hook == "powersgd"
         plan = {
             "model": setting.model,
             "hidden": setting.hidden,

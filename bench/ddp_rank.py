@@ -1,14 +1,17 @@
 """One process of the PyTorch baseline: ddp_rank.py PLAN.json RANK
 
-It first times each of the plan's bucket sizes, and then trains with the best until it is killed.
-Each rank writes down its choice and when each step ends. One rank alone is a plain loop, with no DDP.
+It first times the plan's bucket sizes and two scheduling policies, and then trains with the best
+until it is killed. Each rank writes down that choice and when each step ends. One rank alone is a
+plain loop, with no DDP.
 """
 
 import json
+import os
 import statistics
 import sys
 import time
 from collections.abc import Iterator
+from functools import cache
 from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -59,17 +62,31 @@ def train(plan: dict[str, Any], rank: int, samples: Samples, bucket_mib: float) 
         yield time.time()
 
 
-def best_bucket(plan: dict[str, Any], rank: int, samples: Samples) -> float:
-    sizes: list[float] = plan["buckets_mib"]
-    if len(sizes) == 1:
-        return sizes[0]
-    medians = torch.zeros(len(sizes), device=plan["device"])
-    for i, size in enumerate(sizes):
+def schedule_as(policy: int) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
+
+
+def tune(plan: dict[str, Any], rank: int, samples: Samples) -> tuple[float, int]:
+    """Returns the best bucket size and policy.
+
+    Where cores are few, Gloo's polling thread can spin on a lock whose holder it has preempted.
+    SCHED_BATCH prevents that.
+    """
+
+    @cache
+    def step_seconds(bucket_mib: float, policy: int) -> float:
+        schedule_as(policy)
         # DDP lays its buckets out afresh in the second step.
-        ends = islice(train(plan, rank, samples, size), 2, 3 + plan["trial_steps"])
-        medians[i] = statistics.median(b - a for a, b in pairwise(ends))
-    dist.broadcast(medians, 0)
-    return sizes[int(medians.argmin())]
+        ends = islice(train(plan, rank, samples, bucket_mib), 2, 3 + plan["trial_steps"])
+        median = statistics.median(b - a for a, b in pairwise(ends))
+        agreed = torch.tensor(median, device=plan["device"])
+        dist.broadcast(agreed, 0)
+        return agreed.item()
+
+    bucket_mib = min(plan["buckets_mib"], key=lambda size: step_seconds(size, os.SCHED_BATCH))
+    policies = (os.SCHED_BATCH, os.SCHED_OTHER)
+    return bucket_mib, min(policies, key=lambda policy: step_seconds(bucket_mib, policy))
 
 
 def main() -> None:
@@ -81,8 +98,10 @@ def main() -> None:
         store = path.with_name("store").as_uri()
         dist.init_process_group(backend, init_method=store, rank=rank, world_size=plan["ranks"])
     samples = make_samples(plan["model"])
-    bucket_mib = best_bucket(plan, rank, samples)
-    path.with_name(f"bucket{rank}").write_text(str(bucket_mib))
+    bucket_mib, policy = tune(plan, rank, samples) if plan["ranks"] > 1 else (0, os.SCHED_OTHER)
+    schedule_as(policy)
+    choice = f"{bucket_mib} MiB{', batch' if policy == os.SCHED_BATCH else ''}"
+    path.with_name(f"choice{rank}").write_text(choice)
     with path.with_name(f"ends{rank}").open("w", buffering=1) as ends:
         for end in train(plan, rank, samples, bucket_mib):
             ends.write(f"{end}\n")

@@ -9,6 +9,11 @@ def anonymous_bytes(pid: int) -> int:
     return _status_bytes(pid, "RssAnon:")
 
 
+def peak_bytes(pid: int) -> int:
+    """The most that was ever resident, file-backed pages included."""
+    return _status_bytes(pid, "VmHWM:")
+
+
 def session_bytes(leader: int) -> int:
     """Anonymous and shared memory of a session's leader and of the processes that it started."""
     total = 0

@@ -80,19 +80,19 @@ SETTINGS = {
     "own-hosts": _CLUSTER,
     "shared-hosts": replace(
         _CLUSTER,
-        title="The same, a shard on each worker's host",
+        title="10M MLP, a shard on each worker's host",
         target=1.0,
         placement=Placement.SHARED_HOSTS,
     ),
     "bf16": replace(
         _CLUSTER,
-        title="Own hosts, wire: bf16, against a bf16 hook",
+        title="10M MLP, own hosts, bf16 against a bf16 hook",
         baseline=Ddp("bf16"),
         ours=Gradsum("bf16"),
     ),
     "int8": replace(
         _CLUSTER,
-        title="Own hosts, wire: int8",
+        title="10M MLP, own hosts, int8",
         target=3.0,
         ours=Gradsum("int8"),
         beside=(Ddp("powersgd"),),

@@ -10,11 +10,13 @@ import os
 import secrets
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from arena import Arena
+from chart import draw_chart
 from contender import Turn
 from models import make_model
 from processes import run_benchmark
@@ -30,6 +32,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--rounds", type=positive_int, default=7, help="turns for each side")
     parser.add_argument("--seconds", type=positive_int, default=3, help="the length of a turn")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     return parser.parse_args()
 
 
@@ -74,8 +77,7 @@ def compare(setting: Setting, flags: argparse.Namespace) -> list[dict[str, Any]]
     for side in sides:
         name = str(side)
         if isinstance(side, Ddp):
-            bucket = arena.bucket_mib(side)
-            name = "plain loop" if setting.workers == 1 else f"{name}, {bucket} MiB buckets"
+            name = "plain loop" if setting.workers == 1 else f"{name} ({arena.tuning(side)})"
         facts = {
             "name": name,
             "hosts": arena.hosts(side),
@@ -91,7 +93,7 @@ def show(result: dict[str, Any]) -> None:
 
     ratios = result["round_ratios"]
     print(
-        f"  {result['name']:36}{result['hosts']:6}{result['busy_cores']:7.2f}"
+        f"  {result['name']:38}{result['hosts']:6}{result['busy_cores']:7.2f}"
         f"{result['stolen_cores']:8.2f}{ms(result['median']):>9}"
         f"{'-'.join(map(ms, result['quartiles'])):>12}{ms(result['wire_limit']):>12}"
         f"{result['ratio']:7.2f}  {min(ratios):.2f}-{max(ratios):.2f}",
@@ -104,7 +106,7 @@ def main() -> bool:
     os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     record = new_run_folder("versus-ddp") / "results.json"
     print(f"All processes of a side share {len(os.sched_getaffinity(0))} cores. Times are in ms.")
-    print(f"{'':38} hosts  cores  stolen   median   quartiles  wire limit  ratio  by round")
+    print(f"{'':40} hosts  cores  stolen   median   quartiles  wire limit  ratio  by round")
     measured, missed = [], []
     for name in flags.only:
         setting = SETTINGS[name]
@@ -119,6 +121,8 @@ def main() -> bool:
             missed.append(name)
         measured.append({"title": setting.title, "target": setting.target, "results": results})
         record.write_text(json.dumps(measured, indent=2) + "\n")
+    if measured and flags.chart:
+        flags.chart.write_text(draw_chart(measured))
     if measured:
         print(f"wrote {record}")
         print(f"FAIL: under target in {', '.join(missed)}" if missed else "PASS")

@@ -64,6 +64,7 @@ std::vector<std::string> WorkerCommand(const TrainFlags& flags, const TaskRegist
   if (flags.devices.max_samples) {
     command.push_back(absl::StrCat("--max-samples=", *flags.devices.max_samples));
   }
+  if (flags.devices.no_shared_memory) command.emplace_back(DeviceFlags::kNoSharedMemoryFlag);
   return command;
 }
 

@@ -19,3 +19,9 @@ function(gradsum_program name source)
   target_compile_options(${name} PRIVATE ${GRADSUM_WARNINGS})
   target_link_libraries(${name} PRIVATE ${ARGN})
 endfunction()
+
+# gradsum_vectorise(SOURCE): for a file of plain loops, which must round alike with and without FMA.
+function(gradsum_vectorise source)
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS
+    "-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
+endfunction()

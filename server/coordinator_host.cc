@@ -1,5 +1,6 @@
 #include "server/coordinator_host.h"
 
+#include <algorithm>
 #include <iostream>
 #include <thread>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "common/base/fault_point.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/step/timeline.h"
 
 namespace gradsum {
 namespace {
@@ -30,8 +32,8 @@ void Post(const std::map<MemberId, BlockingQueue<Out>*>& outboxes, MemberId id, 
 
 }  // namespace
 
-CoordinatorHost::CoordinatorHost(Coordinator coordinator, LogOpener open_log)
-    : open_log_(std::move(open_log)), coordinator_(std::move(coordinator)) {}
+CoordinatorHost::CoordinatorHost(Coordinator coordinator, LogOpener open_log, TraceFile* trace)
+    : open_log_(std::move(open_log)), trace_(trace), coordinator_(std::move(coordinator)) {}
 
 void CoordinatorHost::ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream) {
   if (v1::WorkRequest first; stream.Read(first)) {
@@ -62,6 +64,7 @@ void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes
   // A second hello would bring back a member that was dismissed.
   do {
     absl::MutexLock lock(&mutex_);
+    if (message.has_spans()) Trace(coordinator_.NameOf(id), message.spans());
     Execute((coordinator_.*handle)(id, message));
   } while (stream.Read(message) && !message.has_hello());
   stream.Close();
@@ -72,9 +75,11 @@ void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes
 }
 
 void CoordinatorHost::Execute(Commands commands) {
+  const int64_t now = SteadyNanos();
   absl::Status status;
   for (Command& command : commands) {
     if (auto* to_worker = std::get_if<TellWorker>(&command)) {
+      if (to_worker->message.has_assignment()) assigned_at_ = now;
       Post(workers_.open, to_worker->worker, std::move(to_worker->message));
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
       Post(shards_.open, to_shard->shard, std::move(to_shard->message));
@@ -82,8 +87,8 @@ void CoordinatorHost::Execute(Commands commands) {
       (notice->warning ? LogWarning : LogInfo)(notice->text);
     } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
       status.Update(Begin(*begins));
-    } else if (const auto* record = std::get_if<Record>(&command)) {
-      Log(*record);
+    } else if (auto* record = std::get_if<Record>(&command)) {
+      Log(std::move(*record), now);
     } else if (auto* chore = std::get_if<Chore>(&command)) {
       chores_.push_back(std::move(*chore));
     } else {
@@ -98,17 +103,42 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
   progress_.emplace(std::cout,
                     Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
                     absl::Now());
+  bottleneck_.emplace(begins.facts);
   GRADSUM_ASSIGN_OR_RETURN(log_, open_log_(begins));
   return absl::OkStatus();
 }
 
-void CoordinatorHost::Log(const Record& record) {
+void CoordinatorHost::Log(Record record, int64_t committed_at) {
   FaultPoint("commit");
+  if (!record.evaluation) {
+    // What is left after the last device's report went on the rest of the push, and the update.
+    const double rest = SecondsBetween(assigned_at_, committed_at) - record.seconds.Total();
+    record.seconds.network += std::max(rest, 0.0);
+    if (const auto advice = bottleneck_ ? bottleneck_->Note(record) : std::nullopt)
+      LogInfo(*advice);
+  }
+  if (trace_ != nullptr) {
+    v1::Spans own;
+    v1::Span& span = *own.add_spans();
+    span.set_lane("steps");
+    span.set_name(record.evaluation ? "evaluation" : absl::StrCat("step ", record.step));
+    span.set_begin(assigned_at_);
+    span.set_end(committed_at);
+    own.set_sent_at(SteadyNanos());
+    Trace("coordinator", own);
+  }
   const absl::Time now = absl::Now();
   if (progress_) progress_->Show(record, now);
   const absl::Status status = log_ ? log_->Append(record, now) : absl::OkStatus();
   if (!std::exchange(log_is_behind_, !status.ok()) && !status.ok()) {
     LogWarning(absl::StrCat(status.message(), ". Its lines are kept until it can be"));
+  }
+}
+
+void CoordinatorHost::Trace(const std::string& process, const v1::Spans& spans) {
+  if (trace_ == nullptr || process.empty()) return;
+  if (const absl::Status status = trace_->Add(process, spans, SteadyNanos()); !status.ok()) {
+    LogWarning(absl::StrCat("the trace ends here: ", status.message()));
   }
 }
 

@@ -14,6 +14,7 @@
 #include "server/coordinator/coordinator.h"
 #include "server/metrics/metrics_log.h"
 #include "server/metrics/progress.h"
+#include "server/metrics/trace_file.h"
 
 namespace gradsum {
 
@@ -24,7 +25,8 @@ class CoordinatorHost {
   // Called when training begins.
   using LogOpener = std::function<absl::StatusOr<MetricsLog>(const TrainingBegins&)>;
 
-  CoordinatorHost(Coordinator coordinator, LogOpener open_log);
+  // `trace`, if any, must outlive it.
+  CoordinatorHost(Coordinator coordinator, LogOpener open_log, TraceFile* trace = nullptr);
 
   // Each returns when its stream ends. `first` has been read from it already.
   void ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream);
@@ -64,9 +66,12 @@ class CoordinatorHost {
   void SendOff(Outboxes<Out>& outboxes, const Parting& parting, absl::Duration patience);
   void Execute(Commands commands) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Begin(const TrainingBegins& begins) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Log(const Record& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Log(Record record, int64_t committed_at) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Trace(const std::string& process, const v1::Spans& spans)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const LogOpener open_log_;
+  TraceFile* const trace_;
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 
   absl::Mutex mutex_;
@@ -78,6 +83,9 @@ class CoordinatorHost {
   std::optional<MetricsLog> log_ ABSL_GUARDED_BY(mutex_);
   bool log_is_behind_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<Progress> progress_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Bottleneck> bottleneck_ ABSL_GUARDED_BY(mutex_);
+  // When the last attempt was given out, on the steady clock.
+  int64_t assigned_at_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<Chore> chores_ ABSL_GUARDED_BY(mutex_);
   std::optional<Parting> ending_ ABSL_GUARDED_BY(mutex_);
 };

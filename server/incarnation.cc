@@ -22,15 +22,17 @@ Parting PartingFor(const absl::Status& status) {
 
 }  // namespace
 
-Incarnation::Incarnation(ServerOptions options, RunFolder& folder,
+Incarnation::Incarnation(ServerOptions options, RunFolder& folder, TraceFile* trace,
                          std::optional<StoredCheckpoint> resume)
     : options_(std::move(options)),
       folder_(folder),
       resume_(std::move(resume)),
-      host_(Coordinator(options_.job, options_.coordinator, resume_),
-            [this](const TrainingBegins& begins) {
-              return folder_.RewindTo(begins.position, options_.job, begins.total_steps);
-            }),
+      host_(
+          Coordinator(options_.job, options_.coordinator, resume_),
+          [this](const TrainingBegins& begins) {
+            return folder_.RewindTo(begins.position, options_.job, begins.total_steps);
+          },
+          trace),
       shard_(options_.shard_gpu),
       shard_thread_([this, stream = to_shard_.OtherEnd()]() mutable {
         shard_.Run(std::move(stream), v1::ShardHello());
@@ -124,7 +126,8 @@ absl::Status Incarnation::Pull(const SaveModel& chore, const Layout& layout, Chu
             : MakeGrpcShardLink(options_.ContactFor(endpoint, chore.setup.incarnation()), layout,
                                 index, nullptr);
     GRADSUM_RETURN_IF_ERROR(link->Connect(options_.network.peer_timeout));
-    GRADSUM_ASSIGN_OR_RETURN(const bool whole, link->Pull(chore.version, sink));
+    GRADSUM_ASSIGN_OR_RETURN(const bool whole,
+                             link->Pull(chore.version, v1::PullRequest::FORM_UNSPECIFIED, sink));
     if (!whole) {
       return absl::UnavailableError(absl::StrCat("shard ", index, " lacks the final weights"));
     }

@@ -19,8 +19,9 @@ namespace gradsum {
 // a shard is lost. Moves the weights between the shards and the run folder.
 class Incarnation {
  public:
-  // `folder` must outlive it.
-  Incarnation(ServerOptions options, RunFolder& folder, std::optional<StoredCheckpoint> resume);
+  // `folder` and any `trace` must outlive it.
+  Incarnation(ServerOptions options, RunFolder& folder, TraceFile* trace,
+              std::optional<StoredCheckpoint> resume);
   ~Incarnation();
 
   // Does the coordinator's chores until it ends.

@@ -28,6 +28,9 @@ absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(const ServerOptions&
   std::unique_ptr<JobServer> server(new JobServer(options));
   JobServer& self = *server;
   GRADSUM_ASSIGN_OR_RETURN(self.folder_, RunFolder::Claim(options.out));
+  if (options.trace) {
+    GRADSUM_ASSIGN_OR_RETURN(self.trace_, TraceFile::Create(*options.trace));
+  }
   GRADSUM_RETURN_IF_ERROR(self.Incarnate());
   const MemberHandlers handlers = {
       .introduce = [&self] { return self.Introduce(); },
@@ -54,8 +57,10 @@ absl::Status JobServer::Incarnate() {
   std::random_device entropy;
   options.coordinator.incarnation = std::uniform_int_distribution<uint64_t>(1)(entropy);
   options.coordinator.patience = options.network.peer_timeout;
+  options.coordinator.trace = trace_ != nullptr;
   options.coordinator.restarted = has_trained_;
-  auto next = std::make_shared<Incarnation>(std::move(options), *folder_, std::move(resume));
+  auto next =
+      std::make_shared<Incarnation>(std::move(options), *folder_, trace_.get(), std::move(resume));
   absl::MutexLock lock(&mutex_);
   current_.swap(next);
   return absl::OkStatus();

@@ -43,6 +43,7 @@ class JobServer {
 
   const ServerOptions options_;
   std::unique_ptr<RunFolder> folder_;
+  std::unique_ptr<TraceFile> trace_;
   // Members that are to wait for the next server must not find this one.
   std::atomic<bool> going_away_ = false;
   bool has_trained_ = false;

@@ -65,6 +65,7 @@ void AddJobArguments(CLI::App& app, std::optional<std::string>& job,
 void JobFlags::AddTo(CLI::App& app) {
   AddJobArguments(app, job, overrides);
   app.add_option("--out", out, "The folder for the results (required)")->type_name("DIR");
+  app.add_option("--trace", trace, "Write a timeline that Perfetto opens")->type_name("FILE");
   AddCount(app, "--shards", shards, kMaxMembers, "How many shards hold the weights. Default: 1");
   AddCount(app, "--chunk-size", chunk_size, Layout::kMaxChunkSize,
            "The most floats in one message to or from a shard");
@@ -79,8 +80,11 @@ absl::StatusOr<ServerOptions> JobFlags::ToOptions(const Credentials::Options& se
   ServerOptions options{.out = ExpandHome(*out), .listen = {.host = "127.0.0.1"}};
   GRADSUM_ASSIGN_OR_RETURN(options.job, LoadJob(*job, overrides));
   GRADSUM_ASSIGN_OR_RETURN(options.network.credentials, Credentials::Load(security));
+  if (trace) options.trace = ExpandHome(*trace);
   if (peer_timeout) options.network.peer_timeout = absl::Seconds(*peer_timeout);
   options.coordinator.shards = static_cast<int>(shards.value_or(1));
+  // Each message costs processor time, which is what limits a step on this wire.
+  if (options.job.wire() == v1::WIRE_INT8) options.coordinator.max_chunk_size *= 2;
   options.coordinator.max_chunk_size = chunk_size.value_or(options.coordinator.max_chunk_size);
   return options;
 }
@@ -98,7 +102,7 @@ Action DefineServerCommand(CLI::App& app) {
   CLI::Option* join = app.add_option("--join", flags->join, "The server of the job to join")
                           ->type_name("HOST:PORT");
   for (const char* other :
-       {"--out", "--shards", "--chunk-size", "--min-workers", "--peer-timeout"}) {
+       {"--out", "--trace", "--shards", "--chunk-size", "--min-workers", "--peer-timeout"}) {
     join->excludes(app.get_option(other));
   }
   app.add_option("--advertise", flags->advertise, "Where workers find this shard")

@@ -21,6 +21,7 @@ struct JobFlags {
   std::optional<std::string> job;
   std::vector<std::string> overrides;
   std::optional<std::string> out;
+  std::optional<std::string> trace;
   std::optional<int64_t> shards;
   std::optional<int64_t> chunk_size;
   std::optional<int64_t> peer_timeout;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "common/wire/network.h"
 #include "server/coordinator/coordinator.h"
@@ -11,6 +12,7 @@ namespace gradsum {
 struct ServerOptions {
   v1::Job job;
   std::filesystem::path out;
+  std::optional<std::filesystem::path> trace;
   Address listen;
   Network network;
   Coordinator::Options coordinator;

@@ -22,6 +22,7 @@ function(gradsum_test folder)
 endfunction()
 
 gradsum_test(common/base gradsum_base)
+gradsum_test(common/codec gradsum_codec)
 gradsum_test(common/flags gradsum_flags)
 gradsum_test(common/job gradsum_job)
 gradsum_test(common/layout gradsum_layout)

@@ -3,7 +3,8 @@ set_source_files_properties(task/python_support.cc PROPERTIES COMPILE_DEFINITION
   "GRADSUM_PYTHON=\"${Python_EXECUTABLE}\";GRADSUM_PYTHON_PATH=\"${PROJECT_BINARY_DIR}/python\"")
 gradsum_library(gradsum_classify tasks/classify
   gradsum_task JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::xxhash)
-gradsum_library(gradsum_devices devices gradsum_layout gradsum_tensor ${CMAKE_DL_LIBS})
+gradsum_library(gradsum_devices devices
+  gradsum_codec gradsum_layout gradsum_tensor ${CMAKE_DL_LIBS})
 gradsum_library(gradsum_replica step
   gradsum_devices gradsum_step gradsum_task gradsum_verify gradsum_weights PkgConfig::xxhash)
 gradsum_library(gradsum_verify verify gradsum_replica)
@@ -12,10 +13,10 @@ gradsum_library(gradsum_worker . gradsum_classify gradsum_flags gradsum_hub grad
 
 if(TARGET gradsum_torch_cuda)
   file(GLOB cuda_sources CONFIGURE_DEPENDS devices/cuda/*.cc)
-  add_library(gradsum_cuda MODULE ${cuda_sources})
+  add_library(gradsum_cuda MODULE ${cuda_sources} devices/port_arrays.cc)
   target_include_directories(gradsum_cuda PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(gradsum_cuda PRIVATE ${GRADSUM_WARNINGS})
-  target_link_libraries(gradsum_cuda PRIVATE gradsum_torch_cuda absl::statusor)
+  target_link_libraries(gradsum_cuda PRIVATE gradsum_base gradsum_codec gradsum_torch_cuda)
   target_link_options(gradsum_cuda PRIVATE LINKER:--no-undefined)
   # Every program with devices looks for it at run time.
   add_dependencies(gradsum_devices gradsum_cuda)

@@ -132,6 +132,8 @@ void DeviceFlags::AddTo(CLI::App& app) {
            "Floats of gradient that are reduced and sent together");
   AddCount(app, "--max-samples", max_samples, int64_t{1} << 40,
            "The most samples that a device takes in one pass. Default: as many as fit");
+  app.add_flag(kNoSharedMemoryFlag, no_shared_memory,
+               "Use the network even for shards on this host");
 }
 
 absl::StatusOr<std::unique_ptr<Team>> DeviceFlags::StartTeam(const Devices& devices,
@@ -140,6 +142,7 @@ absl::StatusOr<std::unique_ptr<Team>> DeviceFlags::StartTeam(const Devices& devi
   options.hello.set_max_samples(max_samples.value_or(0));
   options.threads = ThreadsEach(static_cast<int>(devices.size()));
   options.loaders = static_cast<int>(loaders.value_or(0));
+  options.shares_memory = !no_shared_memory;
   options.bucket_size = bucket_size.value_or(options.bucket_size);
   return Team::Start(devices, std::move(command));
 }

@@ -17,12 +17,15 @@ class Team;
 
 // The flags of every command that runs a task.
 struct DeviceFlags {
+  static constexpr char kNoSharedMemoryFlag[] = "--no-shared-memory";
+
   std::optional<std::string> gpus;
   std::optional<int64_t> cpus;
   std::optional<int64_t> threads;
   std::optional<int64_t> loaders;
   std::optional<int64_t> bucket_size;
   std::optional<int64_t> max_samples;
+  bool no_shared_memory = false;
 
   void AddTo(CLI::App& app);
 

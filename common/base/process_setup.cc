@@ -30,4 +30,6 @@ void SetUpProcess() {
   setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
 }
 
+void ReuseLargeBlocks() { mallopt(M_MMAP_MAX, 0); }
+
 }  // namespace gradsum

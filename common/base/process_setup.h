@@ -5,4 +5,8 @@ namespace gradsum {
 // Process-wide settings that every gradsum program wants. Call it first in main.
 void SetUpProcess();
 
+// From now on malloc also keeps blocks of over 32 MiB, such as a large layer's gradient, for the
+// next step. Call it after loading, whose own large blocks are better given back.
+void ReuseLargeBlocks();
+
 }  // namespace gradsum

@@ -26,6 +26,7 @@ v1::Job FixedFields(v1::Job job) {
   job.clear_steps();
   job.clear_checkpoint();
   job.clear_deterministic();
+  job.clear_wire();
   job.clear_folder();
   job.clear_origins();
   job.clear_init();

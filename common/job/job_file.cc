@@ -34,7 +34,7 @@ void AllowKeys(Setting& root) {
   }
   root.Allow({"task", "args", "batch_size", "epochs", "steps", "seed", "shuffle", "drop_last",
               "optimizer", "schedule", "clip_grad_norm", "group_size", "precision", "init",
-              "checkpoint", "deterministic"});
+              "checkpoint", "deterministic", "wire"});
 }
 
 void ReadLength(const Setting& root, v1::Job& job) {
@@ -52,17 +52,18 @@ void ReadLength(const Setting& root, v1::Job& job) {
   }
 }
 
-// In the order of v1::Precision.
+// In the order of v1::Precision and v1::Wire.
 std::vector<std::string> PrecisionNames() { return {"fp32", "bf16", "fp16"}; }
+std::vector<std::string> WireNames() { return {"fp32", "bf16", "int8"}; }
 
-v1::Precision ReadPrecision(const Setting& setting) {
-  const std::vector<std::string> names = PrecisionNames();
+template <typename Enum>
+Enum ReadChoice(const Setting& setting, const std::vector<std::string>& names) {
   const auto found = std::ranges::find(names, setting.Text());
   if (found == names.end()) {
     setting.Refuse(
         absl::StrCat("can't be \"", setting.Text(), "\"; ", Suggest(setting.Text(), names)));
   }
-  return static_cast<v1::Precision>(found - names.begin());
+  return static_cast<Enum>(found - names.begin());
 }
 
 v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
@@ -94,7 +95,10 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   }
   if (const Setting* size = root.Find("group_size")) job.set_group_size(size->Whole(1, kMaxCount));
   if (const Setting* precision = root.Find("precision")) {
-    job.set_precision(ReadPrecision(*precision));
+    job.set_precision(ReadChoice<v1::Precision>(*precision, PrecisionNames()));
+  }
+  if (const Setting* wire = root.Find("wire")) {
+    job.set_wire(ReadChoice<v1::Wire>(*wire, WireNames()));
   }
   if (const Setting* init = root.Find("init")) job.set_init(init->Text());
   *job.mutable_checkpoint() = ReadCheckpointing(section("checkpoint"));
@@ -137,6 +141,7 @@ std::string JobToYaml(const v1::Job& job) {
   add("clip_grad_norm", FormatNumber(job.clip_grad_norm()));
   add("group_size", job.group_size() > 0 ? absl::StrCat(job.group_size()) : "null");
   add("precision", PrecisionNames()[job.precision()]);
+  add("wire", WireNames()[job.wire()]);
   add("init", job.init().empty() ? "null" : FormatString(job.init()));
   absl::StrAppend(&yaml, "checkpoint:", CheckpointingToYaml(job.checkpoint()));
   add("deterministic", job.deterministic() ? "true" : "false");

@@ -82,7 +82,7 @@ std::vector<Extent> Layout::Buckets(int64_t bucket_size) const {
 }
 
 absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shards,
-                                              int64_t max_chunk_size) {
+                                              int64_t max_chunk_size, int64_t granule) {
   v1::Partition partition;
   *partition.mutable_schema() = schema;
   partition.set_shards(shards);
@@ -94,7 +94,7 @@ absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shar
   constexpr int64_t kCacheLine = 16;
   const int64_t chunks = DivideUp(coarse.chunks(), shards) * shards;
   const int64_t even = DivideUp(DivideUp(coarse.size(), chunks), kCacheLine) * kCacheLine;
-  partition.set_chunk_size(std::min(even, max_chunk_size));
+  partition.set_chunk_size(DivideUp(std::min(even, max_chunk_size), granule) * granule);
   return partition;
 }
 

@@ -59,8 +59,9 @@ class Layout {
   int shards_ = 1;
 };
 
-// Partitions `schema` into chunks of at most `max_chunk_size` that load the shards evenly.
+// Partitions `schema` into chunks of at most `max_chunk_size` that load the shards evenly. Their
+// size is then rounded up to a multiple of `granule`.
 absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shards,
-                                              int64_t max_chunk_size);
+                                              int64_t max_chunk_size, int64_t granule = 1);
 
 }  // namespace gradsum

@@ -19,9 +19,7 @@ using Owner = std::shared_ptr<const void>;
 
 }  // namespace
 
-grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header,
-                           absl::Span<const float> values, Owner owner) {
-  const size_t value_bytes = values.size() * sizeof(float);
+grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header, Bytes values, Owner owner) {
   std::string prefix;
   {
     google::protobuf::io::StringOutputStream sink(&prefix);
@@ -30,12 +28,12 @@ grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header,
     output.WriteVarint64(header.ByteSizeLong());
     header.SerializeWithCachedSizes(&output);
     output.WriteTag(kValuesTag);
-    output.WriteVarint64(value_bytes);
+    output.WriteVarint64(values.size());
   }
   const grpc::Slice slices[] = {
       grpc::Slice(prefix),
       grpc::Slice(
-          const_cast<float*>(values.data()), value_bytes,
+          const_cast<std::byte*>(values.data()), values.size(),
           [](void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner)))};
   return {slices, values.empty() ? 1U : 2U};
 }
@@ -50,10 +48,10 @@ absl::Status FrameReader::ReadHeader(google::protobuf::MessageLite& header) {
   return absl::DataLossError("a frame has a damaged header");
 }
 
-absl::Status FrameReader::ReadValues(absl::Span<float> values) {
+absl::Status FrameReader::ReadValues(MutableBytes values) {
   int size = 0;
   if (input_.ReadTag() == kValuesTag && input_.ReadVarintSizeAsInt(&size) &&
-      std::cmp_equal(size, values.size() * sizeof(float)) && input_.ReadRaw(values.data(), size) &&
+      std::cmp_equal(size, values.size()) && input_.ReadRaw(values.data(), size) &&
       !input_.Skip(1)) {
     return absl::OkStatus();
   }

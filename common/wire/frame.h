@@ -4,13 +4,14 @@
 #include <memory>
 
 #include <absl/status/status.h>
-#include <absl/types/span.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/message_lite.h>
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
-// A frame is a Protobuf message with a header as field 1 and float32 values as field 2, in that
+#include "common/base/bytes.h"
+
+// A frame is a Protobuf message with a header as field 1 and values as field 2, in that
 // order. Generated code would copy the values twice at each end.
 
 namespace gradsum {
@@ -19,8 +20,8 @@ inline constexpr char kPushMethod[] = "/gradsum.v1.ShardService/Push";
 inline constexpr char kPullMethod[] = "/gradsum.v1.ShardService/Pull";
 
 // Refers to `values` without copying them, and holds `owner` for as long as gRPC does.
-grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header,
-                           absl::Span<const float> values, std::shared_ptr<const void> owner);
+grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header, Bytes values,
+                           std::shared_ptr<const void> owner);
 
 // Reads a frame in two steps, so that the header can decide where the values go.
 class FrameReader {
@@ -29,8 +30,8 @@ class FrameReader {
 
   absl::Status ReadHeader(google::protobuf::MessageLite& header);
 
-  // Fails unless the rest of the frame is exactly values.size() floats.
-  absl::Status ReadValues(absl::Span<float> values);
+  // Fails unless the rest of the frame is exactly values.size() bytes.
+  absl::Status ReadValues(MutableBytes values);
 
  private:
   grpc::ProtoBufferReader slices_;

@@ -16,7 +16,7 @@ namespace {
 
 // Equal, small windows make the flows that share a link advance together. A chunk is updated only
 // when its last share arrives, so a flow that runs ahead takes bandwidth from the one that matters.
-constexpr int64_t kStreamWindowBytes = 1 << 20;
+constexpr int64_t kStreamWindowBytes = 2 << 20;
 
 class GrpcShardLink final : public ShardLink {
  public:
@@ -38,24 +38,26 @@ class GrpcShardLink final : public ShardLink {
     pull_.Start(kPullMethod);
     // Version 0 never exists, so this only finds out whether the right shard lets us in.
     bool whole = false;
-    const absl::Status status = Named(Fetch(0, nullptr, whole));
+    const absl::Status status = Named(Fetch(0, {}, nullptr, whole));
     return absl::IsUnavailable(status)
                ? absl::UnavailableError(absl::StrCat(
                      status.message(), "; if this recurs, check that shard's --advertise"))
                : status;
   }
 
-  absl::Status Push(v1::PushHeader header, absl::Span<const float> values) override {
+  absl::Status Push(v1::PushHeader header, Bytes values) override {
     if (push_status_.ok()) push_status_ = Named(Send(header, values));
     return push_status_;
   }
 
-  absl::StatusOr<bool> Pull(uint64_t version, ChunkSink& sink) override {
+  absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
     bool whole = false;
-    if (pull_status_.ok()) pull_status_ = Named(Fetch(version, &sink, whole));
+    if (pull_status_.ok()) pull_status_ = Named(Fetch(version, form, &sink, whole));
     GRADSUM_RETURN_IF_ERROR(pull_status_);
     return whole;
   }
+
+  bool uses_network() const override { return true; }
 
   void Close() override {
     closed_ = true;
@@ -69,9 +71,9 @@ class GrpcShardLink final : public ShardLink {
     return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
   }
 
-  absl::Status Send(v1::PushHeader& header, absl::Span<const float> values) {
+  absl::Status Send(v1::PushHeader& header, Bytes values) {
     header.set_incarnation(contact_.incarnation);
-    const int64_t window = PushWindow(layout_.chunk_size(), header.shares());
+    const int64_t window = PushWindow(std::ssize(values), header.shares());
     while (sent_ - taken_ >= window && asked_ > taken_) {
       v1::PushResponse response;
       if (!push_.Read(response)) return push_.Ending();
@@ -85,10 +87,11 @@ class GrpcShardLink final : public ShardLink {
     return push_.Write(MakeFrame(header, values, owner_)) ? absl::OkStatus() : push_.Ending();
   }
 
-  absl::Status Fetch(uint64_t version, ChunkSink* sink, bool& whole) {
+  absl::Status Fetch(uint64_t version, PullForm form, ChunkSink* sink, bool& whole) {
     v1::PullRequest request;
     request.set_incarnation(contact_.incarnation);
     request.set_version(version);
+    request.set_form(form);
     if (!pull_.Write(request)) return pull_.Ending();
     for (int64_t chunk = shard_; chunk < layout_.chunks(); chunk += layout_.shards()) {
       grpc::ByteBuffer frame;
@@ -100,8 +103,7 @@ class GrpcShardLink final : public ShardLink {
         return absl::DataLossError("it sent a chunk that was not asked for");
       }
       if (header.superseded() || sink == nullptr) return absl::OkStatus();
-      GRADSUM_RETURN_IF_ERROR(
-          reader.ReadValues(absl::MakeSpan(sink->PlaceFor(chunk), layout_.Chunk(chunk).size)));
+      GRADSUM_RETURN_IF_ERROR(reader.ReadValues(sink->PlaceFor(chunk)));
       GRADSUM_RETURN_IF_ERROR(sink->Filled(chunk));
     }
     whole = true;
@@ -128,9 +130,9 @@ class GrpcShardLink final : public ShardLink {
 
 }  // namespace
 
-int64_t PushWindow(int64_t chunk_size, int shares) {
+int64_t PushWindow(int64_t chunk_bytes, int shares) {
   const int64_t bytes = std::min(kStreamWindowBytes, kShardBufferBytes / std::max(shares, 1));
-  return std::max<int64_t>(bytes / (chunk_size * int64_t{sizeof(float)}), 1);
+  return std::max<int64_t>(bytes / chunk_bytes, 1);
 }
 
 std::unique_ptr<ShardLink> MakeGrpcShardLink(const ShardContact& contact, const Layout& layout,

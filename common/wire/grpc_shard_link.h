@@ -13,7 +13,7 @@ namespace gradsum {
 inline constexpr int64_t kShardBufferBytes = 32 << 20;
 
 // How many chunks one of `shares` workers may send before the shard has taken them. At least 1.
-int64_t PushWindow(int64_t chunk_size, int shares);
+int64_t PushWindow(int64_t chunk_bytes, int shares);
 
 // A link to shard number `shard`. Pushes and pulls have a connection
 // each, so that neither waits behind the other. `owner` keeps the pushed memory alive.

@@ -56,6 +56,11 @@ def _collate(column: list[Any], ragged: Collection[str | int], path: FieldPath) 
 
 def _layout(value: object) -> set[Any] | int | None:
     """What containers must have in common to be collated. None for a leaf."""
+    # Most samples are one of these, and the abstract classes are slow to test for.
+    if type(value) is tuple:
+        return len(value)
+    if type(value) is dict:
+        return set(value)
     if isinstance(value, torch.Tensor | str | bytes | int | float):
         return None
     if isinstance(value, Mapping):

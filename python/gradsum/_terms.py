@@ -81,6 +81,8 @@ def _expand(term: Any, what: str, samples: int) -> Term:
 
 
 def _number(value: Any, what: str) -> torch.Tensor | float:
+    if isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.dim() == 0:
+        return value
     if isinstance(value, Real | np.bool_):
         return float(value)
     if not isinstance(value, torch.Tensor | np.ndarray):

@@ -16,7 +16,7 @@ from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
 from gradsum._predictions import decode, encode_predictions
 from gradsum._samples import Request, Samples, hash64
-from gradsum._seeds import cpu_generators_preserved, seed_all
+from gradsum._seeds import seed_all
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
@@ -73,9 +73,8 @@ class Workload:
 
     def take(self, request: Request) -> Batch:
         split, indices, _ = request
-        with cpu_generators_preserved():
-            samples = (self._loaders or self._samples).fetch(request)
-            return Batch(split, len(indices), self._samples.collate(request, samples))
+        samples = (self._loaders or self._samples).fetch(request)
+        return Batch(split, len(indices), self._samples.collate(request, samples))
 
     def counts(self, batch: Batch) -> dict[str, float] | None:
         counts = self._task.counts(batch.collated)

@@ -22,7 +22,9 @@ class FileSink final : public ChunkSink {
   FileSink(const v1::Schema& schema, const Layout& layout, SafetensorsWriter& writer)
       : schema_(schema), layout_(layout), writer_(writer), values_(layout.chunk_size()) {}
 
-  float* PlaceFor(int64_t /*chunk*/) override { return values_.data(); }
+  MutableBytes PlaceFor(int64_t chunk) override {
+    return MutableBytesOf(absl::MakeSpan(values_).first(layout_.Chunk(chunk).size));
+  }
 
   absl::Status Filled(int64_t chunk) override {
     return Guard([&] {
@@ -77,11 +79,12 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheck
                             std::vector<std::string> array_names) {
   GRADSUM_ASSIGN_OR_RETURN(const v1::Partition partition,
                            PartitionEvenly(stored.checkpoint.model().schema(), 1, 1 << 16));
-  const auto weights = [&](const Layout& layout, ChunkSink& sink) {
+  const auto weights = [&](const Layout& /*layout*/, ChunkSink& sink) {
     return CheckpointStore::ReadChunks(stored, {partition, std::move(array_names)},
                                        [&](int64_t chunk, const v1::ChunkState& state) {
-                                         std::memcpy(sink.PlaceFor(chunk), state.values().data(),
-                                                     layout.Chunk(chunk).size * sizeof(float));
+                                         const MutableBytes place = sink.PlaceFor(chunk);
+                                         std::memcpy(place.data(), state.values().data(),
+                                                     place.size());
                                          return sink.Filled(chunk);
                                        });
   };

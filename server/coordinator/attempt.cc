@@ -124,8 +124,8 @@ const char* Attempt::WorkersPhase() const {
   if (kind_ == Kind::kUpload) return "in the upload of the starting weights";
   if (kind_ == Kind::kEvaluate) return "in evaluation";
   if (kind_ == Kind::kScore) return "in the task's evaluate";
-  // A lone share exchanges nothing, so nothing marks the end of its forward.
-  if (shares_.size() == 1) return "in loading samples, forward or backward";
+  // With no exchange of counts, nothing marks the end of forward.
+  if (shares_.size() == 1 || counts_assumed_) return "in loading samples, forward or backward";
   return counts_exchanged_ ? "in backward" : "in loading samples or forward";
 }
 
@@ -135,6 +135,33 @@ absl::StatusOr<v1::Report> Attempt::TotalReport() const {
     if (share.report) GRADSUM_RETURN_IF_ERROR(AddReport(total, *share.report));
   }
   return total;
+}
+
+StepSeconds Attempt::Seconds() const {
+  StepSeconds sum;
+  double devices = 0;
+  double slowest = 0;
+  for (const Share& share : shares_) {
+    if (!share.report) continue;
+    for (const v1::DeviceSeconds& own : share.report->seconds()) {
+      ++devices;
+      sum.data += own.data();
+      sum.compute += own.compute();
+      sum.network += own.network();
+      slowest = std::max(slowest, own.data() + own.compute() + own.network() + own.wait());
+    }
+  }
+  if (devices == 0) return {};
+  StepSeconds mean = {sum.data / devices, sum.compute / devices, sum.network / devices};
+  mean.wait = std::max(slowest - mean.Total(), 0.0);
+  return mean;
+}
+
+int64_t Attempt::BytesSent() const {
+  // Unsigned, so that no report can make it overflow.
+  uint64_t bytes = 0;
+  for (const Share& share : shares_) bytes += share.report ? share.report->bytes_sent() : 0;
+  return static_cast<int64_t>(bytes);
 }
 
 double Attempt::GradientNorm() const {

@@ -45,6 +45,8 @@ class Attempt {
   const std::vector<Share>& shares() const { return shares_; }
   bool Involves(MemberId worker) const { return ranks_.contains(worker); }
 
+  void NoteCountsAssumed() { counts_assumed_ = true; }
+
   // Whether an answer fits the share that an involved worker was given. Check before adding.
   absl::Status Check(MemberId worker, const v1::WorkRequest& answer) const;
 
@@ -62,6 +64,9 @@ class Attempt {
   Awaited WhoIsAwaited() const;
 
   absl::StatusOr<v1::Report> TotalReport() const;
+  // Up to the last report. It can't know how long the shards took after that.
+  StepSeconds Seconds() const;
+  int64_t BytesSent() const;
   double GradientNorm() const;
   // By their first sample.
   std::map<int64_t, v1::Predictions> TakePredictions() { return std::move(predictions_); }
@@ -77,6 +82,7 @@ class Attempt {
   std::vector<MemberId> shards_;
   ExchangeTable exchanges_;
   bool counts_exchanged_ = false;
+  bool counts_assumed_ = false;
   size_t reports_ = 0;
   std::map<int64_t, v1::Predictions> predictions_;
   std::map<MemberId, double> summed_;

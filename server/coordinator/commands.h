@@ -10,6 +10,7 @@
 #include "common/step/protocol.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "server/checkpoint/checkpoint_store.h"
+#include "server/metrics/bottleneck.h"
 #include "server/metrics/record.h"
 
 namespace gradsum {
@@ -40,6 +41,7 @@ struct TrainingBegins {
   int64_t total_steps = 0;
   int64_t total_epochs = 0;
   v1::Position position;
+  Bottleneck::Facts facts;
 };
 
 // Write the checkpoint that the job resumes from to the shards, as `version`.

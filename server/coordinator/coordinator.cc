@@ -106,6 +106,11 @@ Commands Coordinator::End(Parting parting) {
   return Flush();
 }
 
+std::string Coordinator::NameOf(MemberId member) const {
+  const bool seated = roster_.workers.contains(member) || roster_.shards.contains(member);
+  return seated ? roster_.NamesOf({member}) : "";
+}
+
 v1::WorkResponse& Coordinator::ToWorker(MemberId id) {
   return std::get<TellWorker>(commands_.emplace_back(TellWorker{id})).message;
 }

@@ -14,6 +14,7 @@
 #include "server/coordinator/attempt.h"
 #include "server/coordinator/checkpoint_policy.h"
 #include "server/coordinator/commands.h"
+#include "server/coordinator/count_guess.h"
 #include "server/coordinator/kept_store.h"
 #include "server/coordinator/loss_scale.h"
 #include "server/coordinator/plan.h"
@@ -43,6 +44,8 @@ class Coordinator {
     bool others_may_join = true;
     // An earlier incarnation has trained.
     bool restarted = false;
+    // Members are to send their spans.
+    bool trace = false;
   };
 
   // This many skipped steps in a row fail the job.
@@ -61,6 +64,9 @@ class Coordinator {
   Commands StopEarly(Parting parting);
   // Ends at once, unless it has ended already.
   Commands End(Parting parting);
+
+  // Empty for one that is not in the job.
+  std::string NameOf(MemberId member) const;
 
  private:
   enum class Phase : uint8_t { kGathering, kTraining, kSaving, kEnded };
@@ -176,6 +182,7 @@ class Coordinator {
   bool evaluation_due_ = false;
   int skips_in_a_row_ = 0;
   LossScale loss_scale_;
+  CountGuess count_guess_;
   // An evaluation that still lacks the task's own metrics, and what they are computed from.
   std::optional<Record> unscored_;
   std::map<int64_t, v1::Predictions> predictions_;

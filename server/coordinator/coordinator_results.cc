@@ -120,12 +120,16 @@ absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
 
 absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& report,
                                      Record record) {
+  // With the step still to do, the next attempt is at the same batch.
+  if (plan_.IsFull(steps_) && !count_guess_.Check(report)) return absl::OkStatus();
   record.lr = job_.optimizer().defaults().lr() * report.lr_factor();
   record.grad_norm = attempt.GradientNorm();
+  record.seconds = attempt.Seconds();
+  record.bytes_sent = attempt.BytesSent();
+  record.exchanges = report.exchanges();
   record.skipped = !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
   if (job_.precision() == v1::PRECISION_FP16) {
     record.loss_scale = loss_scale_.value();
-    // With the step still to do, the next attempt is at the same batch.
     if (record.skipped && std::isfinite(record.loss) && loss_scale_.Shrink()) {
       return absl::OkStatus();
     }
@@ -158,10 +162,10 @@ void Coordinator::Rebalance(const Attempt& attempt) {
     workers.push_back(share.worker);
     std::vector<DeviceSeat>& devices = roster_.workers.at(share.worker).devices;
     if (!share.report) continue;
-    const auto& seconds = share.report->device_seconds();
+    const auto& seconds = share.report->seconds();
     if (seconds.size() != std::ssize(devices)) continue;
     for (int i = 0; i < std::ssize(devices); ++i) {
-      devices[i].NoteTime(share.device_samples[i], seconds[i]);
+      devices[i].NoteTime(share.device_samples[i], seconds[i].data() + seconds[i].compute());
     }
   }
   most_devices_ = std::max(most_devices_, roster_.DevicesOf(workers).size());

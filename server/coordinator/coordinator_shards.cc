@@ -12,7 +12,7 @@ namespace {
 
 bool IsServersOwn(const ShardSeat& shard) { return shard.endpoint.port() == 0; }
 
-std::string NameOf(const v1::Endpoint& at) {
+std::string NameOfShard(const v1::Endpoint& at) {
   if (at.port() == 0) return "the server's own shard";
   return Printable(
       absl::StrCat("the shard at ", at.host().empty() ? "port " : at.host() + ":", at.port()));
@@ -30,7 +30,7 @@ void Coordinator::Welcome(MemberId id, const v1::ShardHello& hello) {
     *ToShard(id).mutable_stop() = ToOutcome(WithContext(status, "the server refused this shard"));
     return;
   }
-  const ShardSeat shard = {.name = NameOf(hello.endpoint()), .endpoint = hello.endpoint()};
+  const ShardSeat shard = {.name = NameOfShard(hello.endpoint()), .endpoint = hello.endpoint()};
   roster_.spares[id] = shard;
   if (!IsServersOwn(shard)) Say(absl::StrCat(shard.name, " joined"));
   SeatShards();
@@ -65,6 +65,8 @@ void Coordinator::SeatShards() {
     setup.set_clips(job_.clip_grad_norm() > 0);
     setup.set_incarnation(options_.incarnation);
     setup.set_sums_in_order(job_.deterministic());
+    setup.set_wire(job_.wire());
+    setup.set_trace(options_.trace);
   }
 }
 
@@ -73,6 +75,7 @@ v1::WorkerSetup Coordinator::WorkerSetup() const {
   *setup.mutable_partition() = partition_;
   for (const auto& [id, shard] : roster_.shards) *setup.add_shards() = shard.endpoint;
   setup.set_incarnation(options_.incarnation);
+  setup.set_trace(options_.trace);
   return setup;
 }
 

@@ -68,11 +68,19 @@ void Coordinator::BeginTraining(const std::vector<MemberId>& workers) {
                      Counted(options_.shards, "shard"), ". If the network limits the step, this ",
                      "can be slower than all-reduce; run one shard for each worker"));
   }
+  if (job_.wire() != v1::WIRE_UNSPECIFIED) {
+    Say("note: the job's wire format rounds gradients and weights, so the result is close to one "
+        "device's, but not equal to it");
+  }
   if (const int64_t groups = plan_.Batch(0).groups(); groups > 0 && groups < devices) {
     Warn(absl::StrCat("a batch has only ", Counted(groups, "group"),
                       ", so some devices will be idle; lower group_size to use them"));
   }
-  commands_.emplace_back(TrainingBegins{plan_.total_steps(), plan_.total_epochs(), Position()});
+  const Bottleneck::Facts facts = {.shards = options_.shards,
+                                   .lossy_wire = job_.wire() != v1::WIRE_UNSPECIFIED,
+                                   .clips = job_.clip_grad_norm() > 0};
+  commands_.emplace_back(
+      TrainingBegins{plan_.total_steps(), plan_.total_epochs(), Position(), facts});
 }
 
 void Coordinator::Finish() {
@@ -125,6 +133,7 @@ void Coordinator::StartAttempt(const std::vector<MemberId>& workers) {
   } else {
     if (SizeOf(batch) > sharing.Capacity()) return OnTooLittleMemory(sharing.Capacity());
     devices = sharing.ForStep(batch, plan_.Batch(steps_ + 1));
+    if (plan_.IsFull(steps_)) count_guess_.AddTo(assignment);
     assignment.set_lr_factor(ScheduleFactor(job_.schedule(), steps_, plan_.total_steps()));
     assignment.set_loss_scale(job_.precision() == v1::PRECISION_FP16 ? loss_scale_.value() : 1);
   }
@@ -154,6 +163,7 @@ void Coordinator::StartAttempt(const std::vector<MemberId>& workers) {
     assignment.set_rank(assignment.rank() + 1);
   }
   Open(evaluation_due_ ? Kind::kEvaluate : Kind::kTrain, std::move(shares));
+  if (attempt_ && !assignment.assumed_counts().empty()) attempt_->NoteCountsAssumed();
 }
 
 void Coordinator::OnTooLittleMemory(int64_t capacity) {

@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/codec/format.h"
 #include "common/job/parameter_groups.h"
 #include "common/layout/layout.h"
 #include "common/step/agreement.h"
@@ -75,7 +76,8 @@ absl::Status Coordinator::AdoptModel(v1::Description description) {
   GRADSUM_ASSIGN_OR_RETURN(plan_, Plan::Create(job_, description.train().size()));
   if (resume_) GRADSUM_RETURN_IF_ERROR(FitToCheckpoint(resume_->checkpoint, description));
   GRADSUM_ASSIGN_OR_RETURN(
-      partition_, PartitionEvenly(description.schema(), options_.shards, options_.max_chunk_size));
+      partition_, PartitionEvenly(description.schema(), options_.shards, options_.max_chunk_size,
+                                  job_.wire() == v1::WIRE_INT8 ? kInt8Block : 1));
   shards_in_use_ = Layout::Create(partition_)->ShardsInUse();
   evaluation_size_ = description.eval().size();
   if (evaluation_size_ == 0) {

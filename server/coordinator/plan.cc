@@ -27,6 +27,8 @@ absl::StatusOr<Plan> Plan::Create(const v1::Job& job, int64_t dataset_size) {
   return plan;
 }
 
+bool Plan::IsFull(int64_t step) const { return SizeOf(Batch(step)) == batch_size_; }
+
 v1::Range Plan::Batch(int64_t step) const {
   v1::Range batch;
   if (step >= total_steps_) return batch;

@@ -20,6 +20,8 @@ class Plan {
   // The batch of the step that follows `step` earlier ones. Empty past the last step.
   v1::Range Batch(int64_t step) const;
 
+  bool IsFull(int64_t step) const;
+
   // True after each epoch and at the end.
   bool EvaluatesAfter(int64_t steps) const {
     return steps % steps_per_epoch_ == 0 || steps == total_steps_;

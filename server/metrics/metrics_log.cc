@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cmath>
 #include <fstream>
 #include <string>
 
@@ -53,6 +54,14 @@ std::string ToJsonLine(const Record& record, absl::Time now) {
   line["loss"] = record.loss;
   for (const auto& [name, value] : record.losses) line["loss/" + name] = value;
   for (const auto& [name, value] : record.metrics) line["metric/" + name] = value;
+  if (!record.evaluation) {
+    const auto to_micros = [](double seconds) { return std::round(seconds * 1e6) / 1e6; };
+    line["seconds/data"] = to_micros(record.seconds.data);
+    line["seconds/compute"] = to_micros(record.seconds.compute);
+    line["seconds/network"] = to_micros(record.seconds.network);
+    line["seconds/wait"] = to_micros(record.seconds.wait);
+    line["bytes_sent"] = record.bytes_sent;
+  }
   if (record.skipped) line["skipped"] = true;
   // dump writes non-finite numbers as null. Escaping all but ASCII keeps out U+2028 and the like,
   // at which some readers split lines.

@@ -10,6 +10,18 @@ namespace v1 {
 class Report;
 }
 
+// Where a step's time went, as the mean over its devices. The parts add up to the whole.
+struct StepSeconds {
+  double data = 0;
+  double compute = 0;
+  // Pushing, updating and pulling, as far as that didn't overlap compute.
+  double network = 0;
+  // For other devices.
+  double wait = 0;
+
+  double Total() const { return data + compute + network + wait; }
+};
+
 // One committed step or one evaluation. It holds only scalars, already added up over the whole
 // batch, so no log can be handed a tensor.
 struct Record {
@@ -30,6 +42,10 @@ struct Record {
   bool skipped = false;
   // 0 unless the job is in fp16.
   double loss_scale = 0;
+  StepSeconds seconds;
+  int64_t bytes_sent = 0;
+  // Of BatchNorm.
+  int exchanges = 0;
 };
 
 // The samples, losses and metrics of a report that covers a whole batch or evaluation set.

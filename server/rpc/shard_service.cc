@@ -1,5 +1,6 @@
 #include "server/rpc/shard_service.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -12,6 +13,8 @@
 #include "common/base/status.h"
 #include "common/wire/frame.h"
 #include "common/wire/rpc_status.h"
+#include "common/wire/shared_shard_link.h"
+#include "server/rpc/shared_service.h"
 #include "server/shard/shard.h"
 
 namespace gradsum {
@@ -23,17 +26,16 @@ using PullStream = grpc::ServerReaderWriter<grpc::ByteBuffer, v1::PullRequest>;
 absl::Status ServePushes(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& /*call*/,
                          PushStream& stream) {
   // The one copy on receipt. It aligns the values, and stays in the cache for the sum.
-  std::vector<float> scratch(shard->layout().chunk_size());
+  std::vector<std::byte> scratch;
   v1::PushHeader header;
   v1::PushResponse response;
   for (grpc::ByteBuffer frame; stream.Read(&frame); frame.Clear()) {
     FrameReader reader(frame);
     GRADSUM_RETURN_IF_ERROR(reader.ReadHeader(header));
     GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard, header.incarnation()));
-    if (!shard->Owns(header.chunk())) {
-      return absl::OutOfRangeError("a push names another shard's chunk");
-    }
-    const auto values = absl::MakeSpan(scratch.data(), shard->layout().Chunk(header.chunk()).size);
+    GRADSUM_ASSIGN_OR_RETURN(const size_t bytes, shard->PushedBytes(header));
+    scratch.resize(std::max(scratch.size(), bytes));
+    const MutableBytes values(scratch.data(), bytes);
     GRADSUM_RETURN_IF_ERROR(reader.ReadValues(values));
     response.set_taken(response.taken() + 1);
     if (header.acknowledge() && !stream.Write(response)) break;
@@ -56,11 +58,21 @@ absl::Status ServePulls(const std::shared_ptr<Shard>& shard, const grpc::ServerC
       const std::optional<int> slot = shard->AwaitChunk(request.version(), chunk, cancelled);
       header.set_chunk(chunk);
       header.set_superseded(!slot);
-      const auto values = slot ? shard->Weights(*slot, chunk) : absl::Span<const float>();
+      const Bytes values = slot ? shard->Weights(*slot, chunk, request.form()) : Bytes();
       if (!stream.Write(MakeFrame(header, values, shard))) return absl::OkStatus();
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status ServeSharing(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& call,
+                          grpc::ServerReaderWriter<v1::ShareResponse, v1::ShareRequest>& stream) {
+  v1::ShareRequest request;
+  if (!stream.Read(&request)) return absl::OkStatus();
+  GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard, request.incarnation()));
+  return ServeThroughMemory(
+      shard, [&](const v1::ShareResponse& response) { stream.Write(response); },
+      [&] { return call.IsCancelled(); });
 }
 
 // Registers its methods as generated code does, which has no blocking handlers on raw buffers.
@@ -69,6 +81,7 @@ class ShardService final : public grpc::Service {
   explicit ShardService(ShardGate gate) : gate_(std::move(gate)) {
     Add(kPushMethod, ServePushes);
     Add(kPullMethod, ServePulls);
+    Add(kShareMethod, ServeSharing);
   }
 
  private:

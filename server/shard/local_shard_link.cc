@@ -16,22 +16,24 @@ class LocalShardLink final : public ShardLink {
 
   absl::Status Connect(absl::Duration /*timeout*/) override { return absl::OkStatus(); }
 
-  absl::Status Push(v1::PushHeader header, absl::Span<const float> values) override {
+  absl::Status Push(v1::PushHeader header, Bytes values) override {
     return shard_->Push(header, values);
   }
 
-  absl::StatusOr<bool> Pull(uint64_t version, ChunkSink& sink) override {
+  absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
     const Layout& layout = shard_->layout();
     for (int64_t chunk = shard_->index(); chunk < layout.chunks(); chunk += layout.shards()) {
       const std::optional<int> slot =
           shard_->AwaitChunk(version, chunk, [&] { return closed_.load(); });
       if (!slot) return false;
       GRADSUM_RETURN_IF_ERROR(
-          shard_->CopyWeights(*slot, chunk, sink.PlaceFor(chunk), pull_to_host_));
+          shard_->Copy(shard_->Weights(*slot, chunk, form), sink.PlaceFor(chunk), pull_to_host_));
       GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));
     }
     return true;
   }
+
+  int push_threads() const override { return shard_->threads(); }
 
   void Close() override { closed_ = true; }
 

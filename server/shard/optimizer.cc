@@ -12,19 +12,6 @@
 namespace gradsum {
 namespace {
 
-std::vector<std::string> StateNames(v1::Algorithm algorithm, const v1::Hyperparameters& settings) {
-  std::vector<std::string> names;
-  if (algorithm == v1::ALGORITHM_ADAM || algorithm == v1::ALGORITHM_ADAMW) {
-    names = {"exp_avg", "exp_avg_sq"};
-  }
-  if (algorithm == v1::ALGORITHM_RMSPROP) names = {"square_avg"};
-  if (algorithm == v1::ALGORITHM_ADAGRAD) names = {"sum"};
-  if (settings.amsgrad()) names.emplace_back("max_exp_avg_sq");
-  if (settings.momentum() != 0) names.emplace_back("momentum_buffer");
-  if (settings.centered()) names.emplace_back("grad_avg");
-  return names;
-}
-
 at::TensorList StateIf(bool wanted, const Slices& slices, const std::string& name) {
   return wanted ? slices.state.at(name) : at::TensorList();
 }
@@ -71,6 +58,19 @@ void RmsProp(const v1::Hyperparameters& s, double lr, const Slices& slices) {
 }
 
 }  // namespace
+
+std::vector<std::string> StateNames(v1::Algorithm algorithm, const v1::Hyperparameters& settings) {
+  std::vector<std::string> names;
+  if (algorithm == v1::ALGORITHM_ADAM || algorithm == v1::ALGORITHM_ADAMW) {
+    names = {"exp_avg", "exp_avg_sq"};
+  }
+  if (algorithm == v1::ALGORITHM_RMSPROP) names = {"square_avg"};
+  if (algorithm == v1::ALGORITHM_ADAGRAD) names = {"sum"};
+  if (settings.amsgrad()) names.emplace_back("max_exp_avg_sq");
+  if (settings.momentum() != 0) names.emplace_back("momentum_buffer");
+  if (settings.centered()) names.emplace_back("grad_avg");
+  return names;
+}
 
 std::vector<std::string> StateNames(const v1::Optimizer& optimizer) {
   std::vector<std::string> names = StateNames(optimizer.algorithm(), optimizer.defaults());

@@ -13,6 +13,8 @@ namespace gradsum {
 
 // torch.optim's names for the arrays that `optimizer` keeps beside each parameter.
 std::vector<std::string> StateNames(const v1::Optimizer& optimizer);
+// Those of them that parameters with these settings use.
+std::vector<std::string> StateNames(v1::Algorithm algorithm, const v1::Hyperparameters& settings);
 
 // What each element of a state array starts as.
 double InitialState(const v1::Hyperparameters& settings);

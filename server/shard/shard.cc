@@ -7,11 +7,19 @@
 
 #include "common/base/fault_point.h"
 #include "common/base/status.h"
+#include "common/base/usable_cpus.h"
 #include "common/step/protocol.h"
+#include "common/step/wire_formats.h"
 #include "common/tensor/guard.h"
 #include "server/shard/shard_store.h"
 
 namespace gradsum {
+namespace {
+
+// An update is bound by memory, whose bandwidth a few cores use up.
+constexpr int kMostThreads = 8;
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup, int gpu,
                                                      Reporter reporter) {
@@ -21,23 +29,29 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup
   }
   std::shared_ptr<Shard> shard;
   const c10::Device device = gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu);
+  const int threads = gpu < 0 ? std::min(UsableCpus(), kMostThreads) : 1;
   GRADSUM_RETURN_IF_ERROR(Guard([&] {
     auto store = std::make_unique<ShardStore>(setup, layout, device);
-    shard = std::shared_ptr<Shard>(new Shard(setup, std::move(layout), std::move(reporter)));
+    shard =
+        std::shared_ptr<Shard>(new Shard(setup, std::move(layout), threads, std::move(reporter)));
     shard->store_ = std::move(store);
   }));
   return shard;
 }
 
-Shard::Shard(const v1::ShardSetup& setup, Layout layout, Reporter reporter)
+Shard::Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter reporter)
     : layout_(std::move(layout)),
       index_(setup.index()),
+      wire_(FormatOf(setup.wire())),
+      threads_(threads),
       clips_(setup.clips()),
       sums_in_order_(setup.sums_in_order()),
       incarnation_(setup.incarnation()),
       reporter_(std::move(reporter)),
       sums_(layout_.ChunksOn(index_)),
-      made_by_(sums_.size()) {}
+      made_by_(sums_.size()) {
+  if (setup.trace()) timeline_.Enable();
+}
 
 Shard::~Shard() = default;
 
@@ -45,11 +59,15 @@ bool Shard::Owns(int64_t chunk) const {
   return chunk >= 0 && chunk < layout_.chunks() && layout_.ShardOf(chunk) == index_;
 }
 
-absl::Status Shard::Push(const v1::PushHeader& header, absl::Span<const float> values) {
+absl::StatusOr<size_t> Shard::PushedBytes(const v1::PushHeader& header) const {
   if (!Owns(header.chunk())) return absl::OutOfRangeError("a push names another shard's chunk");
-  const Extent extent = layout_.Chunk(header.chunk());
-  if (std::cmp_not_equal(values.size(), extent.size) ||
-      header.used().size() != layout_.Segments(extent).size()) {
+  return EncodedBytes(PushedFormat(wire_, header), layout_.Chunk(header.chunk()).size);
+}
+
+absl::Status Shard::Push(const v1::PushHeader& header, Bytes values) {
+  GRADSUM_ASSIGN_OR_RETURN(const size_t bytes, PushedBytes(header));
+  if (values.size() != bytes ||
+      header.used().size() != layout_.Segments(layout_.Chunk(header.chunk())).size()) {
     return absl::OutOfRangeError("a push doesn't have the size of its chunk");
   }
   if (header.attempt() == 0 || header.rank() < 0 || header.rank() >= header.shares() ||
@@ -69,18 +87,13 @@ absl::StatusOr<std::optional<Shard::Attempt>> Shard::Admit(const v1::PushHeader&
   if (header.base() != attempt_.base || header.shares() != attempt_.shares) {
     return absl::FailedPreconditionError("a push disagrees with the others of its attempt");
   }
-  int64_t& pushed = pushed_[header.rank()];
-  const int64_t place = layout_.PlaceInShard(header.chunk());
-  if (place < pushed) return std::nullopt;
-  if (place > pushed) return absl::FailedPreconditionError("a push skips a chunk");
-  ++pushed;
+  auto pushed = pushed_[header.rank() * sums_.size() + layout_.PlaceInShard(header.chunk())];
+  if (pushed) return std::nullopt;
+  pushed = true;
   return attempt_;
 }
 
 absl::Status Shard::Begin(const v1::PushHeader& header) {
-  if (layout_.PlaceInShard(header.chunk()) != 0) {
-    return absl::FailedPreconditionError("a push skips a chunk");
-  }
   int slot = attempt_.slot;
   if (header.base() == attempt_.id && updated_ == sums_.size()) {
     current_ = attempt_.id;
@@ -89,13 +102,12 @@ absl::Status Shard::Begin(const v1::PushHeader& header) {
     return absl::FailedPreconditionError("a push is based on a version that this shard lacks");
   }
   attempt_ = {header.attempt(), header.base(), header.shares(), header.lr_factor(), slot};
-  pushed_.assign(header.shares(), 0);
+  pushed_.assign(header.shares() * sums_.size(), false);
   summed_ = updated_ = 0;
   return absl::OkStatus();
 }
 
-void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header,
-                     absl::Span<const float> values) {
+void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header, Bytes values) {
   const int64_t chunk = header.chunk();
   ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];
   // A newer attempt may begin at any moment, but it can't touch this chunk, and so can't be
@@ -107,6 +119,7 @@ void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header,
   FaultPoint("sum");
   absl::MutexLock lock(&sum.mutex, absl::Condition(&its_turn));
   if (sum.attempt > attempt.id || attempt.id <= dropped_) return;
+  const Timeline::Scope span(timeline_, lane_, "sum and update");
   if (sum.attempt < attempt.id) {
     sum.attempt = attempt.id;
     sum.shares = 0;
@@ -119,7 +132,7 @@ void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header,
 
   for (size_t i = 0; i < sum.used.size(); ++i) sum.used[i] |= header.used()[i];
   // A norm's rounding depends on how its input is aligned, so the same bits need the same buffer.
-  if (attempt.shares > 1 || clips_ || sums_in_order_) {
+  if (attempt.shares > 1 || clips_ || sums_in_order_ || wire_ != Format::kFloat32) {
     store_->Accumulate(chunk, values, /*first=*/sum.shares == 0);
     values = store_->Gradient(chunk);
   }
@@ -129,8 +142,7 @@ void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header,
   Update(attempt, chunk, sum, values);
 }
 
-void Shard::Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum,
-                   absl::Span<const float> gradient) {
+void Shard::Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum, Bytes gradient) {
   if (sum.held != 0 && sum.held_slot == attempt.slot && !sum.set_aside) {
     sum.set_aside = store_->State(attempt.slot, chunk);
   }
@@ -146,6 +158,7 @@ void Shard::Clip(const v1::Clip& clip) {
     summed_ = 0;  // A second Clip must not scale the gradient again.
     attempt = attempt_;
   }
+  const Timeline::Scope span(timeline_, lane_, "clip and update");
   ReportIfError(Guard([&] {
     for (int64_t chunk = index_; chunk < layout_.chunks(); chunk += layout_.shards()) {
       ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];
@@ -166,7 +179,7 @@ void Shard::NoteSummed(const Attempt& attempt) {
   v1::ServeRequest report;
   report.mutable_summed()->set_attempt(attempt.id);
   report.mutable_summed()->set_squared_norm(store_->SquaredNorm());
-  reporter_(report);
+  Report(std::move(report));
 }
 
 void Shard::NoteUpdated(const Attempt& attempt, int64_t chunk) {
@@ -179,6 +192,11 @@ void Shard::NoteUpdated(const Attempt& attempt, int64_t chunk) {
   v1::ServeRequest report;
   report.mutable_updated()->set_attempt(attempt.id);
   report.mutable_updated()->set_squared_norm(store_->SquaredNorm());
+  Report(std::move(report));
+}
+
+void Shard::Report(v1::ServeRequest report) {
+  timeline_.AttachTo(report);
   reporter_(report);
 }
 
@@ -186,7 +204,7 @@ void Shard::ReportIfError(const absl::Status& status) {
   if (status.ok()) return;
   v1::ServeRequest report;
   *report.mutable_failure() = ToOutcome(status);
-  reporter_(report);
+  Report(std::move(report));
 }
 
 bool Shard::Decided(uint64_t version, int64_t place) const {
@@ -218,12 +236,12 @@ std::optional<int> Shard::AwaitChunk(uint64_t version, int64_t chunk,
   return std::nullopt;
 }
 
-absl::Span<const float> Shard::Weights(int slot, int64_t chunk) const {
-  return store_->Weights(slot, chunk);
+Bytes Shard::Weights(int slot, int64_t chunk, v1::PullRequest::Form form) const {
+  return store_->Weights(slot, chunk, form);
 }
 
-absl::Status Shard::CopyWeights(int slot, int64_t chunk, float* destination, bool on_host) const {
-  return Guard([&] { store_->CopyWeights(slot, chunk, destination, on_host); });
+absl::Status Shard::Copy(Bytes weights, MutableBytes destination, bool on_host) const {
+  return Guard([&] { store_->Copy(weights, destination, on_host); });
 }
 
 void Shard::Drop(uint64_t attempt) {

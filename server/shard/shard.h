@@ -11,9 +11,11 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
-#include <absl/types/span.h>
 
+#include "common/base/bytes.h"
+#include "common/codec/format.h"
 #include "common/layout/layout.h"
+#include "common/step/timeline.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/shard.pb.h"
 
@@ -28,7 +30,8 @@ class ShardStore;
 //   a push for a newer attempt, based on the attempt under way makes that one current
 //   a push for an older or dropped attempt, or a repeated one  is ignored
 //
-// A chunk is summed and updated on the thread that brings its last share. Thread-safe.
+// Chunks may come in any order. Each is updated on the thread that brings its last share.
+// Thread-safe.
 class Shard {
  public:
   // Gets Summed, Updated and failures, on the thread that caused them.
@@ -42,11 +45,17 @@ class Shard {
   const Layout& layout() const { return layout_; }
   int index() const { return index_; }
   uint64_t incarnation() const { return incarnation_; }
+  Format wire() const { return wire_; }
   bool Owns(int64_t chunk) const;
+  // How many threads are worth giving to one worker's pushes, where no network holds them up.
+  int threads() const { return threads_; }
+
+  // The size of the values that go with `header`.
+  absl::StatusOr<size_t> PushedBytes(const v1::PushHeader& header) const;
 
   // An error means a malformed push, which has changed nothing. With `sums_in_order` it blocks
   // until the lower ranks have pushed this chunk, or the attempt is dropped.
-  absl::Status Push(const v1::PushHeader& header, absl::Span<const float> values);
+  absl::Status Push(const v1::PushHeader& header, Bytes values);
 
   // Takes a chunk of a checkpoint, as an upload with the optimizer's state.
   absl::Status Restore(uint64_t attempt, int64_t chunk, const v1::ChunkState& state);
@@ -66,8 +75,8 @@ class Shard {
   bool IsDecided(uint64_t version, int64_t chunk);
 
   // A slot is overwritten only once the version in it can no longer be the base of a step.
-  absl::Span<const float> Weights(int slot, int64_t chunk) const;
-  absl::Status CopyWeights(int slot, int64_t chunk, float* destination, bool on_host) const;
+  Bytes Weights(int slot, int64_t chunk, v1::PullRequest::Form form = {}) const;
+  absl::Status Copy(Bytes weights, MutableBytes destination, bool on_host) const;
 
   // Keeps a committed version, or for 0 none, until each chunk of it has been read. A chunk that is
   // about to be overwritten first is copied aside, so training doesn't wait for the reader.
@@ -96,28 +105,32 @@ class Shard {
     std::optional<v1::ChunkState> set_aside ABSL_GUARDED_BY(mutex);
   };
 
-  Shard(const v1::ShardSetup& setup, Layout layout, Reporter reporter);
+  Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter reporter);
 
   // The attempt that a push belongs to, or nothing if it is to be ignored.
   absl::StatusOr<std::optional<Attempt>> Admit(const v1::PushHeader& header);
   absl::Status Begin(const v1::PushHeader& header) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AddShare(const Attempt& attempt, const v1::PushHeader& header,
-                absl::Span<const float> values);
-  void Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum,
-              absl::Span<const float> gradient) ABSL_EXCLUSIVE_LOCKS_REQUIRED(sum.mutex);
+  void AddShare(const Attempt& attempt, const v1::PushHeader& header, Bytes values);
+  void Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum, Bytes gradient)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(sum.mutex);
   bool Decided(uint64_t version, int64_t place) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   std::optional<int> SlotOf(uint64_t version, int64_t place) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void NoteSummed(const Attempt& attempt);
   void NoteUpdated(const Attempt& attempt, int64_t chunk);
+  void Report(v1::ServeRequest report);
   void ReportIfError(const absl::Status& status);
 
   const Layout layout_;
   const int index_;
+  const Format wire_;
+  const int threads_;
   const bool clips_;
   const bool sums_in_order_;
   const uint64_t incarnation_;
   const Reporter reporter_;
+  const std::string lane_ = "shard";
+  Timeline timeline_;
   std::unique_ptr<ShardStore> store_;
   // By place in this shard, as is `made_by_`. A chunk's lock is taken before `mutex_`.
   std::vector<ChunkSum> sums_;
@@ -128,8 +141,8 @@ class Shard {
   absl::Mutex mutex_;
   uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;
   Attempt attempt_ ABSL_GUARDED_BY(mutex_);
-  // How many chunks each share has pushed.
-  std::vector<int64_t> pushed_ ABSL_GUARDED_BY(mutex_);
+  // For each share in turn, which chunks it has pushed.
+  std::vector<bool> pushed_ ABSL_GUARDED_BY(mutex_);
   std::vector<uint64_t> made_by_ ABSL_GUARDED_BY(mutex_);
   size_t summed_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t updated_ ABSL_GUARDED_BY(mutex_) = 0;

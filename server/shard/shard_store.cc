@@ -9,22 +9,45 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
+#include "common/base/huge_pages.h"
 #include "common/job/parameter_groups.h"
+#include "common/step/wire_formats.h"
 #include "common/tensor/wrap.h"
+#include "server/shard/one_pass_optimizer.h"
 #include "server/shard/optimizer.h"
 
 namespace gradsum {
+namespace {
+
+at::Tensor Allocate(at::IntArrayRef shape, const at::TensorOptions& options) {
+  at::Tensor tensor = at::empty(shape, options);
+  if (tensor.is_cpu()) AskForHugePages(tensor.data_ptr(), tensor.nbytes());
+  return tensor;
+}
+
+at::Tensor AsFloats(Bytes bytes, c10::Device device) {
+  return Wrap(bytes.data(), bytes.size() / sizeof(float), at::kFloat, device);
+}
+
+}  // namespace
 
 ShardStore::ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::Device device)
     : optimizer_(setup.optimizer()),
       state_names_(StateNames(optimizer_)),
       device_(device),
-      shards_(layout.shards()) {
+      shards_(layout.shards()),
+      wire_(FormatOf(setup.wire())),
+      codec_(CodecFor(device)) {
   const at::TensorOptions options = at::TensorOptions(device).dtype(at::kFloat);
   const int64_t count = layout.ChunksOn(setup.index());
   const auto rows = static_cast<int64_t>(1 + state_names_.size());
-  const at::Tensor blocks = at::empty({2, count, rows, layout.chunk_size()}, options);
-  const at::Tensor gradients = at::empty({count, layout.chunk_size()}, options);
+  const at::Tensor blocks = Allocate({2, count, rows, layout.chunk_size()}, options);
+  const at::Tensor gradients = Allocate({count, layout.chunk_size()}, options);
+  const bool lossy = wire_ != Format::kFloat32;
+  const bool has_replica = wire_ == Format::kInt8;
+  const at::Tensor encoded = at::zeros(
+      {2, lossy ? count : 0, EncodedBytes(wire_, layout.chunk_size())}, options.dtype(at::kByte));
+  const at::Tensor replicas = Allocate({2, has_replica ? count : 0, layout.chunk_size()}, options);
   squared_norms_ = at::zeros({count}, options);
 
   for (int64_t place = 0; place < count; ++place) {
@@ -37,9 +60,17 @@ ShardStore::ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::D
       chunk.settings.push_back(
           &SettingsFor(optimizer_, setup.partition().schema().parameters(segment.tensor)));
     }
+    chunk.one_pass =
+        device.is_cpu() && std::ranges::all_of(chunk.settings, [&](const auto* settings) {
+          return HasOnePass(optimizer_.algorithm(), *settings) &&
+                 StateNames(optimizer_.algorithm(), *settings) == state_names_;
+        });
     for (int slot = 0; slot < 2; ++slot) {
       Version& version = chunk.versions[slot];
       version.block = blocks[slot][place].narrow(1, 0, extent.size);
+      if (lossy)
+        version.encoded = encoded[slot][place].narrow(0, 0, EncodedBytes(wire_, extent.size));
+      if (has_replica) version.replica = replicas[slot][place].narrow(0, 0, extent.size);
       for (const Segment& segment : chunk.segments) {
         version.views.push_back(
             version.block.narrow(1, segment.offset_in_extent, segment.size).unbind());
@@ -48,9 +79,10 @@ ShardStore::ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::D
   }
 }
 
-void ShardStore::Initialize(int slot, int64_t chunk, absl::Span<const float> weights) {
+void ShardStore::Initialize(int slot, int64_t chunk, Bytes weights) {
   Version& version = At(chunk).versions[slot];
-  version.block[0].copy_(WrapFloats(weights, device_));
+  version.block[0].copy_(AsFloats(weights, device_));
+  Publish(version);
   version.steps.assign(version.views.size(), 0);
   for (size_t i = 0; i < version.views.size(); ++i) {
     for (size_t row = 1; row < version.views[i].size(); ++row) {
@@ -80,46 +112,76 @@ void ShardStore::SetState(int slot, int64_t chunk, const v1::ChunkState& state) 
   version.block.copy_(
       at::from_blob(const_cast<char*>(state.values().data()), version.block.sizes(), at::kFloat));
   version.steps.assign(state.steps().begin(), state.steps().end());
+  Publish(version);
 }
 
-void ShardStore::Accumulate(int64_t chunk, absl::Span<const float> values, bool first) {
-  if (first) {
-    At(chunk).gradient.copy_(WrapFloats(values, device_));
-  } else {
-    At(chunk).gradient.add_(WrapFloats(values, device_));
-  }
+void ShardStore::Publish(Version& version) const {
+  if (wire_ == Format::kBfloat16) codec_.EncodeBfloat16(version.block[0], version.encoded);
+  if (wire_ == Format::kInt8) version.replica.copy_(version.block[0]);
 }
 
-absl::Span<const float> ShardStore::Gradient(int64_t chunk) const {
-  const at::Tensor& gradient = At(chunk).gradient;
-  return absl::MakeConstSpan(gradient.const_data_ptr<float>(), gradient.numel());
+void ShardStore::Accumulate(int64_t chunk, Bytes values, bool first) {
+  codec_.Decode(wire_, WrapBytes(values, device_), /*add=*/!first, At(chunk).gradient);
 }
+
+Bytes ShardStore::Gradient(int64_t chunk) const { return MemoryOf(At(chunk).gradient); }
 
 void ShardStore::ScaleGradient(int64_t chunk, double scale) { At(chunk).gradient.mul_(scale); }
 
-void ShardStore::Measure(int64_t chunk, absl::Span<const float> gradient) {
-  const at::Tensor values = WrapFloats(gradient, device_);
+void ShardStore::Measure(int64_t chunk, Bytes gradient) {
+  const at::Tensor values = AsFloats(gradient, device_);
   At(chunk).squared_norm.copy_(at::dot(values, values));
 }
 
 double ShardStore::SquaredNorm() const { return squared_norms_.sum(at::kDouble).item<double>(); }
 
-void ShardStore::Update(int slot, int64_t chunk, absl::Span<const float> gradient,
-                        const std::string& used, double lr_factor) {
+void ShardStore::Update(int slot, int64_t chunk, Bytes gradient, const std::string& used,
+                        double lr_factor) {
   Chunk& target = At(chunk);
   Version& next = target.versions[slot];
   const Version& current = target.versions[1 - slot];
-  next.block.copy_(current.block);
   next.steps = current.steps;
+  if (target.one_pass) {
+    UpdateInOnePass(target, current, next, gradient, used, lr_factor);
+  } else {
+    CopyAndUpdate(target, current, next, gradient, used, lr_factor);
+  }
+  if (wire_ == Format::kInt8) {
+    codec_.EncodeChange(next.block[0], current.replica, next.replica, next.encoded);
+  } else {
+    Publish(next);
+  }
+}
 
+void ShardStore::UpdateInOnePass(const Chunk& chunk, const Version& current, Version& next,
+                                 Bytes gradient, const std::string& used, double lr_factor) const {
+  for (size_t i = 0; i < chunk.segments.size(); ++i) {
+    const Segment& segment = chunk.segments[i];
+    const int64_t begin = segment.offset_in_extent;
+    if (used[i] == 0) {
+      next.block.narrow(1, begin, segment.size).copy_(current.block.narrow(1, begin, segment.size));
+      continue;
+    }
+    ApplyInOnePass(optimizer_.algorithm(), *chunk.settings[i], lr_factor, ++next.steps[i],
+                   {.gradient = reinterpret_cast<const float*>(gradient.data()) + begin,
+                    .current = current.block.const_data_ptr<float>() + begin,
+                    .next = next.block.mutable_data_ptr<float>() + begin,
+                    .size = segment.size,
+                    .stride = next.block.stride(0)});
+  }
+}
+
+void ShardStore::CopyAndUpdate(const Chunk& chunk, const Version& current, Version& next,
+                               Bytes gradient, const std::string& used, double lr_factor) const {
+  next.block.copy_(current.block);
+  const at::Tensor values = AsFloats(gradient, device_);
   std::map<std::pair<const v1::Hyperparameters*, int64_t>, Slices> calls;
-  for (size_t i = 0; i < target.segments.size(); ++i) {
+  for (size_t i = 0; i < chunk.segments.size(); ++i) {
     if (used[i] == 0) continue;
-    const Segment& segment = target.segments[i];
-    Slices& slices = calls[{target.settings[i], ++next.steps[i]}];
+    const Segment& segment = chunk.segments[i];
+    Slices& slices = calls[{chunk.settings[i], ++next.steps[i]}];
     slices.weights.push_back(next.views[i][0]);
-    slices.gradients.push_back(
-        WrapFloats(gradient.subspan(segment.offset_in_extent, segment.size), device_));
+    slices.gradients.push_back(values.narrow(0, segment.offset_in_extent, segment.size));
     for (size_t row = 0; row < state_names_.size(); ++row) {
       slices.state[state_names_[row]].push_back(next.views[i][row + 1]);
     }
@@ -129,15 +191,17 @@ void ShardStore::Update(int slot, int64_t chunk, absl::Span<const float> gradien
   }
 }
 
-absl::Span<const float> ShardStore::Weights(int slot, int64_t chunk) const {
-  const at::Tensor& block = At(chunk).versions[slot].block;
-  return absl::MakeConstSpan(block.const_data_ptr<float>(), block.size(1));
+Bytes ShardStore::Weights(int slot, int64_t chunk, v1::PullRequest::Form form) const {
+  const Version& version = At(chunk).versions[slot];
+  if (PulledFormat(wire_, form) != Format::kFloat32) return MemoryOf(version.encoded);
+  if (wire_ == Format::kInt8 && form == v1::PullRequest::FORM_REPLICA) {
+    return MemoryOf(version.replica);
+  }
+  return BytesOf(absl::MakeConstSpan(version.block.const_data_ptr<float>(), version.block.size(1)));
 }
 
-void ShardStore::CopyWeights(int slot, int64_t chunk, float* destination, bool on_host) const {
-  const absl::Span<const float> weights = Weights(slot, chunk);
-  WrapFloats({destination, weights.size()}, on_host ? c10::kCPU : device_)
-      .copy_(WrapFloats(weights, device_));
+void ShardStore::Copy(Bytes weights, MutableBytes destination, bool on_host) const {
+  WrapBytes(destination, on_host ? c10::kCPU : device_).copy_(WrapBytes(weights, device_));
 }
 
 }  // namespace gradsum

@@ -6,8 +6,9 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
-#include <absl/types/span.h>
 
+#include "common/base/bytes.h"
+#include "common/codec/codec.h"
 #include "common/layout/layout.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/shard.pb.h"
@@ -23,29 +24,30 @@ class ShardStore {
   ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::Device device);
 
   // Stores starting weights, with a fresh optimizer state.
-  void Initialize(int slot, int64_t chunk, absl::Span<const float> weights);
+  void Initialize(int slot, int64_t chunk, Bytes weights);
 
   // A chunk's weights and optimizer state, in host memory.
   v1::ChunkState State(int slot, int64_t chunk) const;
   bool Fits(int64_t chunk, const v1::ChunkState& state) const;
   void SetState(int slot, int64_t chunk, const v1::ChunkState& state);
 
-  // Adds to the chunk's gradient, or for the `first` share replaces it.
-  void Accumulate(int64_t chunk, absl::Span<const float> values, bool first);
-  absl::Span<const float> Gradient(int64_t chunk) const;
+  // Adds to the chunk's gradient, or for the `first` share replaces it. `values` are in the job's
+  // wire format. The other gradients here are fp32.
+  void Accumulate(int64_t chunk, Bytes values, bool first);
+  Bytes Gradient(int64_t chunk) const;
   void ScaleGradient(int64_t chunk, double scale);
 
   // Notes a chunk's part of SquaredNorm, without waiting for the device.
-  void Measure(int64_t chunk, absl::Span<const float> gradient);
+  void Measure(int64_t chunk, Bytes gradient);
   double SquaredNorm() const;
 
   // Makes the chunk in `slot` the other slot's after one step. A segment whose byte in `used` is 0
   // is carried over unchanged, step count included.
-  void Update(int slot, int64_t chunk, absl::Span<const float> gradient, const std::string& used,
-              double lr_factor);
+  void Update(int slot, int64_t chunk, Bytes gradient, const std::string& used, double lr_factor);
 
-  absl::Span<const float> Weights(int slot, int64_t chunk) const;
-  void CopyWeights(int slot, int64_t chunk, float* destination, bool on_host) const;
+  // What a pull in this form gets.
+  Bytes Weights(int slot, int64_t chunk, v1::PullRequest::Form form) const;
+  void Copy(Bytes weights, MutableBytes destination, bool on_host) const;
 
  private:
   struct Version {
@@ -54,14 +56,27 @@ class ShardStore {
     // Per segment: its part of each of the block's rows, and how many steps it has taken.
     std::vector<std::vector<at::Tensor>> views;
     std::vector<int64_t> steps;
+    // With a lossy wire, what is sent to workers. With int8 that is a change, and `replica` is what
+    // they have after it.
+    at::Tensor encoded;
+    at::Tensor replica;
   };
   struct Chunk {
     std::vector<Segment> segments;
     std::vector<const v1::Hyperparameters*> settings;
+    bool one_pass = false;
     std::array<Version, 2> versions;
     at::Tensor gradient;
     at::Tensor squared_norm;
   };
+
+  // The two ways to make `next`'s block.
+  void UpdateInOnePass(const Chunk& chunk, const Version& current, Version& next, Bytes gradient,
+                       const std::string& used, double lr_factor) const;
+  void CopyAndUpdate(const Chunk& chunk, const Version& current, Version& next, Bytes gradient,
+                     const std::string& used, double lr_factor) const;
+  // Makes the weights themselves, not a change, what workers get.
+  void Publish(Version& version) const;
 
   Chunk& At(int64_t chunk) { return chunks_[chunk / shards_]; }
   const Chunk& At(int64_t chunk) const { return chunks_[chunk / shards_]; }
@@ -70,6 +85,8 @@ class ShardStore {
   const std::vector<std::string> state_names_;
   const c10::Device device_;
   const int shards_;
+  const Format wire_;
+  const Codec& codec_;
   at::Tensor squared_norms_;
   std::vector<Chunk> chunks_;
 };

@@ -21,6 +21,8 @@ struct Moment {
   const char* point;
   // Late enough, where it can be, that there is progress to lose.
   int count;
+  // For a worker. Otherwise it shares its memory with the shards.
+  bool over_the_network = false;
 };
 
 class FaultTest : public testing::TestWithParam<std::tuple<Moment, int>> {
@@ -70,7 +72,9 @@ TEST_P(WorkerFaultTest, TheOthersGoOnWithNoRollback) {
   job_.more = point() == "push" ? "deterministic: true\n" : "";
   Process& server = StartServer();
   Process& shard = bed_.StartShard();
-  Process* victim = &bed_.StartWorker({"--cpus", "1"}, Fault());
+  Args flags = {"--cpus", "1"};
+  if (std::get<0>(GetParam()).over_the_network) flags.emplace_back(kOverTheNetwork);
+  Process* victim = &bed_.StartWorker(flags, Fault());
   if (point() == "upload") bed_.AwaitFault();
   Process& survivor = bed_.StartWorker({"--cpus", "2"});
 
@@ -100,6 +104,9 @@ INSTANTIATE_TEST_SUITE_P(In, WorkerFaultTest,
                                         {"evaluate", 1}}),
                          NameOf);
 
+INSTANTIATE_TEST_SUITE_P(OverTheNetworkIn, WorkerFaultTest,
+                         BothSignalsAt({{"push", 24, true}, {"pull", 24, true}}), NameOf);
+
 using ShardFaultTest = FaultTest;
 
 TEST_P(ShardFaultTest, TheJobResumesByItself) {
@@ -111,7 +118,7 @@ TEST_P(ShardFaultTest, TheJobResumesByItself) {
   Process& server = StartServer();
   Process* victim = &bed_.StartShard({}, Fault());
   Process& first = bed_.StartWorker({"--cpus", "1"});
-  Process& second = bed_.StartWorker({"--cpus", "1"});
+  Process& second = bed_.StartWorker({"--cpus", "1", kOverTheNetwork});
 
   bed_.AwaitFault();
   if (kills()) {
@@ -136,7 +143,7 @@ TEST_P(ServerFaultTest, TheOthersWaitAndTheJobResumes) {
   Process* server = &StartServer(Fault());
   Process& shard = bed_.StartShard();
   Process& first = bed_.StartWorker({"--cpus", "1"});
-  Process& second = bed_.StartWorker({"--cpus", "1"});
+  Process& second = bed_.StartWorker({"--cpus", "1", kOverTheNetwork});
 
   bed_.AwaitFault();
   if (kills()) {

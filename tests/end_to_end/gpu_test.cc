@@ -106,6 +106,21 @@ TEST_F(GpuTest, TheShardOnTheGpuResumesFromACheckpoint) {
   }
 }
 
+// A rounding difference can move a value by a whole step of the format, so the two are only close.
+TEST_F(GpuTest, LossyWiresTrainAsOnTheCpu) {
+  for (const std::string wire : {"bf16", "int8"}) {
+    const Job job = {.more = "wire: " + wire + "\n"};
+    const std::vector<double> expected = Testbed().Train(job, {}).Column("loss");
+    for (const Args& flags : {Args{}, Args{"--workers=1"}, Args{"--workers=1", kOverTheNetwork}}) {
+      SCOPED_TRACE(wire + testing::PrintToString(flags));
+      Testbed bed;
+      ASSERT_EQ(bed.StartTrain(job, Concat({"--gpus", "0"}, flags)).Wait(), 0);
+      EXPECT_THAT(ReadResults(bed.out()).Column("loss"),
+                  testing::Pointwise(testing::DoubleNear(1e-3 * expected[0]), expected));
+    }
+  }
+}
+
 TEST_F(GpuPairTest, AnIdleGpuContributesZeros) {
   Job job = TaggerJob();
   job.batch_size = 1;

@@ -21,10 +21,14 @@ class LayoutTest : public testing::TestWithParam<Shape> {};
 TEST_P(LayoutTest, TrainsAsOneDeviceDoes) {
   const auto [workers, devices, shards] = GetParam();
   Testbed bed;
-  const Results results = bed.Train(TaggerJob(), {workers, devices, shards});
+  const bool shared_memory = (workers + devices + shards) % 2 == 0;
+  const Results results = bed.Train(
+      TaggerJob(),
+      {.workers = workers, .devices = devices, .shards = shards, .shared_memory = shared_memory});
 
   ASSERT_TRUE(EqualToRounding(results, TrainOnOneDevice(TaggerJob())));
   EXPECT_EQ(results.records.front()["workers"], workers);
+  EXPECT_EQ(results.records.front()["bytes_sent"] == 0, shared_memory);
 }
 
 std::string ShapeName(const testing::TestParamInfo<Shape>& info) {

@@ -24,9 +24,10 @@ TEST(NonFiniteTest, NanLossSkipsTheStepButNotTheDataOrSchedule) {
 }
 
 TEST(NonFiniteTest, NanGradientOnOneShardSkipsTheStepOnAll) {
-  const Job job = {.args = {.nan_gradient_at = 13}};
+  // Over the network, devices load some of the spoilt weights before the step is judged.
+  const Job job = {.args = {.table_size = 3000, .nan_gradient_at = 13}};
   Testbed bed;
-  const Results results = bed.Train(job, {.workers = 2, .shards = 2});
+  const Results results = bed.Train(job, {.workers = 2, .shards = 2, .shared_memory = false});
 
   ASSERT_THAT(results.Column("skipped"), ElementsAre(0, 1, 0, 0, 1, 0));
   EXPECT_THAT(results.records[1]["loss"], Not(IsNan()));

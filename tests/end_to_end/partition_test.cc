@@ -112,6 +112,17 @@ TEST_F(PartitionTest, AShardThatIsCutOffRollsTheJobBack) {
   ExpectTheUndisturbedResult({&server, &shard, &near, &far});
 }
 
+TEST_F(PartitionTest, OnlyAShardInTheWorkersOwnNamespaceSharesItsMemory) {
+  Process& server = StartServer();
+  Process& shard = Start(far_, {"server", "--join", kServerAddress});
+  ExpectTheUndisturbedResult({&server, &shard, &StartWorker(near_), &StartWorker(far_)});
+
+  Testbed all_remote;
+  const Results both = all_remote.Train(Job(), {.workers = 2, .shards = 2, .shared_memory = false});
+  EXPECT_EQ(2 * ReadResults(bed_.out()).Column("bytes_sent").back(),
+            both.Column("bytes_sent").back());
+}
+
 TEST_F(PartitionTest, ListeningBeyondLoopbackNeedsASecretOrInsecure) {
   const Args command = {
       "ip",    "netns",    "exec",     near_,         kTestGradsum, "server", bed_.WriteJob(job_),

@@ -1,4 +1,4 @@
-// An input is a byte for the size of the slices, a byte for the number of values that the receiver
+// An input is a byte for the size of the slices, a byte for the number of bytes that the receiver
 // expects, and a frame.
 
 #include <algorithm>
@@ -14,7 +14,6 @@
 namespace gradsum::test {
 namespace {
 
-// As bytes, so that NaNs compare equal.
 struct Contents {
   std::string header;
   std::string values;
@@ -30,19 +29,19 @@ grpc::ByteBuffer Sliced(std::string_view bytes, size_t slice_size) {
 }
 
 std::optional<Contents> Read(grpc::ByteBuffer frame, google::protobuf::MessageLite& header,
-                             std::vector<float>& values) {
+                             std::vector<std::byte>& values) {
   FrameReader reader(frame);
   if (!reader.ReadHeader(header).ok() || !reader.ReadValues(absl::MakeSpan(values)).ok()) {
     return std::nullopt;
   }
   const auto* first = reinterpret_cast<const char*>(values.data());
-  return Contents{header.SerializeAsString(), {first, first + values.size() * sizeof(float)}};
+  return Contents{header.SerializeAsString(), {first, first + values.size()}};
 }
 
 template <typename Message, typename Header>
 void Check(std::string_view bytes, size_t slice_size, size_t count) {
   Header header;
-  std::vector<float> values(count);
+  std::vector<std::byte> values(count);
   const std::optional<Contents> whole = Read(Sliced(bytes, bytes.size()), header, values);
   Require(Read(Sliced(bytes, slice_size), header, values) == whole,
           "where a frame is cut makes no difference");
@@ -54,7 +53,7 @@ void Check(std::string_view bytes, size_t slice_size, size_t count) {
             "generated code reads the same");
   }
   Header header_again;
-  std::vector<float> values_again(count);
+  std::vector<std::byte> values_again(count);
   Require(Read(MakeFrame(header, values, nullptr), header_again, values_again) == whole,
           "what MakeFrame writes is read back");
 }

@@ -49,6 +49,12 @@ def test_export_adds_a_key_and_a_prefix(split_run):
     assert_same_state(saved["net"], {f"module.{name}": value for name, value in final.items()})
 
 
+def test_a_count_that_changes_after_a_long_run_of_equal_ones_is_not_assumed(tmp_path):
+    job = Job(tmp_path, "targets.py:RarelyMasked", batch_size=4, epochs=2)
+    job.train("--workers 2 --cpus 1")
+    assert_equals_plain_loop(job)
+
+
 def test_one_device_starts_from_a_torch_file_of_a_wrapped_model(tmp_path):
     job = Job(tmp_path, "scenes.py:Scenes", **SCENES, init="start.pt")
     torch.manual_seed(99)

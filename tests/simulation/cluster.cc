@@ -187,7 +187,7 @@ void Cluster::DoSomeOfTheChore() {
   if (std::holds_alternative<SaveModel>(chore)) {
     const auto slot = shard.AwaitChunk(version, chunk, [] { return true; });
     Require(slot.has_value(), "the shards have the final weights");
-    saved_[chunk] = shard.Weights(slot.value_or(0), chunk)[0];
+    std::memcpy(&saved_[chunk], shard.Weights(slot.value_or(0), chunk).data(), sizeof(float));
     return FinishSaving();
   }
   chunks_read_.resize(kWeights);

@@ -41,7 +41,7 @@ void Worker::OfferActions() {
     if (!lane.pushes.empty()) {
       schedule_.Offer(lane.speed, [this, &lane] {
         const Push push = schedule_.Deliver(lane.pushes, /*may_repeat=*/true);
-        Require(lane.shard->Push(push.header, {&push.value, 1}));
+        Require(lane.shard->Push(push.header, BytesOf({&push.value, 1})));
       });
     }
     if (!dead && !lane.pulls.empty() &&
@@ -170,7 +170,10 @@ void Worker::Pull(uint64_t version) {
 void Worker::PullOneChunk(Lane& lane) {
   const uint64_t version = lane.pulls.front();
   const auto slot = lane.shard->AwaitChunk(version, lane.next_chunk, [] { return true; });
-  if (slot) staged_[lane.next_chunk] = lane.shard->Weights(*slot, lane.next_chunk)[0];
+  if (slot) {
+    std::memcpy(&staged_[lane.next_chunk], lane.shard->Weights(*slot, lane.next_chunk).data(),
+                sizeof(float));
+  }
   lane.next_chunk += lane.shard->layout().shards();
   if (slot && lane.next_chunk < kWeights) return;
   pulls_[version].whole = pulls_[version].whole && slot.has_value();

@@ -24,9 +24,16 @@ inline v1::PushHeader Header(int attempt, int base, int64_t chunk, int rank = 0,
                                " rank: ", rank, " shares: ", shares, " lr_factor: 1 used: '\\1'");
 }
 
+inline std::vector<float> FloatsIn(Bytes bytes) {
+  const auto* first = reinterpret_cast<const float*>(bytes.data());
+  return {first, first + bytes.size() / sizeof(float)};
+}
+
 struct VectorSink final : ChunkSink {
   VectorSink(int64_t size, int64_t chunk_size) : values(size), chunk_size(chunk_size) {}
-  float* PlaceFor(int64_t chunk) override { return &values[chunk * chunk_size]; }
+  MutableBytes PlaceFor(int64_t chunk) override {
+    return MutableBytesOf(absl::MakeSpan(values).subspan(chunk * chunk_size, chunk_size));
+  }
   absl::Status Filled(int64_t /*chunk*/) override {
     ++filled;
     return absl::OkStatus();

@@ -1,8 +1,9 @@
 #include "worker/devices/device_group.h"
 
-#include <ATen/ops/empty.h>
+#include <utility>
 
 #include "common/tensor/guard.h"
+#include "common/tensor/wrap.h"
 #include "worker/devices/cpu_backend.h"
 #include "worker/devices/gpu_runtime.h"
 
@@ -10,23 +11,38 @@ namespace gradsum {
 namespace {
 
 // On a GPU, the shard's kernels go on the same default stream as the model's, which orders them.
-class LoneGroup final : public DeviceGroup {
+class PlainGroup final : public DeviceGroup {
  public:
-  LoneGroup(int64_t size, c10::Device device)
-      : gradient_(at::empty({size}, at::TensorOptions(device).dtype(at::kFloat))),
-        staging_(at::empty({size}, gradient_.options())) {}
+  PlainGroup(PortArrays arrays, int rank)
+      : arrays_(std::move(arrays)),
+        rank_(rank),
+        coder_(rank == 0 ? std::make_unique<PortCoder>(arrays_) : nullptr) {}
 
-  at::Tensor BeginGradient() override { return gradient_; }
-  void LoadWeights(const std::function<void(const at::Tensor&)>& load) override { load(staging_); }
-
-  absl::Span<const float> Sum(int /*bucket*/, Extent chunk) override {
-    return absl::MakeConstSpan(gradient_.const_data_ptr<float>() + chunk.begin, chunk.size);
+  at::Tensor BeginGradient() override { return arrays_.gradient(rank_); }
+  void LoadWeights(const std::function<void(const at::Tensor&)>& load) override {
+    load(arrays_.weights());
   }
-  float* staging() override { return staging_.mutable_data_ptr<float>(); }
+
+  std::shared_ptr<SharedMemory> memory() const override { return arrays_.memory(); }
+
+  Bytes Outgoing(int /*bucket*/, Extent chunk, Format format) override {
+    const auto part = [&](int rank) {
+      return arrays_.gradient(rank).narrow(0, chunk.begin, chunk.size);
+    };
+    for (int rank = 1; rank < arrays_.shape().gradients; ++rank) part(0).add_(part(rank));
+    coder_->Encode(chunk, format);
+    return MemoryOf(arrays_.Outgoing(chunk, format));
+  }
+  MutableBytes Incoming(Extent chunk, Format format) override {
+    return MemoryOf(arrays_.Incoming(chunk, format));
+  }
+  void Arrived(Extent chunk, Format format) override { coder_->Arrived(chunk, format); }
+  void Adopt(bool as_update) override { coder_->Adopt(as_update); }
 
  private:
-  const at::Tensor gradient_;
-  const at::Tensor staging_;
+  const PortArrays arrays_;
+  const int rank_;
+  const std::unique_ptr<PortCoder> coder_;
 };
 
 }  // namespace
@@ -38,8 +54,8 @@ std::unique_ptr<Backend> OpenBackend(int gpu) {
   return (*runtime)->open(gpu);
 }
 
-std::shared_ptr<DeviceGroup> MakeLoneGroup(int64_t size, c10::Device device) {
-  return std::make_shared<LoneGroup>(size, device);
+std::shared_ptr<DeviceGroup> MakePlainGroup(PortArrays arrays, int rank) {
+  return std::make_shared<PlainGroup>(std::move(arrays), rank);
 }
 
 }  // namespace gradsum

@@ -9,6 +9,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "worker/devices/group_port.h"
+#include "worker/devices/port_arrays.h"
 
 namespace gradsum {
 
@@ -16,11 +17,15 @@ namespace gradsum {
 // same order, with or without samples. One thread at a time. Methods throw as LibTorch does.
 class DeviceGroup : public GroupPort {
  public:
+  // kNothing is for an attempt that has failed, and allocates no memory.
+  enum class Cargo : uint8_t { kGradient, kWeights, kNothing };
+
   // This device's flat gradient, free to be overwritten. Call it once per attempt.
   virtual at::Tensor BeginGradient() = 0;
 
-  // Hands over a bucket of it, without waiting for the other devices. Buckets go in order.
-  virtual void Contribute(int /*bucket*/) {}
+  // Hands over a bucket of it, without waiting for the other devices. Buckets go in order, and
+  // one whose call has thrown goes again.
+  virtual void Contribute(int /*bucket*/, Cargo /*cargo*/) {}
 
   // Gives `load` the staged weights, flat and on this device, for the length of the call.
   virtual void LoadWeights(const std::function<void(const at::Tensor&)>& load) = 0;
@@ -29,6 +34,7 @@ class DeviceGroup : public GroupPort {
 struct GroupSpec {
   // Of the flat array, in floats.
   int64_t size = 0;
+  Format wire = Format::kFloat32;
   std::vector<Extent> buckets;
   int rank = 0;
   int devices = 1;
@@ -53,7 +59,7 @@ class Backend {
 // `gpu` is a CUDA device, which becomes the calling thread's current one, or -1 for the CPU.
 std::unique_ptr<Backend> OpenBackend(int gpu);
 
-// The group of a worker's only device, whose port is on that device.
-std::shared_ptr<DeviceGroup> MakeLoneGroup(int64_t size, c10::Device device);
+// A group of devices that all have `arrays`, with a gradient for each, and whose port is those.
+std::shared_ptr<DeviceGroup> MakePlainGroup(PortArrays arrays, int rank = 0);
 
 }  // namespace gradsum

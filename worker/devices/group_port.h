@@ -1,7 +1,10 @@
 #pragma once
 
-#include <absl/types/span.h>
+#include <memory>
 
+#include "common/base/bytes.h"
+#include "common/base/shared_memory.h"
+#include "common/codec/format.h"
 #include "common/layout/extent.h"
 
 namespace gradsum {
@@ -12,13 +15,20 @@ class GroupPort {
  public:
   virtual ~GroupPort() = default;
 
+  // What all bytes below lie in. Null if they are on a GPU.
+  virtual std::shared_ptr<SharedMemory> memory() const = 0;
+
   // A chunk of the gradient, summed over the devices. Call it once per attempt and chunk, after
   // every device has contributed the chunk's bucket.
-  virtual absl::Span<const float> Sum(int bucket, Extent chunk) = 0;
+  virtual Bytes Outgoing(int bucket, Extent chunk, Format format) = 0;
 
   // Where pulled weights wait until they are loaded: backward may still be reading the old ones.
-  virtual float* staging() = 0;
-  virtual void Staged(Extent /*chunk*/) {}
+  virtual MutableBytes Incoming(Extent chunk, Format format) = 0;
+  virtual void Arrived(Extent chunk, Format format) = 0;
+
+  // Says that the version which has arrived is committed, before the devices load it. With
+  // `as_update`, it is that of the last gradient to go out, and came as a FORM_UPDATE.
+  virtual void Adopt(bool as_update) = 0;
 
   // Releases whatever waits for another device, for good.
   virtual void Abort() {}

@@ -20,6 +20,12 @@ struct FromDevice {
   v1::DeviceEvent event;
 };
 
+// The first `size` floats of `version` are staged.
+struct PullAdvanced {
+  uint64_t version = 0;
+  int64_t size = 0;
+};
+
 // Every shard has answered the pull of `version`.
 struct PullEnded {
   uint64_t version = 0;
@@ -35,8 +41,9 @@ struct LinkConnected {};
 struct AskedToLeave {};
 struct CoordinatorLost {};
 
-using HubEvent = std::variant<v1::WorkResponse, FromDevice, std::shared_ptr<GroupPort>, PullEnded,
-                              Trouble, LinkConnected, AskedToLeave, CoordinatorLost>;
+using HubEvent =
+    std::variant<v1::WorkResponse, FromDevice, std::shared_ptr<GroupPort>, PullAdvanced, PullEnded,
+                 Trouble, LinkConnected, AskedToLeave, CoordinatorLost>;
 using HubInbox = BlockingQueue<HubEvent>;
 
 }  // namespace gradsum

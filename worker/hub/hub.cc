@@ -11,7 +11,9 @@
 #include "common/base/stop_signal.h"
 #include "common/step/agreement.h"
 #include "common/step/protocol.h"
+#include "common/step/wire_formats.h"
 #include "common/wire/grpc_shard_link.h"
+#include "common/wire/shared_shard_link.h"
 
 namespace gradsum {
 
@@ -83,11 +85,16 @@ absl::Status Hub::Obey(v1::WorkResponse order) {
 absl::StatusOr<std::optional<FromDevice>> Hub::Pump() {
   HubEvent event = team_.inbox().Pop().value_or(CoordinatorLost{});
   if (auto* answer = std::get_if<FromDevice>(&event)) {
+    if (answer->event.has_spans()) timeline_.Adopt(team_.Name(answer->rank), answer->event.spans());
     if (!answer->event.has_failure()) return std::move(*answer);
     task_failed_ = true;
     return WithContext(ToStatus(answer->event.failure()), team_.Name(answer->rank));
   }
   if (const auto* trouble = std::get_if<Trouble>(&event)) return trouble->status;
+  if (const auto* pull = std::get_if<PullAdvanced>(&event); pull && pull->version == pulling_) {
+    staged_ = pull->size;
+    LoadEarly();
+  }
   if (const auto* pulled = std::get_if<PullEnded>(&event)) pulled_ = *pulled;
   if (auto* port = std::get_if<std::shared_ptr<GroupPort>>(&event)) port_ = std::move(*port);
   if (std::holds_alternative<LinkConnected>(event)) ++links_connected_;
@@ -126,6 +133,7 @@ absl::StatusOr<std::vector<v1::DeviceEvent>> Hub::Ask(
 }
 
 absl::Status Hub::Load(v1::Job job) {
+  wire_ = FormatOf(job.wire());
   if (options_.root) job.set_folder(options_.root->string());
   const auto order = [&](int rank) {
     v1::DeviceOrder load;
@@ -163,26 +171,35 @@ absl::Status Hub::SetUp(const v1::WorkerSetup& setup) {
   order.mutable_setup()->set_bucket_size(options_.bucket_size);
   order.mutable_setup()->set_rendezvous(rendezvous_);
   order.mutable_setup()->set_shard_on_device(options_.shard_on_device);
+  order.mutable_setup()->set_trace(setup.trace());
+  if (setup.trace()) timeline_.Enable();
   GRADSUM_RETURN_IF_ERROR(Ask([&](int /*rank*/) { return order; }).status());
 
   std::vector<std::unique_ptr<ShardLink>> links;
+  links.reserve(layout.ShardsInUse());
   for (int shard = 0; shard < layout.ShardsInUse(); ++shard) {
-    const v1::Endpoint& endpoint = setup.shards(shard);
-    const ShardContact contact = {Resolve(endpoint, options_.server), options_.network,
-                                  setup.incarnation()};
-    links.push_back(endpoint.port() == 0 && options_.link_to_own_shard
-                        ? options_.link_to_own_shard()
-                        : MakeGrpcShardLink(contact, layout, shard, port_));
+    links.push_back(LinkTo(setup, layout, shard));
   }
   // Before the first assignment, so that a shard that is out of reach holds up no step.
-  transfers_ =
-      std::make_unique<Transfers>(layout, layout.Buckets(options_.bucket_size), port_,
-                                  std::move(links), options_.connect_timeout, team_.inbox());
+  transfers_ = std::make_unique<Transfers>(layout, layout.Buckets(options_.bucket_size), wire_,
+                                           port_, std::move(links), options_.connect_timeout,
+                                           team_.inbox(), timeline_);
   while (links_connected_ < layout.ShardsInUse()) GRADSUM_RETURN_IF_ERROR(Pump().status());
   v1::WorkRequest request;
   request.mutable_done();
   coordinator_->Write(request);
   return absl::OkStatus();
+}
+
+std::unique_ptr<ShardLink> Hub::LinkTo(const v1::WorkerSetup& setup, const Layout& layout,
+                                       int shard) const {
+  const v1::Endpoint& endpoint = setup.shards(shard);
+  if (endpoint.port() == 0 && options_.link_to_own_shard) return options_.link_to_own_shard();
+  const ShardContact contact = {Resolve(endpoint, options_.server), options_.network,
+                                setup.incarnation()};
+  std::unique_ptr<ShardLink> remote = MakeGrpcShardLink(contact, layout, shard, port_);
+  if (!options_.shares_memory) return remote;
+  return MakeSharedShardLink(contact, layout, shard, port_->memory(), std::move(remote));
 }
 
 }  // namespace gradsum

@@ -35,6 +35,8 @@ struct HubOptions {
   int loaders = 0;
   // In floats.
   int64_t bucket_size = 1 << 20;
+  // Reach shards on this host through shared memory.
+  bool shares_memory = true;
   // Set where the server is in this process: a link to its shard.
   std::function<std::unique_ptr<ShardLink>()> link_to_own_shard;
   // That shard is the only one, and is on the worker's only device.
@@ -51,7 +53,7 @@ class Hub {
   // Takes part until the job ends or this worker has to leave.
   Parting Run();
 
-  bool has_trained() const { return loaded_ != 0; }
+  bool has_trained() const { return versions_loaded_ > 0; }
   // It ended for a reason of its own before it had seen a step commit.
   bool got_nowhere() const { return troubled_ && versions_loaded_ < 2; }
 
@@ -60,10 +62,13 @@ class Hub {
   absl::Status Obey(v1::WorkResponse order);
   absl::Status Load(v1::Job job);
   absl::Status SetUp(const v1::WorkerSetup& setup);
+  std::unique_ptr<ShardLink> LinkTo(const v1::WorkerSetup& setup, const Layout& layout,
+                                    int shard) const;
   absl::Status Upload(uint64_t attempt);
   absl::Status Work(const v1::Assignment& assignment);
   absl::Status Score(uint64_t attempt);
   absl::StatusOr<bool> Stage(uint64_t version);
+  void LoadEarly();
   absl::Status Collect(Round round, const v1::PushHeader& header);
   absl::Status PassOn(FromDevice& from, Round& round, const v1::PushHeader& header);
   void Answer(const Round& round, const v1::DeviceOrder& answer);
@@ -87,14 +92,22 @@ class Hub {
   bool troubled_ = false;
   int64_t versions_loaded_ = 0;
 
+  Format wire_ = Format::kFloat32;
+  Timeline timeline_;
   std::string rendezvous_;
   std::shared_ptr<GroupPort> port_;
   std::unique_ptr<Transfers> transfers_;
   int links_connected_ = 0;
-  // The versions that the devices hold, that was pulled last, and whose pull ended last.
+  // The versions that the devices hold (0 for a mix), that was pulled last, and whose pull ended
+  // last.
   uint64_t loaded_ = 0;
   uint64_t pulling_ = 0;
   PullEnded pulled_;
+  // The last pull was that of an attempt that this worker took part in.
+  bool pulling_update_ = false;
+  // How much of it is staged, and whether the devices are idle and may take that already.
+  int64_t staged_ = 0;
+  bool may_load_early_ = false;
 };
 
 }  // namespace gradsum

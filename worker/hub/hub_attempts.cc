@@ -4,6 +4,8 @@
 #include "common/base/fault_point.h"
 #include "common/base/status.h"
 #include "common/step/shares.h"
+#include "common/step/wire_formats.h"
+#include "common/tensor/guard.h"
 #include "worker/hub/hub.h"
 
 namespace gradsum {
@@ -22,15 +24,24 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
   if (assignment.devices_size() != team_.size()) {
     return absl::OutOfRangeError("the server gave out shares for other devices than these");
   }
+  const int64_t start = SteadyNanos();
   // A new assignment means that the last attempt was committed or dropped.
   transfers_->AbandonPushes();
+  Round::Traffic traffic = {.bytes = 2 * transfers_->NetworkBytes(wire_)};
+  may_load_early_ = may_load_early_ && assignment.base() == pulling_;
   const bool load_weights = loaded_ != assignment.base();
   if (load_weights) {
     GRADSUM_ASSIGN_OR_RETURN(const bool staged, Stage(assignment.base()));
+    may_load_early_ = false;
     // The shards have moved on, so this attempt was dropped long ago.
     if (!staged) return absl::OkStatus();
+    GRADSUM_RETURN_IF_ERROR(Guard([&] { port_->Adopt(pulling_update_); }));
     loaded_ = assignment.base();
     ++versions_loaded_;
+    if (!pulling_update_) {
+      traffic.bytes += transfers_->NetworkBytes(PulledFormat(wire_, v1::PullRequest::FORM_REPLICA));
+    }
+    timeline_.Add("hub", "wait for weights", start);
   }
 
   const auto busy = static_cast<int>(std::ranges::count_if(
@@ -38,6 +49,8 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
       [](const v1::DeviceShare& share) { return SizeOf(share.range()) > 0; }));
   v1::DeviceOrder order;
   v1::DeviceWork& work = *order.mutable_work();
+  work.set_sent_at(SteadyNanos());
+  traffic.seconds = SecondsBetween(start, work.sent_at());
   work.set_load_weights(load_weights);
   work.set_alone(assignment.shares() == 1 && busy == 1);
   v1::Assignment& share = *work.mutable_assignment() = assignment;
@@ -50,7 +63,9 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
   if (!assignment.evaluate()) {
     // No chunk of it can arrive before every device has loaded the staged weights and pushed.
     pulling_ = assignment.attempt();
-    transfers_->Pull(pulling_);
+    pulling_update_ = true;
+    staged_ = 0;
+    transfers_->Pull(pulling_, v1::PullRequest::FORM_UPDATE);
   }
 
   v1::PushHeader header;
@@ -58,7 +73,24 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
   header.set_base(assignment.base());
   header.set_rank(assignment.rank());
   header.set_shares(assignment.shares());
-  return Collect(Round(assignment.attempt(), team_.size(), busy), header);
+  GRADSUM_RETURN_IF_ERROR(
+      Collect(Round(assignment.attempt(), team_.size(), busy, traffic), header));
+  // A GPU loads its weights in no time, and int8 stages changes.
+  may_load_early_ =
+      !assignment.evaluate() && team_.gpu(0) == kCpu && wire_ != Format::kInt8 && traffic.bytes > 0;
+  LoadEarly();
+  return absl::OkStatus();
+}
+
+// CPU devices copy the new weights while the links are still busy, rather than once they are idle.
+// If the attempt is then not committed, its base has to be pulled again.
+void Hub::LoadEarly() {
+  if (!may_load_early_ || staged_ == 0) return;
+  loaded_ = 0;
+  v1::DeviceOrder order;
+  order.mutable_load_early()->set_version(pulling_);
+  order.mutable_load_early()->set_size(staged_);
+  team_.SendToAll(order);
 }
 
 absl::Status Hub::Score(uint64_t attempt) {
@@ -69,7 +101,10 @@ absl::Status Hub::Score(uint64_t attempt) {
 }
 
 absl::StatusOr<bool> Hub::Stage(uint64_t version) {
-  if (std::exchange(pulling_, version) != version) transfers_->Pull(version);
+  if (std::exchange(pulling_, version) != version) {
+    pulling_update_ = false;
+    transfers_->Pull(version, v1::PullRequest::FORM_REPLICA);
+  }
   while (pulled_.version != version) GRADSUM_RETURN_IF_ERROR(Pump().status());
   return pulled_.whole;
 }
@@ -129,6 +164,7 @@ absl::Status Hub::PassOn(FromDevice& from, Round& round, const v1::PushHeader& h
     if (!round.Finished()) return absl::OkStatus();
     GRADSUM_ASSIGN_OR_RETURN(*request.mutable_report(), round.TotalReport());
     FaultPoint("report");
+    timeline_.AttachTo(request);
   } else {
     GRADSUM_ASSIGN_OR_RETURN(auto sum, round.exchanges().Add(from.rank, event.exchange()));
     if (!sum) return absl::OkStatus();

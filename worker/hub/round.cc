@@ -20,10 +20,12 @@ absl::StatusOr<v1::Report> Round::TotalReport() const {
   v1::Report total;
   for (const auto& [device, share] : reports_) GRADSUM_RETURN_IF_ERROR(AddReport(total, share));
   total.set_attempt(attempt_);
-  total.clear_device_seconds();
+  total.clear_seconds();
   for (const auto& [device, share] : reports_) {
-    total.mutable_device_seconds()->MergeFrom(share.device_seconds());
+    total.mutable_seconds()->MergeFrom(share.seconds());
   }
+  for (v1::DeviceSeconds& seconds : *total.mutable_seconds()) seconds.set_network(traffic_.seconds);
+  total.set_bytes_sent(traffic_.bytes);
   return total;
 }
 

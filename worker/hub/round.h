@@ -15,9 +15,16 @@ namespace gradsum {
 // are taken in the devices' order.
 class Round {
  public:
+  // How long the devices had to wait for their weights, and all that the attempt puts on the
+  // network.
+  struct Traffic {
+    double seconds;
+    int64_t bytes;
+  };
+
   // The first `busy` devices have samples.
-  Round(uint64_t attempt, int devices, int busy)
-      : attempt_(attempt), devices_(devices), busy_(busy), exchanges_(busy) {}
+  Round(uint64_t attempt, int devices, int busy, Traffic traffic = {})
+      : attempt_(attempt), devices_(devices), busy_(busy), traffic_(traffic), exchanges_(busy) {}
 
   int busy() const { return busy_; }
 
@@ -39,6 +46,7 @@ class Round {
   uint64_t attempt_;
   int devices_;
   int busy_;
+  Traffic traffic_;
   ExchangeTable exchanges_;
   std::map<int, OpenBucket> buckets_;
   std::map<int, v1::Report> reports_;

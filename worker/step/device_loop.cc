@@ -4,8 +4,10 @@
 
 #include <ATen/Context.h>
 
+#include "common/base/process_setup.h"
 #include "common/base/status.h"
 #include "common/step/protocol.h"
+#include "common/step/wire_formats.h"
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
 #include "worker/step/load_workload.h"
@@ -38,11 +40,12 @@ class Device {
       trainer_->Upload(spec_.rank == 0);
       answer.mutable_report();
     } else if (order.has_work()) {
-      answer = trainer_->Work(order.work());
+      return trainer_->Work(order.work());
     } else if (order.has_score()) {
       *answer.mutable_report() = trainer_->Score();
     } else {
       // A Drop may come after the attempt has ended.
+      if (order.has_load_early()) trainer_->LoadEarly(order.load_early());
       if (order.has_piece()) trainer_->Receive(order.piece());
       if (order.has_predictions()) trainer_->Receive(order.predictions());
       return;
@@ -54,6 +57,7 @@ class Device {
   v1::DeviceLoaded Load(const v1::DeviceLoad& load) {
     spec_.rank = load.rank();
     spec_.devices = load.devices();
+    spec_.wire = FormatOf(load.job().wire());
     backend_ = OpenBackend(load.gpu());
     UseComputeThreads(load.threads());
     if (load.job().deterministic()) UseDeterministicKernels();
@@ -74,10 +78,13 @@ class Device {
     spec_.size = layout->size();
     spec_.buckets = layout->Buckets(setup.bucket_size());
     spec_.rendezvous = setup.rendezvous();
-    const std::shared_ptr<DeviceGroup> group = setup.shard_on_device()
-                                                   ? MakeLoneGroup(spec_.size, backend_->device())
-                                                   : backend_->Join(spec_);
+    const std::shared_ptr<DeviceGroup> group =
+        setup.shard_on_device()
+            ? MakePlainGroup(PortArrays({spec_.size, spec_.wire}, backend_->device()))
+            : backend_->Join(spec_);
     trainer_->Attach(setup.partition(), *layout, spec_, group);
+    if (setup.trace()) trainer_->EnableTrace();
+    ReuseLargeBlocks();
     if (on_port_) on_port_(group);
   }
 

@@ -7,7 +7,17 @@
 
 namespace gradsum {
 
+Exchanger::Exchanger(StreamToHub& hub, const v1::DeviceWork& work, Timeline& timeline)
+    : hub_(hub),
+      timeline_(timeline),
+      attempt_(work.assignment().attempt()),
+      alone_(work.alone()),
+      assumes_counts_(!work.assignment().assumed_counts().empty()),
+      counts_(work.assignment().assumed_counts().begin(),
+              work.assignment().assumed_counts().end()) {}
+
 void Exchanger::SendCounts(const CountsByName& counts) {
+  if (assumes_counts_) return;
   counts_ = counts;
   if (alone_) return;
   v1::Exchange exchange;
@@ -52,9 +62,10 @@ std::optional<v1::Exchange> Exchanger::Receive() {
   if (dropped_) return std::nullopt;
   v1::DeviceOrder order;
   FaultPoint("exchange");
-  const auto start = std::chrono::steady_clock::now();
+  const int64_t start = SteadyNanos();
   if (!hub_.Read(order)) ThrowIfError(absl::AbortedError("the worker is stopping"));
-  waited_ += std::chrono::steady_clock::now() - start;
+  waited_ += SecondsBetween(start, SteadyNanos());
+  timeline_.Add("", "wait for other devices", start);
   dropped_ = !order.has_exchange();
   if (dropped_) return std::nullopt;
   return std::move(*order.mutable_exchange());

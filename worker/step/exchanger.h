@@ -1,11 +1,11 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "common/step/timeline.h"
 #include "worker/devices/device_stream.h"
 #include "worker/task/workload.h"
 
@@ -14,8 +14,10 @@ namespace gradsum {
 // A device's exchanges with the other devices that have samples in one attempt. Throws.
 class Exchanger {
  public:
-  Exchanger(StreamToHub& hub, const v1::DeviceWork& work)
-      : hub_(hub), attempt_(work.assignment().attempt()), alone_(work.alone()) {}
+  Exchanger(StreamToHub& hub, const v1::DeviceWork& work, Timeline& timeline);
+
+  // The coordinator has given the counts, so none are sent.
+  bool assumes_counts() const { return assumes_counts_; }
 
   // Returns at once, so that forward can run while the answer is on its way.
   void SendCounts(const CountsByName& counts);
@@ -26,8 +28,8 @@ class Exchanger {
   bool Sum(const std::string& label, std::vector<double>& values);
 
   bool dropped() const { return dropped_; }
-  // The time spent on waiting for answers.
-  std::chrono::duration<double> waited() const { return waited_; }
+  // The seconds spent on waiting for answers.
+  double waited() const { return waited_; }
 
  private:
   void Send(v1::Exchange exchange);
@@ -35,12 +37,14 @@ class Exchanger {
   std::optional<v1::Exchange> Receive();
 
   StreamToHub& hub_;
+  Timeline& timeline_;
   const uint64_t attempt_;
   const bool alone_;
+  const bool assumes_counts_;
   bool dropped_ = false;
   bool counts_on_their_way_ = false;
   CountsByName counts_;
-  std::chrono::duration<double> waited_{};
+  double waited_ = 0;
 };
 
 }  // namespace gradsum

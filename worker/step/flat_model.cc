@@ -1,5 +1,6 @@
 #include "worker/step/flat_model.h"
 
+#include <algorithm>
 #include <utility>
 
 #include <ATen/core/grad_mode.h>
@@ -18,7 +19,7 @@ FlatModel::FlatModel(std::vector<at::Tensor> parameters, const Layout& layout,
       hooks_(parameters_, [this](int tensor) { OnGradient(tensor); }) {
   for (const Extent& extent : buckets) {
     const std::vector<Segment> segments = layout.Segments(extent);
-    buckets_.push_back({segments.front().tensor, segments.back().tensor + 1});
+    buckets_.push_back({extent, segments.front().tensor, segments.back().tensor + 1});
   }
 }
 
@@ -31,19 +32,28 @@ std::vector<at::Tensor> FlatModel::ViewsOf(const at::Tensor& flat) const {
   return views;
 }
 
-void FlatModel::LoadWeights() {
+void FlatModel::LoadWeights(uint64_t version, int64_t size) {
+  if (std::exchange(loading_, version) != version) first_unloaded_ = 0;
+  const int first = first_unloaded_;
+  while (first_unloaded_ < layout_.tensors() && layout_.Tensor(first_unloaded_).end() <= size) {
+    ++first_unloaded_;
+  }
+  const int count = first_unloaded_ - first;
+  if (count == 0) return;
   // A copy, not a change of storage: it keeps each parameter's strides and type, and its views.
   const at::NoGradGuard no_grad;
   group_->LoadWeights([&](const at::Tensor& flat) {
     if (weight_views_.empty()) weight_views_ = ViewsOf(flat);
-    at::_foreach_copy_(parameters_, weight_views_);
+    at::_foreach_copy_(at::TensorList(parameters_).slice(first, count),
+                       at::TensorList(weight_views_).slice(first, count));
   });
 }
 
 void FlatModel::Begin(const OnBucket& on_bucket) {
-  const at::Tensor flat = group_->BeginGradient();
-  if (gradient_views_.empty()) gradient_views_ = ViewsOf(flat);
+  gradient_ = group_->BeginGradient();
+  if (gradient_views_.empty()) gradient_views_ = ViewsOf(gradient_);
   begun_ = true;
+  cargo_ = DeviceGroup::Cargo::kGradient;
   on_bucket_ = &on_bucket;
   finished_.assign(parameters_.size(), false);
   used_.assign(parameters_.size(), 0);
@@ -73,7 +83,10 @@ void FlatModel::Abandon() {
   if (!begun_) Begin(OnBucket());
   on_bucket_ = nullptr;
   ClearGradients();
-  for (; next_bucket_ < std::ssize(buckets_); ++next_bucket_) group_->Contribute(next_bucket_);
+  partly_gathered_.reset();
+  for (; next_bucket_ < std::ssize(buckets_); ++next_bucket_) {
+    group_->Contribute(next_bucket_, DeviceGroup::Cargo::kNothing);
+  }
 }
 
 void FlatModel::ContributeWeights(const OnBucket& on_bucket) {
@@ -81,6 +94,7 @@ void FlatModel::ContributeWeights(const OnBucket& on_bucket) {
   const at::NoGradGuard no_grad;
   at::_foreach_copy_(gradient_views_, parameters_);
   first_ungathered_ = layout_.tensors();
+  cargo_ = DeviceGroup::Cargo::kWeights;
   HandOver(layout_.tensors());
   on_bucket_ = nullptr;
 }
@@ -97,8 +111,8 @@ void FlatModel::HandOver(int tensors) {
   for (; next_bucket_ < std::ssize(buckets_); ++next_bucket_) {
     const Bucket& bucket = buckets_[next_bucket_];
     if (bucket.end_tensor > tensors) return;
-    Gather(bucket.end_tensor);
-    group_->Contribute(next_bucket_);
+    Gather(bucket);
+    group_->Contribute(next_bucket_, cargo_);
     v1::BucketReady ready;
     ready.set_bucket(next_bucket_);
     ready.set_first_tensor(bucket.first_tensor);
@@ -108,21 +122,37 @@ void FlatModel::HandOver(int tensors) {
   }
 }
 
-void FlatModel::Gather(int end_tensor) {
+// Of a tensor that goes on past the bucket, only the bucket's part is copied if that can be done,
+// so that a large layer starts on its way at once.
+void FlatModel::Gather(const Bucket& bucket) {
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> views;
   std::vector<at::Tensor> gradients;
-  for (; first_ungathered_ < end_tensor; ++first_ungathered_) {
+  const auto take_part = [&](Extent tensor) {
+    const int64_t begin = std::max(tensor.begin, bucket.extent.begin);
+    const int64_t size = std::min(tensor.end(), bucket.extent.end()) - begin;
+    views.push_back(gradient_.narrow(0, begin, size));
+    gradients.push_back(partly_gathered_.narrow(0, begin - tensor.begin, size));
+    if (tensor.end() <= bucket.extent.end()) partly_gathered_.reset();
+  };
+  if (partly_gathered_.defined()) take_part(layout_.Tensor(bucket.first_tensor));
+  for (; first_ungathered_ < bucket.end_tensor; ++first_ungathered_) {
     const int i = first_ungathered_;
     // Taking it frees its memory for the rest of backward.
-    const at::Tensor gradient = std::exchange(parameters_[i].mutable_grad(), at::Tensor());
+    at::Tensor gradient = std::exchange(parameters_[i].mutable_grad(), at::Tensor());
     if (!gradient.defined()) {
       gradient_views_[i].zero_();
       continue;
     }
     used_[i] = 1;
-    views.push_back(gradient_views_[i]);
-    gradients.push_back(gradient.is_sparse() ? gradient.to_dense() : gradient);
+    if (gradient.is_sparse()) gradient = gradient.to_dense();
+    if (layout_.Tensor(i).end() > bucket.extent.end() && gradient.is_contiguous()) {
+      partly_gathered_ = gradient.view({-1});
+      take_part(layout_.Tensor(i));
+    } else {
+      views.push_back(gradient_views_[i]);
+      gradients.push_back(gradient);
+    }
   }
   if (views.empty()) return;
   at::_foreach_copy_(views, gradients);

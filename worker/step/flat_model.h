@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -26,7 +27,9 @@ class FlatModel {
   FlatModel(std::vector<at::Tensor> parameters, const Layout& layout,
             const std::vector<Extent>& buckets, std::shared_ptr<DeviceGroup> group);
 
-  void LoadWeights();
+  // Loads the parameters that lie within the first `size` staged floats, which are of `version`,
+  // unless the last call has.
+  void LoadWeights(uint64_t version, int64_t size = std::numeric_limits<int64_t>::max());
 
   // Call it at the start of each training attempt.
   void ExpectGradient() { begun_ = false; }
@@ -50,6 +53,7 @@ class FlatModel {
 
  private:
   struct Bucket {
+    Extent extent;
     int first_tensor = 0;
     int end_tensor = 0;
   };
@@ -59,25 +63,32 @@ class FlatModel {
   void OnGradient(int tensor);
   // Hands over the buckets that lie within the first `tensors` tensors.
   void HandOver(int tensors);
-  void Gather(int end_tensor);
+  void Gather(const Bucket& bucket);
 
   const std::vector<at::Tensor> parameters_;
   const Layout layout_;
   const std::shared_ptr<DeviceGroup> group_;
   std::vector<Bucket> buckets_;
+  at::Tensor gradient_;
   std::vector<at::Tensor> gradient_views_;
   std::vector<at::Tensor> weight_views_;
   bool overlap_ = true;
+  // The parameters before this one have been loaded from this version.
+  int first_unloaded_ = 0;
+  uint64_t loading_ = 0;
 
   // The attempt under way. The callback is null outside its last backward.
   bool begun_ = false;
+  DeviceGroup::Cargo cargo_ = DeviceGroup::Cargo::kGradient;
   const OnBucket* on_bucket_ = nullptr;
   double loss_scale_ = 1;
   std::vector<bool> finished_;
   std::string used_;
-  // All tensors before these are finished, and copied to the flat gradient.
+  // All tensors before these are finished, and taken for the flat gradient.
   int first_unfinished_ = 0;
   int first_ungathered_ = 0;
+  // The last one taken, flattened, if later buckets have yet to get their parts of it.
+  at::Tensor partly_gathered_;
   int next_bucket_ = 0;
   bool came_late_ = false;
 

@@ -100,7 +100,7 @@ at::Tensor ShareOfLoss(const StepResult& output, const CountsByName& batch) {
     const v1::Term settings = SettingsOf(name, term);
     const double scale = TermScale(settings, count == batch.end() ? 0 : count->second);
     if (scale != 0) {
-      add(total.reshape({}).mul(settings.weight() * scale));
+      add((total.dim() == 0 ? total : total.reshape({})).mul(settings.weight() * scale));
     } else {
       // Not through the term itself, whose derivative may be infinite just where it is switched
       // off.

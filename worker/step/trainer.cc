@@ -1,7 +1,6 @@
 #include "worker/step/trainer.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "common/base/fault_point.h"
@@ -31,6 +30,7 @@ Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, c10::De
       workload_(std::move(workload)),
       train_size_(workload_->Describe(Split::kTrain).size),
       eval_size_(workload_->Describe(Split::kEval).size),
+      loader_(job_, *workload_, train_size_),
       replica_(workload_->State()),
       kept_(replica_.kept(), replica_.schema(), job.group_size() > 0),
       watch_(workload_->State()) {}
@@ -99,15 +99,33 @@ void Trainer::CheckShare(const v1::Assignment& assignment) const {
   }
 }
 
-v1::DeviceEvent Trainer::Work(const v1::DeviceWork& work) {
+void Trainer::LoadEarly(const v1::LoadEarly& order) {
+  const Timeline::Scope span = Span("load weights");
+  flat_->LoadWeights(order.version(), order.size());
+}
+
+void Trainer::Work(const v1::DeviceWork& work) {
+  v1::DeviceEvent answer = Attempt(work);
+  timeline_.AttachTo(answer);
+  hub_.Write(answer);
+  if (answer.has_redo()) return;
+  const Timeline::Scope span = Span("load samples");
+  loader_.LoadAhead();
+  loaded_ahead_at_ = SteadyNanos();
+}
+
+v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
   const v1::Assignment& assignment = work.assignment();
   CheckShare(assignment);
-  if (work.load_weights()) flat_->LoadWeights();
+  data_seconds_ = std::max(SecondsBetween(work.sent_at(), loaded_ahead_at_), 0.0);
+  if (work.load_weights()) {
+    const Timeline::Scope span = Span("load weights");
+    flat_->LoadWeights(assignment.base());
+  }
   kept_.Restore();
   workload_->CommitLocalBuffers(assignment.base());
 
-  const auto start = std::chrono::steady_clock::now();
-  Exchanger exchanger(hub_, work);
+  Exchanger exchanger(hub_, work, timeline_);
   v1::DeviceEvent answer;
   redo_.reset();
   const absl::Status status = Guard([&] {
@@ -117,8 +135,11 @@ v1::DeviceEvent Trainer::Work(const v1::DeviceWork& work) {
   if (absl::IsResourceExhausted(status)) redo_ = v1::Redo::CAUSE_OUT_OF_MEMORY;
   if (!redo_) {
     ThrowIfError(status);
-    answer.mutable_report()->add_device_seconds(
-        (std::chrono::steady_clock::now() - start - exchanger.waited()) / std::chrono::seconds(1));
+    v1::DeviceSeconds& seconds = *answer.mutable_report()->add_seconds();
+    seconds.set_data(data_seconds_);
+    seconds.set_wait(exchanger.waited());
+    seconds.set_compute(SecondsBetween(work.sent_at(), SteadyNanos()) - seconds.data() -
+                        seconds.wait());
     return answer;
   }
 
@@ -138,6 +159,7 @@ v1::DeviceEvent Trainer::Work(const v1::DeviceWork& work) {
 
 v1::Report Trainer::Evaluate(const v1::Assignment& assignment) {
   const v1::DeviceShare& share = assignment.devices(0);
+  const Timeline::Scope span = Span("evaluate");
   FaultPoint("evaluate");
   v1::Report report = EvaluateShare(*workload_, job_, device_, share.range(), share.pass_size(),
                                     [&](v1::Predictions predictions) {
@@ -146,7 +168,7 @@ v1::Report Trainer::Evaluate(const v1::Assignment& assignment) {
                                       *event.mutable_predictions() = std::move(predictions);
                                       hub_.Write(event);
                                     });
-  PrefetchShare(share.next(), share.next_pass_size());
+  loader_.Announce(share.next(), share.next_pass_size());
   UndoBuffers();
   return report;
 }
@@ -165,14 +187,6 @@ v1::Report Trainer::Score() {
     metric.set_is_sum(true);
   }
   return report;
-}
-
-void Trainer::PrefetchShare(const v1::Range& share, int64_t pass_size) {
-  std::vector<SampleRequest> requests;
-  for (const v1::Range& pass : PassesOver(share, pass_size)) {
-    requests.push_back(RequestFor(job_, Split::kTrain, train_size_, pass));
-  }
-  workload_->Prefetch(requests);
 }
 
 void Trainer::ReportBuffers(v1::Report& report) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/step/timeline.h"
 #include "gradsum/v1/job.pb.h"
 #include "worker/devices/device_group.h"
 #include "worker/devices/device_stream.h"
@@ -13,6 +14,7 @@
 #include "worker/step/kept_tensors.h"
 #include "worker/step/model_warnings.h"
 #include "worker/step/parameter_watch.h"
+#include "worker/step/pass_loader.h"
 #include "worker/step/replica.h"
 #include "worker/task/workload.h"
 
@@ -37,34 +39,31 @@ class Trainer {
   void Receive(const v1::KeptPiece& piece) { kept_.Receive(piece); }
   void Receive(const v1::Predictions& predictions);
 
-  // Gives a Report, or a Redo if the attempt can be tried again.
-  v1::DeviceEvent Work(const v1::DeviceWork& work);
+  void LoadEarly(const v1::LoadEarly& order);
+
+  // Sends a Report, or a Redo if the attempt can be tried again.
+  void Work(const v1::DeviceWork& work);
+
+  void EnableTrace() { timeline_.Enable(); }
 
   // The task's metrics on the predictions received.
   v1::Report Score();
 
  private:
-  // One call of the task's step in training.
-  struct Pass {
-    v1::Range range;
-    SampleRequest request;
-    AnyBatch batch;
-    std::optional<CountsByName> counts;
-  };
-
   // In trainer_step.cc.
   v1::Report Train(const v1::DeviceWork& work, Exchanger& exchanger);
   v1::Report TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work, Exchanger& exchanger,
                      double lr_factor);
-  std::vector<Pass> LoadPasses(const v1::DeviceShare& share);
+  v1::Report LoadAheadAndRead(const StepResult& result);
   // Leaves the attempt if there is a reason to.
   void ThrowIfInVain(const Exchanger& exchanger);
   StepResult Forward(Pass& pass);
   void CountAhead(Pass& pass);
   double LrFactor(const v1::Assignment& assignment) const;
 
+  v1::DeviceEvent Attempt(const v1::DeviceWork& work);
   v1::Report Evaluate(const v1::Assignment& assignment);
-  void PrefetchShare(const v1::Range& share, int64_t pass_size);
+  Timeline::Scope Span(const char* name) { return {timeline_, lane_, name}; }
   void CheckShare(const v1::Assignment& assignment) const;
   // After a pass, each deals with what it did to the buffers.
   void ReportBuffers(v1::Report& report);
@@ -78,6 +77,7 @@ class Trainer {
   const std::unique_ptr<Workload> workload_;
   const int64_t train_size_;
   const int64_t eval_size_;
+  PassLoader loader_;
   Replica replica_;
   KeptTensors kept_;
   ParameterWatch watch_;
@@ -87,6 +87,13 @@ class Trainer {
   // Why the attempt under way must be redone.
   std::optional<v1::Redo::Cause> redo_;
   std::vector<std::string> predictions_;
+
+  // The hub names the lane.
+  const std::string lane_;
+  Timeline timeline_;
+  // How long loading has held up the attempt under way, and when the last loading ahead ended.
+  double data_seconds_ = 0;
+  int64_t loaded_ahead_at_ = 0;
 };
 
 }  // namespace gradsum

@@ -23,13 +23,18 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   const v1::Assignment& assignment = work.assignment();
   const v1::DeviceShare& share = assignment.devices(0);
   const double lr_factor = LrFactor(assignment);
-  std::vector<Pass> passes = LoadPasses(share);
+  std::vector<Pass> passes;
+  {
+    const Timeline::Scope span = Span("load samples");
+    passes = loader_.Take(share.range(), share.pass_size());
+    data_seconds_ += span.seconds();
+  }
   if ((passes.size() > 1 || (!passes.empty() && !work.alone())) &&
       !std::exchange(scalars_checked_, true)) {
     warnings_.Add(CheckScalarLosses(*workload_, job_, device_, share.pass_size()));
     UndoBuffers();
   }
-  PrefetchShare(share.next(), share.next_pass_size());
+  loader_.Announce(share.next(), share.next_pass_size());
   if (passes.empty()) {
     flat_->Backward(nullptr, BucketSender(lr_factor));
     return {};
@@ -47,22 +52,8 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   return report;
 }
 
-std::vector<Trainer::Pass> Trainer::LoadPasses(const v1::DeviceShare& share) {
-  PrefetchShare(share.range(), share.pass_size());
-  std::vector<Pass> passes;
-  for (const v1::Range& range : PassesOver(share.range(), share.pass_size())) {
-    Pass& pass =
-        passes.emplace_back(Pass{range, RequestFor(job_, Split::kTrain, train_size_, range)});
-    OnSamples(pass.request, [&] {
-      pass.batch = workload_->Take(pass.request);
-      pass.counts = workload_->Counts(pass.batch);
-    });
-  }
-  return passes;
-}
-
-// The counts are exchanged before the first backward, because a gradient that mixes terms can't be
-// re-weighted afterwards.
+// The counts must be known before the first backward, because a gradient that mixes
+// terms can't be re-weighted afterwards.
 v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work,
                             Exchanger& exchanger, double lr_factor) {
   std::optional<WholeBatchNorm> batch_norm;
@@ -86,7 +77,7 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
       std::ranges::all_of(passes, [](const Pass& p) { return p.counts.has_value(); });
   if (announced) {
     send_counts();
-  } else {
+  } else if (!exchanger.assumes_counts()) {
     for (size_t i = 1; i < passes.size() && !redo_; ++i) CountAhead(passes[i]);
   }
 
@@ -102,7 +93,7 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
       if (&pass == &passes.front()) {
         // A pass that only counted may have called backward too.
         flat_->ClearGradients();
-        if (!announced) {
+        if (!announced && !exchanger.assumes_counts()) {
           pass.counts = ReadCounts(result);
           send_counts();
         }
@@ -112,6 +103,7 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
       if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
       if (batch_norm) loss = batch_norm->Join(loss);
       const auto backward = [&] {
+        const Timeline::Scope span = Span("backward");
         if (loss.defined()) workload_->Backward(loss);
       };
       if (&pass != &passes.back()) {
@@ -119,9 +111,12 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
       } else if (!flat_->Backward(backward, BucketSender(lr_factor), loss_scale)) {
         redo_ = v1::Redo::CAUSE_UNSPECIFIED;
       }
-      report = ReadReport(result);
-      CheckCounts(pass.counts.value_or(CountsByName()), report,
-                  announced ? "the task's counts method" : "an earlier call on the same samples");
+      report = &pass == &passes.back() && !device_.is_cpu() ? LoadAheadAndRead(result)
+                                                            : ReadReport(result);
+      if (announced || !exchanger.assumes_counts()) {
+        CheckCounts(pass.counts.value_or(CountsByName()), report,
+                    announced ? "the task's counts method" : "an earlier call on the same samples");
+      }
     });
     report.set_samples(SizeOf(pass.range));
     ReportBuffers(report);
@@ -138,8 +133,25 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
   return total;
 }
 
+// Reading the report waits for the GPU, so until then this thread is free.
+v1::Report Trainer::LoadAheadAndRead(const StepResult& result) {
+  double loading = 0;
+  {
+    const Timeline::Scope span = Span("load samples");
+    loader_.LoadAhead();
+    loading = span.seconds();
+  }
+  const Timeline::Scope span = Span("finish on the GPU");
+  v1::Report report = ReadReport(result);
+  // If the GPU had nothing left to do, it has been waiting for the loading.
+  constexpr double kIdleReadSeconds = 1e-3;
+  if (span.seconds() < kIdleReadSeconds) data_seconds_ += loading;
+  return report;
+}
+
 // The task may call backward or zero_grad itself, which must not touch the loss's gradient.
 StepResult Trainer::Forward(Pass& pass) {
+  const Timeline::Scope span = Span("forward");
   const std::vector<at::Tensor>& parameters = replica_.parameters();
   std::vector<at::Tensor> earlier(parameters.size());
   const auto swap_gradients = [&] {
@@ -161,6 +173,7 @@ void Trainer::ThrowIfInVain(const Exchanger& exchanger) {
 
 // With gradients on, because forward may differentiate, as for a gradient penalty.
 void Trainer::CountAhead(Pass& pass) {
+  const Timeline::Scope span = Span("forward, for counts");
   OnSamples(pass.request, [&] {
     pass.counts = ReadCounts(RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
                                         pass.batch, /*preserve=*/true));

@@ -67,7 +67,7 @@ class Workload {
 
   // Names the requests that Take is likely to get next, in order, in place of any named before.
   virtual void Prefetch(const std::vector<SampleRequest>& requests) = 0;
-  // Leaves the random generators as they were. An error from a sample names its index.
+  // May reseed the CPU's random generators. An error from a sample names its index.
   virtual AnyBatch Take(const SampleRequest& request) = 0;
   virtual std::optional<CountsByName> Counts(const AnyBatch& batch) = 0;
 

@@ -23,9 +23,10 @@ class JobChangesTest : public test::JobFixture {
   }
 };
 
-TEST_F(JobChangesTest, LengthCheckpointsDeterminismInitAndPlaceAreFree) {
+TEST_F(JobChangesTest, LengthCheckpointsDeterminismWireInitAndPlaceAreFree) {
   EXPECT_THAT(Changes({"epochs=9", "checkpoint.keep=1", "init=a.pt"}), IsEmpty());
-  EXPECT_THAT(Changes({"steps=5", "checkpoint=false", "deterministic=true"}), IsEmpty());
+  EXPECT_THAT(Changes({"steps=5", "checkpoint=false", "deterministic=true", "wire=int8"}),
+              IsEmpty());
   v1::Job moved = Load(kJob);
   moved.set_folder("/caf\xe9");
   EXPECT_THAT(IncompatibleChanges(Load(kJob), moved), IsEmpty());

@@ -149,6 +149,7 @@ TEST_F(JobFileTest, YamlOutputReadsBackToTheSameSettings) {
 shuffle: false
 drop_last: true
 deterministic: true
+wire: int8
 clip_grad_norm: 0.30000000000000004
 args: {"null": "~", "<<": "1", "a: b": [1e-8, 1e22, {"#": "x\n\"é\\"}], "": [], d: 2024_01, e: {}}
 )";
@@ -161,6 +162,13 @@ args: {"null": "~", "<<": "1", "a: b": [1e-8, 1e22, {"#": "x\n\"é\\"}], "": [],
       EXPECT_EQ(Settings(Load(JobToYaml(job))), Settings(job));
     }
   }
+}
+
+TEST_F(JobFileTest, TheWireIsFp32UnlessALossyFormatIsNamed) {
+  EXPECT_EQ(Load(kMinimalJob).wire(), v1::WIRE_UNSPECIFIED);
+  EXPECT_EQ(Load(kMinimalJob + "wire: bf16").wire(), v1::WIRE_BF16);
+  EXPECT_EQ(Load(kMinimalJob, {"wire=int8"}).wire(), v1::WIRE_INT8);
+  EXPECT_THAT(Error(kMinimalJob + "wire: fp8"), HasSubstr("wire can't be \"fp8\""));
 }
 
 TEST_F(JobFileTest, YamlOutputNamesTheFolderAndShowsDefaults) {

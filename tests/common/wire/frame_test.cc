@@ -31,15 +31,16 @@ absl::Status Read(const std::string& bytes, std::vector<float>& values) {
   v1::PushHeader header;
   if (absl::Status status = reader.ReadHeader(header); !status.ok()) return status;
   EXPECT_EQ(header.chunk(), 300);
-  return reader.ReadValues(absl::MakeSpan(values));
+  return reader.ReadValues(MutableBytesOf(absl::MakeSpan(values)));
 }
 
 TEST(Frame, IsOrdinaryProtobufThatRefersToTheSendersMemory) {
   auto owner = std::make_shared<int>();
   {
     std::vector<grpc::Slice> slices;
-    ASSERT_TRUE(
-        MakeFrame(test::Proto<v1::PushHeader>("chunk: 300"), Values(), owner).Dump(&slices).ok());
+    ASSERT_TRUE(MakeFrame(test::Proto<v1::PushHeader>("chunk: 300"), BytesOf(Values()), owner)
+                    .Dump(&slices)
+                    .ok());
     std::string bytes;
     for (const grpc::Slice& slice : slices) bytes.append(slice.begin(), slice.end());
     EXPECT_EQ(bytes, Serialized());

@@ -69,7 +69,9 @@ bool Near(double actual, double expected, double tolerance) {
 AssertionResult SameRecord(const Record& actual, const Record& expected) {
   if (actual.split != expected.split) return AssertionFailure() << "split is " << actual.split;
   for (const auto& [key, value] : expected.values) {
-    if (key == "time" || key == "workers") continue;
+    if (key == "time" || key == "workers" || key == "bytes_sent" || key.starts_with("seconds/")) {
+      continue;
+    }
     if (!actual.values.contains(key)) return AssertionFailure() << key << " is missing";
     if (!Near(actual[key], value, key == "lr" ? kLrRounding : kRounding)) {
       return AssertionFailure() << key << " is " << actual[key] << ", not " << value;

@@ -39,7 +39,8 @@ std::vector<Record> ReadRecords(const std::filesystem::path& out);
 // Throws if the run left no model.
 Results ReadResults(const std::filesystem::path& out);
 
-// Compares every tensor, and every value that `expected` records but `time` and `workers`.
+// Compares every tensor, and every value that `expected` records but those of time, workers and
+// traffic.
 testing::AssertionResult EqualToRounding(const Results& actual, const Results& expected);
 
 }  // namespace gradsum::test

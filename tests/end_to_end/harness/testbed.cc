@@ -29,11 +29,13 @@ Process& Testbed::StartTrain(const Job& job, const Args& flags, const Process::O
 
 Process& Testbed::StartTrain(const Job& job, const Layout& layout) {
   using std::to_string;
-  return StartTrain(job, Args{"--workers", to_string(layout.workers),        //
-                              "--cpus", to_string(layout.devices),           //
-                              "--shards", to_string(layout.shards),          //
-                              "--chunk-size", to_string(layout.chunk_size),  //
-                              "--bucket-size", to_string(layout.bucket_size)});
+  Args flags = {"--workers",     to_string(layout.workers),     //
+                "--cpus",        to_string(layout.devices),     //
+                "--shards",      to_string(layout.shards),      //
+                "--chunk-size",  to_string(layout.chunk_size),  //
+                "--bucket-size", to_string(layout.bucket_size)};
+  if (!layout.shared_memory) flags.emplace_back(kOverTheNetwork);
+  return StartTrain(job, flags);
 }
 
 Results Testbed::Train(const Job& job, const Layout& layout) {

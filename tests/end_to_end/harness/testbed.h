@@ -21,6 +21,8 @@ extern const char* const kWorker;
 // `gradsum`, with the test tasks.
 extern const char* const kTestGradsum;
 
+// Makes a worker use gRPC, as it would from another host.
+inline constexpr const char* kOverTheNetwork = "--no-shared-memory";
 inline constexpr const char* kAnyPort = "127.0.0.1:0";
 
 struct Layout {
@@ -30,6 +32,7 @@ struct Layout {
   // So small that the test models span many chunks and buckets.
   int chunk_size = 7;
   int bucket_size = 30;
+  bool shared_memory = true;
 };
 
 // The folder and the processes of one run. Processes live as long as it does, so that any failure

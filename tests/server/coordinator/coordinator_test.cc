@@ -33,6 +33,39 @@ TEST_F(CoordinatorTest, GivesEveryWorkerTheWholeBatchsCounts) {
   }
 }
 
+TEST_F(CoordinatorTest, AssumesCountsThatStayTheSameAndRedoesTheStepInWhichTheyDoNot) {
+  Begin();
+  const auto answer = [&](int more) {
+    const v1::Assignment work = Told(10).assignment();
+    const int64_t samples = SizeOf(work.devices(0).range());
+    const auto attempt = static_cast<int>(work.attempt());
+    Report(10, attempt, absl::StrCat("losses {name: 'a' count: ", samples, "}"));
+    Report(11, attempt, absl::StrCat("losses {name: 'a' count: ", samples + more, "}"));
+    Update(attempt);
+    return work.assumed_counts().empty() ? 0 : work.assumed_counts().at("a");
+  };
+  // Every third batch is short.
+  for (int step = 0; step < 13; ++step) ASSERT_EQ(answer(0), 0) << step;
+  EXPECT_EQ(answer(0), 4);
+  EXPECT_EQ(answer(0), 0);
+  const uint64_t base = Told(10).assignment().base();
+  EXPECT_EQ(answer(1), 4);
+  EXPECT_EQ(All<Record>().size(), 15);
+  EXPECT_EQ(Told(10).assignment().base(), base);
+  EXPECT_EQ(answer(1), 0);
+  EXPECT_EQ(All<Record>().size(), 16);
+  for (int step = 0; step < 30; ++step) ASSERT_EQ(answer(0), 0) << step;
+}
+
+TEST_F(CoordinatorTest, TheTimesAreMeansOverDevicesAndAnEarlyFinishIsWaiting) {
+  Begin();
+  Report(10, 2, "seconds {data: 1 compute: 2 network: 1 wait: 1} bytes_sent: 5");
+  Report(11, 2, "seconds {compute: 8} bytes_sent: 7");
+  Update(2);
+  EXPECT_THAT(All<Record>().at(0).seconds, testing::FieldsAre(0.5, 5, 0.5, 2));
+  EXPECT_EQ(All<Record>().at(0).bytes_sent, 12);
+}
+
 TEST_F(CoordinatorTest, ClipsByTheNormOverAllShards) {
   Begin("clip_grad_norm: 1");
   Shard(kShardA, "summed {attempt: 2 squared_norm: 9}");

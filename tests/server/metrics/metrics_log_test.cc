@@ -31,7 +31,9 @@ Record Step() {
           .losses = {{"heat", 0.25}, {"size", 2.5}},
           .metrics = {{"accuracy", 0.75}},
           .lr = 0.001,
-          .grad_norm = 1.5};
+          .grad_norm = 1.5,
+          .seconds = {0.25, 1.0 / 3, 2, 0},
+          .bytes_sent = 4096};
 }
 
 // Reads while the log is still open, as someone following the run does.
@@ -47,7 +49,9 @@ TEST(MetricsLogTest, WritesAStepAsOneFlatObjectInTheDocumentedOrder) {
   EXPECT_EQ(Logged({Step()}),
             R"({"split":"train","step":7,"epoch":2,"time":1700000000.25,"samples":128,)"
             R"("workers":3,"lr":0.001,"grad_norm":1.5,"loss":0.5,"loss/heat":0.25,)"
-            R"("loss/size":2.5,"metric/accuracy":0.75})"
+            R"("loss/size":2.5,"metric/accuracy":0.75,"seconds/data":0.25,)"
+            R"("seconds/compute":0.333333,"seconds/network":2.0,"seconds/wait":0.0,)"
+            R"("bytes_sent":4096})"
             "\n");
 }
 

@@ -51,13 +51,13 @@ class ShardServiceTest : public testing::Test {
   absl::Status Push(int attempt, int base, int first, int end) {
     for (int chunk = first; chunk < end; ++chunk, ++pushed) {
       absl::Status status =
-          link->Push(Header(attempt, base, chunk), {&values[chunk * kChunk], kChunk});
+          link->Push(Header(attempt, base, chunk), BytesOf({&values[chunk * kChunk], kChunk}));
       if (!status.ok()) return status;
     }
     return absl::OkStatus();
   }
   std::future<absl::StatusOr<bool>> StartPull(int version) {
-    return std::async(std::launch::async, [=, this] { return link->Pull(version, sink); });
+    return std::async(std::launch::async, [=, this] { return link->Pull(version, {}, sink); });
   }
 
   std::vector<float> values = std::vector<float>(kChunks * kChunk);
@@ -98,7 +98,7 @@ TEST_F(ShardServiceTest, AStalledShardHoldsItsWorkerToOneWindow) {
   auto push = std::async(std::launch::async, [&] { return Push(3, 2, 0, kChunks); });
   EXPECT_TRUE(Eventually([&] { return pushed > 0; }));
   EXPECT_EQ(push.wait_for(std::chrono::milliseconds(300)), std::future_status::timeout);
-  EXPECT_LE(pushed, PushWindow(kChunk, 1));
+  EXPECT_LE(pushed, PushWindow(4 * kChunk, 1));
   resume.Notify();
   EXPECT_THAT(push.get(), IsOk());
 }
@@ -107,7 +107,8 @@ TEST_F(ShardServiceTest, ABadPeerGetsAnErrorAndTheOthersGoOn) {
   const auto bad = Link();
   ASSERT_THAT(bad->Connect(absl::Seconds(30)), IsOk());
   absl::Status status;
-  EXPECT_TRUE(Eventually([&] { return !(status = bad->Push(Header(2, 1, 0), {1, 2})).ok(); }));
+  EXPECT_TRUE(
+      Eventually([&] { return !(status = bad->Push(Header(2, 1, 0), BytesOf({1, 2}))).ok(); }));
   EXPECT_THAT(status, FailsWith(absl::StatusCode::kDataLoss, "size of its chunk"));
   EXPECT_THAT(Push(2, 1, 0, kChunks), IsOk());
   EXPECT_TRUE(*StartPull(2).get());
@@ -118,8 +119,9 @@ TEST_F(ShardServiceTest, AWorkerFromAnotherIncarnationIsFencedOff) {
   const auto fenced = FailsWith(absl::StatusCode::kUnavailable, "started over");
   EXPECT_THAT(stale->Connect(absl::Seconds(30)), fenced);
   absl::Status status;
-  EXPECT_TRUE(Eventually(
-      [&] { return !(status = stale->Push(Header(9, 1, 0), {values.data(), kChunk})).ok(); }));
+  EXPECT_TRUE(Eventually([&] {
+    return !(status = stale->Push(Header(9, 1, 0), BytesOf({values.data(), kChunk}))).ok();
+  }));
   EXPECT_THAT(status, fenced);
   EXPECT_THAT(Push(2, 1, 0, kChunks), IsOk());
   EXPECT_TRUE(*StartPull(2).get());

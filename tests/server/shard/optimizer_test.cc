@@ -9,6 +9,7 @@
 #include "server/shard/shard.h"
 #include "tests/support/protos.h"
 #include "tests/support/scratch_dir.h"
+#include "tests/support/sgd_shard.h"
 #include "tests/support/status_matchers.h"
 
 namespace gradsum {
@@ -27,6 +28,7 @@ constexpr char kOptimizers[] = R"([
   {"name": "adam", "lr": 0.05, "betas": [0.9, 0.3], "amsgrad": true, "maximize": true},
   {"name": "adamw", "lr": 0.05, "weight_decay": 0.3, "betas": [0.9, 0.3],
    "groups": [{"match": "p2", "weight_decay": 0}, {"match": "p4", "amsgrad": true}]},
+  {"name": "adamw", "lr": 0.05, "weight_decay": 0.3, "maximize": true},
   {"name": "rmsprop", "alpha": 0.8, "momentum": 0.7, "weight_decay": 0.1, "eps": 0.001},
   {"name": "rmsprop", "alpha": 0.9, "centered": true, "maximize": true, "eps": 0.001},
   {"name": "adagrad", "lr": 0.1, "lr_decay": 0.2, "weight_decay": 0.1, "maximize": true,
@@ -61,8 +63,9 @@ void PushAll(Shard& shard, uint64_t attempt, const std::vector<float>& values, c
     for (const Segment& segment : layout.Segments(extent)) {
       header.mutable_used()->push_back(step["used"][segment.tensor].get<bool>() ? 1 : 0);
     }
-    ASSERT_THAT(shard.Push(header, absl::MakeSpan(values).subspan(extent.begin, extent.size)),
-                IsOk());
+    ASSERT_THAT(
+        shard.Push(header, BytesOf(absl::MakeSpan(values).subspan(extent.begin, extent.size))),
+        IsOk());
   }
 }
 
@@ -82,8 +85,8 @@ std::vector<float> TrainOnAShard(const v1::Optimizer& optimizer, const json& tri
   std::vector<float> weights;
   for (int64_t chunk = 0; chunk < shard->layout().chunks() && !testing::Test::HasFailure();
        ++chunk) {
-    const auto part =
-        shard->Weights(shard->AwaitChunk(version, chunk, [] { return true; }).value_or(0), chunk);
+    const auto part = test::FloatsIn(
+        shard->Weights(shard->AwaitChunk(version, chunk, [] { return true; }).value_or(0), chunk));
     weights.insert(weights.end(), part.begin(), part.end());
   }
   return weights;

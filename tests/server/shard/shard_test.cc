@@ -27,15 +27,16 @@ class ShardTest : public testing::Test {
 
   void Push(int attempt, int base, const std::vector<float>& values, int rank = 0, int shares = 1) {
     for (size_t i = 0; i < values.size(); ++i) {
-      ASSERT_THAT(shard->Push(Header(attempt, base, i, rank, shares), {&values[i], 1}), IsOk());
+      ASSERT_THAT(shard->Push(Header(attempt, base, i, rank, shares), BytesOf({&values[i], 1})),
+                  IsOk());
     }
   }
 
   // Empty if the version is gone.
   std::vector<float> Pull(int version) const {
     test::VectorSink sink(2, 1);
-    return *MakeLocalShardLink(shard, true)->Pull(version, sink) ? sink.values
-                                                                 : std::vector<float>();
+    return *MakeLocalShardLink(shard, true)->Pull(version, {}, sink) ? sink.values
+                                                                     : std::vector<float>();
   }
 
   std::shared_ptr<Shard> shard;
@@ -55,8 +56,9 @@ TEST_F(ShardTest, SumsTheSharesIntoTheNextVersionAndKeepsTheCurrentOne) {
 TEST_F(ShardTest, AChunkCanBePulledBeforeTheRestIsPushed) {
   Start();
   Push(2, 1, {4});
-  EXPECT_THAT(shard->Weights(shard->AwaitChunk(2, 0, [] { return true; }).value_or(0), 0),
-              ElementsAre(6));
+  EXPECT_THAT(
+      test::FloatsIn(shard->Weights(shard->AwaitChunk(2, 0, [] { return true; }).value_or(0), 0)),
+      ElementsAre(6));
 }
 
 TEST_F(ShardTest, NamingAVersionAsTheBaseCommitsIt) {
@@ -84,6 +86,13 @@ TEST_F(ShardTest, AReplayedPushCountsOnce) {
   EXPECT_TRUE(reports.empty());
   Push(2, 1, {1, 1}, 1, 2);
   EXPECT_THAT(Pull(2), ElementsAre(8, 18));
+}
+
+TEST_F(ShardTest, ChunksMayComeInAnyOrder) {
+  Start();
+  for (const int chunk : {1, 1, 0})
+    ASSERT_THAT(shard->Push(Header(2, 1, chunk), BytesOf({1})), IsOk());
+  EXPECT_THAT(Pull(2), ElementsAre(9, 19));
 }
 
 TEST_F(ShardTest, WithClippingItUpdatesOnceTheScaleIsKnown) {
@@ -147,11 +156,11 @@ TEST_F(ShardTest, AMalformedPushIsRefusedAndChangesNothing) {
   const std::vector<float> one = {1};
   for (const v1::PushHeader& header :
        {Header(2, 1, 2), Header(2, 1, -1), Header(2, 1, 1, 1), Header(2, 1, 1, 0, 2),
-        Header(9, 7, 0), Header(9, 2, 0), Header(9, 0, 0), Header(9, 1, 1)}) {
-    EXPECT_FALSE(shard->Push(header, one).ok()) << header.DebugString();
+        Header(9, 7, 0), Header(9, 2, 0), Header(9, 0, 0)}) {
+    EXPECT_FALSE(shard->Push(header, BytesOf(one)).ok()) << header.DebugString();
   }
-  EXPECT_FALSE(shard->Push(Header(2, 1, 1), {1, 2}).ok());
-  ASSERT_THAT(shard->Push(Header(2, 1, 1), one), IsOk());
+  EXPECT_FALSE(shard->Push(Header(2, 1, 1), BytesOf({1, 2})).ok());
+  ASSERT_THAT(shard->Push(Header(2, 1, 1), BytesOf(one)), IsOk());
   EXPECT_THAT(Pull(2), ElementsAre(9, 19));
 }
 

@@ -1,5 +1,7 @@
 #include "worker/step/flat_model.h"
 
+#include <algorithm>
+
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <gmock/gmock.h>
@@ -19,17 +21,19 @@ std::function<void()> From(const at::Tensor& loss) {
   return [loss] { loss.backward(); };
 }
 
+std::vector<float> GradientIn(DeviceGroup& group) {
+  const auto* first = reinterpret_cast<const float*>(group.Outgoing(0, {0, 6}, {}).data());
+  return {first, first + 6};
+}
+
 // Three parameters with a bucket each.
 class FlatModelTest : public testing::Test {
  protected:
-  std::vector<float> Gradient() const {
-    const auto values = group->Sum(0, {0, 6});
-    return {values.begin(), values.end()};
-  }
+  std::vector<float> Gradient() const { return GradientIn(*group); }
 
   const std::vector<at::Tensor> p = {Parameter(), Parameter(), Parameter()};
   const Layout layout = *Layout::Create(test::FlatPartition({2, 2, 2}, 1, 2));
-  const std::shared_ptr<DeviceGroup> group = MakeLoneGroup(6, c10::kCPU);
+  const std::shared_ptr<DeviceGroup> group = MakePlainGroup(PortArrays({.size = 6}, c10::kCPU));
   FlatModel flat{p, layout, layout.Buckets(2), group};
 };
 
@@ -60,17 +64,36 @@ TEST_F(FlatModelTest, ATermWithNoDivisorGivesZerosEvenWhereItsDerivativeIsInfini
   EXPECT_THAT(Gradient(), testing::Each(0));
 }
 
+TEST_F(FlatModelTest, LoadsAVersionInPartsAndAnotherFromTheStart) {
+  const auto stage = [&](float value) {
+    std::ranges::copy(BytesOf(std::vector<float>(6, value)), group->Incoming({0, 6}, {}).begin());
+  };
+  const auto firsts = [&] {
+    return std::vector{p[0][0].item<float>(), p[1][0].item<float>(), p[2][0].item<float>()};
+  };
+  stage(5);
+  flat.LoadWeights(2, 3);
+  EXPECT_THAT(firsts(), ElementsAre(5, 1, 1));
+  flat.LoadWeights(2);
+  EXPECT_THAT(firsts(), testing::Each(5));
+  stage(6);
+  flat.LoadWeights(3, 4);
+  stage(5);
+  flat.LoadWeights(2);
+  EXPECT_THAT(firsts(), testing::Each(5));
+}
+
 TEST(FlatModel, KeepsAParametersStridesAndTypeOutOfTheFlatArray) {
   const at::Tensor transposed = at::ones({3, 2}, at::kDouble).t().requires_grad_();
   const Layout layout = *Layout::Create(test::FlatPartition({6}, 1, 6));
-  const std::shared_ptr<DeviceGroup> group = MakeLoneGroup(6, c10::kCPU);
+  const std::shared_ptr<DeviceGroup> group = MakePlainGroup(PortArrays({.size = 6}, c10::kCPU));
   FlatModel flat({transposed}, layout, layout.Buckets(6), group);
-  for (int i = 0; i < 6; ++i) group->staging()[i] = static_cast<float>(i);
-  flat.LoadWeights();
+  std::ranges::copy(BytesOf({0, 1, 2, 3, 4, 5}), group->Incoming({0, 6}, {}).begin());
+  flat.LoadWeights(1);
   EXPECT_TRUE(transposed.equal(at::arange(6, at::kDouble).view({2, 3})));
   EXPECT_FALSE(transposed.is_contiguous());
   flat.Backward(From(transposed.square().sum()), [](const auto&) {});
-  EXPECT_THAT(group->Sum(0, {0, 6}), ElementsAre(0, 2, 4, 6, 8, 10));
+  EXPECT_THAT(GradientIn(*group), ElementsAre(0, 2, 4, 6, 8, 10));
 }
 
 TEST(LearnBackwardOrder, FollowsTheGraphAndPutsUnusedParametersLast) {

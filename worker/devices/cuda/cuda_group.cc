@@ -3,14 +3,16 @@
 #include <chrono>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <thread>
+#include <utility>
 
 #include <ATen/cuda/CUDAEvent.h>
-#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "common/tensor/wrap.h"
 #include "worker/devices/cuda/communicator.h"
 
 namespace gradsum {
@@ -29,33 +31,40 @@ void Follow(const CUDAStream& follower, const CUDAStream& leader) {
   event.block(follower);
 }
 
-// LibTorch's pinned allocator would round the size up to a power of two.
-class PinnedFloats {
+// The port's arrays again, in pinned memory that a shard on this host can map too.
+class HostArrays : public PortArrays {
  public:
-  explicit PinnedFloats(int64_t count) {
-    if (count == 0) return;
-    C10_CUDA_CHECK(cudaHostAlloc(&memory_, count * sizeof(float), cudaHostAllocPortable));
+  explicit HostArrays(const Shape& shape) : PortArrays(shape, NewFile()) {
+    const MutableBytes bytes = memory()->bytes();
+    C10_CUDA_CHECK(cudaHostRegister(bytes.data(), bytes.size(), cudaHostRegisterPortable));
   }
-  PinnedFloats(const PinnedFloats&) = delete;
-  PinnedFloats& operator=(const PinnedFloats&) = delete;
-  ~PinnedFloats() { cudaFreeHost(memory_); }
-
-  float* data() const { return static_cast<float*>(memory_); }
+  HostArrays(const HostArrays&) = delete;
+  HostArrays& operator=(const HostArrays&) = delete;
+  ~HostArrays() { cudaHostUnregister(memory()->bytes().data()); }
 
  private:
-  void* memory_ = nullptr;
+  static UniqueFd NewFile() {
+    absl::StatusOr<UniqueFd> file = NewMemoryFile();
+    if (!file.ok()) throw std::runtime_error(std::string(file.status().message()));
+    return *std::move(file);
+  }
 };
+
+void CopyAsync(const at::Tensor& to, const at::Tensor& from, const CUDAStream& stream) {
+  C10_CUDA_CHECK(cudaMemcpyAsync(to.data_ptr(), from.const_data_ptr(), to.nbytes(),
+                                 cudaMemcpyDefault, stream));
+}
 
 class CudaGroup final : public DeviceGroup {
  public:
   CudaGroup(const GroupSpec& spec, c10::DeviceIndex gpu)
       : gpu_(gpu),
-        first_(spec.rank == 0),
         buckets_(spec.buckets),
-        gradient_(at::empty({spec.size}, at::TensorOptions({c10::kCUDA, gpu}).dtype(at::kFloat))),
-        weights_(at::empty({spec.size}, gradient_.options())),
-        host_gradient_(first_ ? spec.size : 0),
-        host_weights_(first_ ? spec.size : 0),
+        arrays_({spec.size, spec.rank == 0 ? spec.wire : Format::kFloat32}, {c10::kCUDA, gpu}),
+        gradient_(arrays_.gradient(0)),
+        weights_(arrays_.weights()),
+        coder_(arrays_),
+        host_(spec.rank == 0 ? std::make_unique<HostArrays>(arrays_.shape()) : nullptr),
         collectives_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, gpu)),
         to_host_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, gpu)),
         to_device_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, gpu)),
@@ -76,19 +85,23 @@ class CudaGroup final : public DeviceGroup {
     // A dropped attempt's buckets may still be on their way.
     Follow(Compute(), collectives_);
     Follow(Compute(), to_host_);
+    reduced_ = 0;
     return gradient_;
   }
 
-  void Contribute(int bucket) override {
+  void Contribute(int bucket, Cargo cargo) override {
     const c10::cuda::CUDAGuard guard(gpu_);
     const Extent extent = buckets_[bucket];
-    float* values = gradient_.mutable_data_ptr<float>() + extent.begin;
     Follow(collectives_, Compute());
-    if (nccl_) nccl_->Reduce(values, extent.size, collectives_);
-    if (!first_) return;
+    if (nccl_ && std::exchange(reduced_, bucket + 1) == bucket) {
+      nccl_->Reduce(gradient_.mutable_data_ptr<float>() + extent.begin, extent.size, collectives_);
+    }
+    if (!host_ || cargo == Cargo::kNothing) return;
     Follow(to_host_, collectives_);
-    C10_CUDA_CHECK(cudaMemcpyAsync(host_gradient_.data() + extent.begin, values,
-                                   extent.size * sizeof(float), cudaMemcpyDeviceToHost, to_host_));
+    const c10::cuda::CUDAStreamGuard encoding(to_host_);
+    const Format format = cargo == Cargo::kWeights ? Format::kFloat32 : arrays_.shape().wire;
+    coder_.Encode(extent, format);
+    CopyAsync(host_->Outgoing(extent, format), arrays_.Outgoing(extent, format), to_host_);
     on_host_[bucket].record(to_host_);
   }
 
@@ -101,7 +114,9 @@ class CudaGroup final : public DeviceGroup {
     Follow(to_device_, Compute());
   }
 
-  absl::Span<const float> Sum(int bucket, Extent chunk) override {
+  std::shared_ptr<SharedMemory> memory() const override { return host_->memory(); }
+
+  Bytes Outgoing(int bucket, Extent chunk, Format format) override {
     const c10::cuda::CUDAGuard guard(gpu_);
     const auto deadline = std::chrono::steady_clock::now() + kBucketDeadline;
     // Polled, because a blocking wait would never see NCCL's asynchronous errors.
@@ -112,16 +127,24 @@ class CudaGroup final : public DeviceGroup {
       }
       std::this_thread::sleep_for(kPollInterval);
     }
-    return absl::MakeConstSpan(host_gradient_.data() + chunk.begin, chunk.size);
+    return MemoryOf(host_->Outgoing(chunk, format));
   }
 
-  float* staging() override { return host_weights_.data(); }
+  MutableBytes Incoming(Extent chunk, Format format) override {
+    return MemoryOf(host_->Incoming(chunk, format));
+  }
 
-  void Staged(Extent chunk) override {
-    const c10::cuda::CUDAGuard guard(gpu_);
-    C10_CUDA_CHECK(cudaMemcpyAsync(weights_.mutable_data_ptr<float>() + chunk.begin,
-                                   host_weights_.data() + chunk.begin, chunk.size * sizeof(float),
-                                   cudaMemcpyHostToDevice, to_device_));
+  void Arrived(Extent chunk, Format format) override {
+    const c10::cuda::CUDAStreamGuard guard(to_device_);
+    CopyAsync(arrays_.Incoming(chunk, format), host_->Incoming(chunk, format), to_device_);
+    coder_.Arrived(chunk, format);
+  }
+
+  void Adopt(bool as_update) override {
+    const c10::cuda::CUDAStreamGuard guard(to_device_);
+    // The residual may still be in use for a dropped attempt.
+    Follow(to_device_, to_host_);
+    coder_.Adopt(as_update);
   }
 
   void Abort() override {
@@ -132,17 +155,20 @@ class CudaGroup final : public DeviceGroup {
   CUDAStream Compute() const { return c10::cuda::getCurrentCUDAStream(gpu_); }
 
   const c10::DeviceIndex gpu_;
-  const bool first_;
   const std::vector<Extent> buckets_;
+  const PortArrays arrays_;
   const at::Tensor gradient_;
   const at::Tensor weights_;
-  const PinnedFloats host_gradient_;
-  const PinnedFloats host_weights_;
+  PortCoder coder_;
+  // Only the first device has them.
+  const std::unique_ptr<HostArrays> host_;
   const CUDAStream collectives_;
   const CUDAStream to_host_;
   const CUDAStream to_device_;
   std::vector<at::cuda::CUDAEvent> on_host_;
   std::optional<Communicator> nccl_;
+  // How many of this attempt's buckets NCCL has been given.
+  int reduced_ = 0;
 };
 
 }  // namespace

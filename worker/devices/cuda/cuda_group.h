@@ -6,9 +6,9 @@
 
 namespace gradsum {
 
-// A worker's GPUs. Gradients are reduced to the first with NCCL and copied from there to pinned
-// memory; weights take the same way back. Collectives and the copies in each direction have a
-// stream each, so all three run beside backward.
+// A worker's GPUs. Gradients are reduced to the first with NCCL, encoded there, and copied to
+// pinned memory; weights take the same way back. Collectives and the copies in each direction have
+// a stream each, so all three run beside backward.
 std::shared_ptr<DeviceGroup> MakeCudaGroup(const GroupSpec& spec, c10::DeviceIndex gpu);
 
 }  // namespace gradsum

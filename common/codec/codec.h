@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+
+#include <ATen/core/Tensor.h>
+
+#include "common/codec/format.h"
+
+namespace gradsum {
+
+struct Kernels;
+
+// Turns floats into the lossy formats and back. All tensors of a call are flat and dense, lie on
+// one device and don't overlap. `encoded` has EncodedBytes bytes, at an even address. Thread-safe.
+class Codec {
+ public:
+  virtual ~Codec() = default;
+
+  virtual void EncodeBfloat16(const at::Tensor& values, const at::Tensor& encoded) const = 0;
+
+  // Error feedback: encodes gradient + residual as kInt8, and leaves what that loses in
+  // `next_residual`, to be sent with the next gradient.
+  virtual void EncodeGradient(const at::Tensor& gradient, const at::Tensor& residual,
+                              const at::Tensor& next_residual, const at::Tensor& encoded) const = 0;
+
+  // Encodes target - held as kInt8. `next_held` gets the very bits that a receiver has after adding
+  // it to `held`, so what is lost is part of the next change.
+  virtual void EncodeChange(const at::Tensor& target, const at::Tensor& held,
+                            const at::Tensor& next_held, const at::Tensor& encoded) const = 0;
+
+  // Replaces `values`, or adds to them. It takes kFloat32 too, at a float's alignment.
+  void Decode(Format format, const at::Tensor& encoded, bool add, const at::Tensor& values) const;
+
+ private:
+  virtual void DecodeLossy(Format format, const at::Tensor& encoded, bool add,
+                           const at::Tensor& values) const = 0;
+};
+
+// The fastest one for tensors on `device`. All give the same bits.
+const Codec& CodecFor(c10::Device device);
+
+// For the CPU.
+std::unique_ptr<Codec> MakeVectorCodec(const Kernels& kernels);
+// For any device: LibTorch's operators, on the current stream.
+std::unique_ptr<Codec> MakeOperatorCodec();
+
+}  // namespace gradsum

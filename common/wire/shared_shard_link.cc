@@ -1,0 +1,131 @@
+#include "common/wire/shared_shard_link.h"
+
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include <absl/synchronization/mutex.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include "common/base/status.h"
+#include "common/step/socket_stream.h"
+#include "common/wire/channel.h"
+#include "common/wire/client_stream.h"
+#include "common/wire/handover.h"
+
+namespace gradsum {
+namespace {
+
+class SharedShardLink final : public ShardLink {
+ public:
+  SharedShardLink(const ShardContact& contact, Layout layout, int shard,
+                  std::shared_ptr<SharedMemory> memory, std::unique_ptr<ShardLink> remote)
+      : contact_(contact),
+        layout_(std::move(layout)),
+        shard_(shard),
+        memory_(std::move(memory)),
+        remote_(std::move(remote)),
+        call_(std::in_place, MakeChannel(contact.address, contact.network),
+              contact.network.credentials) {}
+  ~SharedShardLink() override { Close(); }
+
+  absl::Status Connect(absl::Duration timeout) override {
+    // It says why if the shard can't be reached or won't have this worker.
+    GRADSUM_RETURN_IF_ERROR(remote_->Connect(timeout));
+    std::optional<SharingSockets> sockets = Share();
+    absl::MutexLock lock(&mutex_);
+    if (!sockets || closed_) {
+      call_.reset();
+      return absl::OkStatus();
+    }
+    pushes_.emplace(std::move(sockets->pushes));
+    pulls_.emplace(std::move(sockets->pulls));
+    // The sockets alone would not show that the shard is frozen.
+    watcher_ = std::jthread([this] {
+      for (v1::ShareResponse unused; call_->Read(unused);) {
+      }
+      pushes_->Close();
+      pulls_->Close();
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Push(v1::PushHeader header, Bytes values) override {
+    if (uses_network()) return remote_->Push(std::move(header), values);
+    v1::SharedPush push;
+    *push.mutable_header() = std::move(header);
+    push.set_offset(values.data() - memory_->bytes().data());
+    return pushes_->Write(push) ? absl::OkStatus() : Broken();
+  }
+
+  absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
+    if (uses_network()) return remote_->Pull(version, form, sink);
+    v1::SharedPull pull;
+    pull.mutable_request()->set_version(version);
+    pull.mutable_request()->set_form(form);
+    pull.set_offset(sink.PlaceFor(0).data() - memory_->bytes().data());
+    if (!pulls_->Write(pull)) return Broken();
+    v1::SharedPullProgress progress;
+    for (int64_t place = 0; place < layout_.ChunksOn(shard_); ++place) {
+      while (place >= progress.chunks()) {
+        if (!pulls_->Read(progress)) return Broken();
+        if (progress.superseded()) return false;
+      }
+      GRADSUM_RETURN_IF_ERROR(sink.Filled(place * layout_.shards() + shard_));
+    }
+    return true;
+  }
+
+  bool uses_network() const override { return !pushes_; }
+
+  void Close() override {
+    remote_->Close();
+    absl::MutexLock lock(&mutex_);
+    closed_ = true;
+    if (call_) call_->Close();
+  }
+
+ private:
+  std::optional<SharingSockets> Share() {
+    call_->Start(kShareMethod);
+    v1::ShareRequest request;
+    request.set_incarnation(contact_.incarnation);
+    v1::ShareResponse response;
+    if (!call_->Write(request) || !call_->Read(response)) return std::nullopt;
+    absl::StatusOr<SharingSockets> sockets = HandOverMemory(response.socket(), memory_->fd());
+    if (!sockets.ok() || !call_->Read(response)) return std::nullopt;
+    return *std::move(sockets);
+  }
+
+  absl::Status Broken() const {
+    return absl::UnavailableError(absl::StrCat("shard ", shard_, " at ",
+                                               contact_.address.ToString(),
+                                               ": it has let go of this worker's memory"));
+  }
+
+  const ShardContact contact_;
+  const Layout layout_;
+  const int shard_;
+  const std::shared_ptr<SharedMemory> memory_;
+  const std::unique_ptr<ShardLink> remote_;
+
+  // Keeps Close apart from Connect's changes to the rest.
+  absl::Mutex mutex_;
+  bool closed_ = false;
+  // Its keepalive tells each side when the other is frozen.
+  std::optional<ClientStream<v1::ShareResponse, v1::ShareRequest>> call_;
+  std::optional<SocketStream<v1::SharedPush, v1::SharedPush>> pushes_;
+  std::optional<SocketStream<v1::SharedPullProgress, v1::SharedPull>> pulls_;
+  std::jthread watcher_;
+};
+
+}  // namespace
+
+std::unique_ptr<ShardLink> MakeSharedShardLink(const ShardContact& contact, const Layout& layout,
+                                               int shard, std::shared_ptr<SharedMemory> memory,
+                                               std::unique_ptr<ShardLink> remote) {
+  return std::make_unique<SharedShardLink>(contact, layout, shard, std::move(memory),
+                                           std::move(remote));
+}
+
+}  // namespace gradsum

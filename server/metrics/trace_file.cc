@@ -1,0 +1,91 @@
+#include "server/metrics/trace_file.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <string_view>
+
+#include <nlohmann/json.hpp>
+
+#include "common/base/status.h"
+#include "common/step/timeline.h"
+
+namespace gradsum {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::string_view kStart = "[\n{\"args\":{\"name\":";
+
+json Naming(const char* what, size_t process, size_t lane, const std::string& name) {
+  return {{"ph", "M"}, {"name", what}, {"pid", process}, {"tid", lane}, {"args", {{"name", name}}}};
+}
+
+}  // namespace
+
+TraceFile::TraceFile(const std::filesystem::path& path)
+    : path_(path), start_(SteadyNanos()), file_(path) {}
+
+absl::StatusOr<std::unique_ptr<TraceFile>> TraceFile::Create(const std::filesystem::path& path) {
+  // A slip such as `--trace job.yaml` must lose nothing.
+  if (std::error_code ignored; std::filesystem::is_regular_file(path, ignored)) {
+    std::string start(kStart.size(), '\0');
+    start.resize(std::ifstream(path).read(start.data(), std::ssize(start)).gcount());
+    if (!start.empty() && start != "[]" && start != kStart) {
+      return BadInput("--trace ", path.string(), " exists and is not a trace; choose another file");
+    }
+  }
+  std::unique_ptr<TraceFile> trace(new TraceFile(path));
+  trace->file_ << '[';
+  if (const absl::Status status = trace->Finish(); !status.ok()) {
+    return BadInput("--trace: ", status.message());
+  }
+  return trace;
+}
+
+absl::Status TraceFile::Add(const std::string& process, const v1::Spans& spans, int64_t now) {
+  if (ended_) return absl::OkStatus();
+  // In doubles, since a peer's numbers may be anything.
+  const double offset = static_cast<double>(now - start_) - static_cast<double>(spans.sent_at());
+  const auto [entry, is_new] =
+      processes_.try_emplace(process, Process{processes_.size() + 1, offset});
+  Process& from = entry->second;
+  if (is_new) Write(Naming("process_name", from.id, 0, process));
+  from.offset = std::min(from.offset, offset);
+  const auto micros = [&](int64_t time) {
+    return std::round((static_cast<double>(time) + from.offset) / 1e3);
+  };
+  for (const v1::Span& span : spans.spans()) {
+    // Viewers take a thread's number to be unique among all processes.
+    const auto [lane, is_new_lane] = from.lanes.try_emplace(span.lane(), lanes_ + 1);
+    if (is_new_lane) Write(Naming("thread_name", from.id, ++lanes_, span.lane()));
+    Write({{"ph", "X"},
+           {"name", span.name()},
+           {"pid", from.id},
+           {"tid", lane->second},
+           {"ts", micros(span.begin())},
+           {"dur", micros(span.end()) - micros(span.begin())}});
+  }
+  absl::Status status = Finish();
+  ended_ = !status.ok();
+  return status;
+}
+
+void TraceFile::Write(const json& event) {
+  const std::string text =
+      event.dump(-1, ' ', /*ensure_ascii=*/true, json::error_handler_t::replace);
+  file_ << (bytes_ == 0 ? "\n" : ",\n") << text;
+  bytes_ += std::ssize(text) + 2;
+}
+
+// The next event is written over the closing bracket.
+absl::Status TraceFile::Finish() {
+  if (!(file_ << ']').seekp(-1, std::ios::cur)) {
+    return absl::ErrnoToStatus(errno, "can't write " + path_.string());
+  }
+  if (bytes_ < kMostBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat(path_.string(), " has reached ", kMostBytes >> 20, " MiB"));
+}
+
+}  // namespace gradsum
