@@ -38,6 +38,11 @@ class Arena:
                 self._shards = self._workers = [network.add_host(f"worker{i}") for i in hosts]
                 if setting.placement is Placement.OWN_HOSTS:
                     self._shards = [network.add_host(f"shard{i}") for i in hosts]
+            if setting.placement is not Placement.OWN_HOSTS and not setting.on_gpu:
+                # Shards that have no host of their own get no spare cores either.
+                cores = os.sched_getaffinity(0)
+                self._cleanup.callback(os.sched_setaffinity, 0, cores)
+                os.sched_setaffinity(0, sorted(cores)[: setting.workers])
             if setting.placement is Placement.SLOW_WORKER:
                 if len(os.sched_getaffinity(0)) < setting.workers:
                     raise BenchmarkError("a slow worker needs a core for each worker")

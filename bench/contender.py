@@ -30,9 +30,10 @@ class Contender:
         self._processes.signal_all(signal.SIGSTOP)
 
     def take_turn(self, seconds: float) -> Turn:
-        interrupted = len(self._step_ends())
+        resumed = time.time()
         self._processes.signal_all(signal.SIGCONT)
-        self._await_steps(interrupted + 1)
+        # The step that was interrupted doesn't count.
+        self._processes.wait_until(lambda: self._step_ends()[-1] > resumed, "a step", _WAIT_SECONDS)
         begin, before = time.time(), cpu_seconds()
         first = len(self._step_ends())
         time.sleep(seconds)

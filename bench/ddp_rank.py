@@ -53,9 +53,12 @@ def train(plan: dict[str, Any], rank: int, samples: Samples, bucket_mib: float) 
     for step in count():
         # As a DataLoader would, but without its overhead.
         first = step % (len(order) // share) * share
-        inputs, labels = default_collate([samples[i] for i in order[first : first + share]])
+        batch = default_collate([samples[i] for i in order[first : first + share]])
+        if device.type == "cuda":
+            batch = [field.pin_memory().to(device, non_blocking=True) for field in batch]
+        inputs, labels = batch
         with torch.autocast(device.type, torch.bfloat16, enabled=plan["bf16"]):
-            loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
+            loss = nn.functional.cross_entropy(model(inputs), labels)
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()

@@ -105,7 +105,7 @@ def main() -> bool:
     flags = parse_flags()
     os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     record = new_run_folder("versus-ddp") / "results.json"
-    print(f"All processes of a side share {len(os.sched_getaffinity(0))} cores. Times are in ms.")
+    print(f"The machine has {len(os.sched_getaffinity(0))} cores. Times are in ms.")
     print(f"{'':40} hosts  cores  stolen   median   quartiles  wire limit  ratio  by round")
     measured, missed = [], []
     for name in flags.only:

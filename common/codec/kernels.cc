@@ -49,7 +49,9 @@ void EncodeBlock(const float* __restrict source, const float* __restrict carried
   // As whole numbers, so that a NaN is the largest.
   int32_t largest = 0;
   for (int i = 0; i < kInt8Block; ++i) {
-    values[i] = kChange ? source[i] - carried[i] : source[i] + carried[i];
+    // A weight may stay infinite, as in a mask.
+    const float change = source[i] == carried[i] ? 0 : source[i] - carried[i];
+    values[i] = kChange ? change : source[i] + carried[i];
     largest = std::max(largest, Magnitude(values[i]));
   }
   const float exact = std::bit_cast<float>(std::min(largest, kInfinity)) * (1.0F / 127);

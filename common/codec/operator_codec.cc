@@ -50,7 +50,8 @@ class OperatorCodec final : public Codec {
   void EncodeChange(const at::Tensor& target, const at::Tensor& held, const at::Tensor& next_held,
                     const at::Tensor& encoded) const override {
     at::Tensor result = next_held;
-    at::add_out(result, held, EncodeInt8(at::sub(target, held), encoded));
+    at::add_out(result, held,
+                EncodeInt8(at::sub(target, held).masked_fill_(target.eq(held), 0), encoded));
   }
 
  private:

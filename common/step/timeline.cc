@@ -1,6 +1,5 @@
 #include "common/step/timeline.h"
 
-#include <algorithm>
 #include <chrono>
 
 namespace gradsum {
@@ -15,15 +14,14 @@ int64_t SteadyNanos() {
 }
 
 void Timeline::Add(const std::string& lane, const char* name, int64_t begin) {
-  if (!enabled_) return;
+  if (mode_ == Mode::kOff) return;
   absl::MutexLock lock(&mutex_);
   v1::Span*& last = last_[lane];
-  if (last == nullptr || last->name() != name || begin > last->end() + kJoinedGapNanos) {
+  if (last == nullptr || mode_ == Mode::kKeepApart || begin > last->end() + kJoinedGapNanos) {
     last = spans_.add_spans();
     last->set_lane(lane);
     last->set_name(name);
-    // A lane's spans may nest, but not cross.
-    last->set_begin(std::max(begin, taken_until_[lane]));
+    last->set_begin(begin);
   }
   last->set_end(SteadyNanos());
 }
@@ -35,7 +33,7 @@ void Timeline::Adopt(const std::string& lane, const v1::Spans& spans) {
 
 v1::Spans Timeline::Take() {
   absl::MutexLock lock(&mutex_);
-  for (const auto& [lane, span] : std::exchange(last_, {})) taken_until_[lane] = span->end();
+  last_.clear();
   spans_.set_sent_at(SteadyNanos());
   return std::exchange(spans_, {});
 }

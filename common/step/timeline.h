@@ -39,29 +39,31 @@ class Timeline {
     const int64_t begin_ = SteadyNanos();
   };
 
-  void Enable() { enabled_ = true; }
+  // Where spans nest, they must be kept apart. With kJoinRuns, one extends its lane's last if that
+  // has just ended, so that a run of chunks takes one span, also where several threads work on
+  // them.
+  enum class Mode : uint8_t { kOff, kKeepApart, kJoinRuns };
 
-  // The span ends now. It extends the lane's last one if that has its name and has just ended, so
-  // that a run of chunks takes one span, also where several threads work on them.
+  void Enable(Mode mode) { mode_ = mode; }
+
+  // The span ends now.
   void Add(const std::string& lane, const char* name, int64_t begin);
   // Takes over a device's spans.
   void Adopt(const std::string& lane, const v1::Spans& spans);
 
-  // Moves the spans so far, if there are any, to `message`, which should be sent at once.
+  // Moves the spans so far to `message`, which should be sent at once.
   template <typename Message>
   void AttachTo(Message& message) {
-    if (enabled_) *message.mutable_spans() = Take();
+    if (mode_ != Mode::kOff) *message.mutable_spans() = Take();
   }
 
  private:
   v1::Spans Take();
 
-  bool enabled_ = false;
+  Mode mode_ = Mode::kOff;
   absl::Mutex mutex_;
   v1::Spans spans_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, v1::Span*> last_ ABSL_GUARDED_BY(mutex_);
-  // Where each lane's spans that have been taken end.
-  std::map<std::string, int64_t> taken_until_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsum

@@ -36,7 +36,7 @@ class ClientStream final : public MessageStream<In, Out> {
   bool Write(const Out& message) override { return call_->Write(message); }
   void Close() override { context_.TryCancel(); }
 
-  // Why the stream ended. Call it once, on the reading thread, after a Read or Write has failed.
+  // Waits for the stream to end, and says why it did. Call it once, on the reading thread.
   absl::Status Ending() {
     for (In unread; call_->Read(&unread);) {
     }

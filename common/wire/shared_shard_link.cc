@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <absl/synchronization/mutex.h>
+#include <absl/synchronization/notification.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "common/base/status.h"
@@ -42,8 +43,8 @@ class SharedShardLink final : public ShardLink {
     pulls_.emplace(std::move(sockets->pulls));
     // The sockets alone would not show that the shard is frozen.
     watcher_ = std::jthread([this] {
-      for (v1::ShareResponse unused; call_->Read(unused);) {
-      }
+      ending_ = call_->Ending();
+      ended_.Notify();
       pushes_->Close();
       pulls_->Close();
     });
@@ -97,10 +98,10 @@ class SharedShardLink final : public ShardLink {
     return *std::move(sockets);
   }
 
+  // The shard closes the sockets only just before it ends the call.
   absl::Status Broken() const {
-    return absl::UnavailableError(absl::StrCat("shard ", shard_, " at ",
-                                               contact_.address.ToString(),
-                                               ": it has let go of this worker's memory"));
+    ended_.WaitForNotification();
+    return WithContext(ending_, "shard ", shard_, " at ", contact_.address.ToString());
   }
 
   const ShardContact contact_;
@@ -116,6 +117,8 @@ class SharedShardLink final : public ShardLink {
   std::optional<ClientStream<v1::ShareResponse, v1::ShareRequest>> call_;
   std::optional<SocketStream<v1::SharedPush, v1::SharedPush>> pushes_;
   std::optional<SocketStream<v1::SharedPullProgress, v1::SharedPull>> pulls_;
+  absl::Status ending_;
+  absl::Notification ended_;
   std::jthread watcher_;
 };
 

@@ -24,10 +24,20 @@ def to_device(batch: Any, device: torch.device, preserve: bool) -> Any:
             packed: Any = copy.deepcopy(leaf) if preserve else leaf
             return packed.to(device=device)
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, copy=preserve)
+            return leaf.to(device, non_blocking=leaf.is_cpu, copy=preserve)
         return leaf.copy(order="K") if preserve else leaf
 
     return _map_leaves(batch, move, "batch")
+
+
+def pinned(batch: Any) -> Any:
+    """Its plain tensors can then go to a GPU without making the host wait."""
+
+    def pin(leaf: Any, path: str) -> Any:
+        plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested
+        return leaf.pin_memory() if plain and leaf.is_cpu and leaf.is_contiguous() else leaf
+
+    return _map_leaves(batch, pin, "batch")
 
 
 def describe_shapes(batch: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradsum._batch import describe_shapes, to_device
+from gradsum._batch import describe_shapes, pinned, to_device
 from gradsum._batch_norm import BatchNormSharing
 from gradsum._errors import InputError, type_name
 from gradsum._loaders import Loaders
@@ -74,7 +74,8 @@ class Workload:
     def take(self, request: Request) -> Batch:
         split, indices, _ = request
         samples = (self._loaders or self._samples).fetch(request)
-        return Batch(split, len(indices), self._samples.collate(request, samples))
+        batch = self._samples.collate(request, samples)
+        return Batch(split, len(indices), pinned(batch) if self._device.type == "cuda" else batch)
 
     def counts(self, batch: Batch) -> dict[str, float] | None:
         counts = self._task.counts(batch.collated)

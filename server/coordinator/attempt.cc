@@ -138,22 +138,26 @@ absl::StatusOr<v1::Report> Attempt::TotalReport() const {
 }
 
 StepSeconds Attempt::Seconds() const {
-  StepSeconds sum;
-  double devices = 0;
-  double slowest = 0;
+  std::vector<v1::DeviceSeconds> devices;
   for (const Share& share : shares_) {
-    if (!share.report) continue;
-    for (const v1::DeviceSeconds& own : share.report->seconds()) {
-      ++devices;
-      sum.data += own.data();
-      sum.compute += own.compute();
-      sum.network += own.network();
-      slowest = std::max(slowest, own.data() + own.compute() + own.network() + own.wait());
-    }
+    if (share.report) std::ranges::copy(share.report->seconds(), std::back_inserter(devices));
   }
-  if (devices == 0) return {};
-  StepSeconds mean = {sum.data / devices, sum.compute / devices, sum.network / devices};
-  mean.wait = std::max(slowest - mean.Total(), 0.0);
+  const auto busy = [](const v1::DeviceSeconds& own) {
+    return own.data() + own.compute() + own.network();
+  };
+  double slowest = 0;
+  for (const v1::DeviceSeconds& own : devices) slowest = std::max(slowest, busy(own) + own.wait());
+  StepSeconds mean;
+  const auto count = static_cast<double>(devices.size());
+  for (const v1::DeviceSeconds& own : devices) {
+    // A device that is done early spends part of its wait on loading.
+    const double spare = slowest - busy(own);
+    const double loading = std::min(own.data_ahead(), spare);
+    mean.data += (own.data() + loading) / count;
+    mean.compute += own.compute() / count;
+    mean.network += own.network() / count;
+    mean.wait += (spare - loading) / count;
+  }
   return mean;
 }
 

@@ -165,7 +165,9 @@ void Coordinator::Rebalance(const Attempt& attempt) {
     const auto& seconds = share.report->seconds();
     if (seconds.size() != std::ssize(devices)) continue;
     for (int i = 0; i < std::ssize(devices); ++i) {
-      devices[i].NoteTime(share.device_samples[i], seconds[i].data() + seconds[i].compute());
+      // Only a device that finishes early can load ahead, which must not make it seem faster still.
+      const v1::DeviceSeconds& own = seconds[i];
+      devices[i].NoteTime(share.device_samples[i], own.data_ahead() + own.data() + own.compute());
     }
   }
   most_devices_ = std::max(most_devices_, roster_.DevicesOf(workers).size());

@@ -55,17 +55,26 @@ absl::Status TraceFile::Add(const std::string& process, const v1::Spans& spans, 
   const auto micros = [&](int64_t time) {
     return std::round((static_cast<double>(time) + from.offset) / 1e3);
   };
+  std::map<Lane*, double> ends;
   for (const v1::Span& span : spans.spans()) {
-    // Viewers take a thread's number to be unique among all processes.
-    const auto [lane, is_new_lane] = from.lanes.try_emplace(span.lane(), lanes_ + 1);
-    if (is_new_lane) Write(Naming("thread_name", from.id, ++lanes_, span.lane()));
+    Lane& lane = from.lanes[span.lane()];
+    if (lane.id == 0) {
+      // Viewers take a thread's number to be unique among all processes.
+      lane.id = ++lanes_;
+      Write(Naming("thread_name", from.id, lane.id, span.lane()));
+    }
+    // Perfetto drops a span that crosses another, as it would when the offset has just shrunk.
+    const double begin = std::max(micros(span.begin()), lane.end);
+    const double end = std::max(micros(span.end()), begin);
+    ends[&lane] = std::max(ends[&lane], end);
     Write({{"ph", "X"},
            {"name", span.name()},
            {"pid", from.id},
-           {"tid", lane->second},
-           {"ts", micros(span.begin())},
-           {"dur", micros(span.end()) - micros(span.begin())}});
+           {"tid", lane.id},
+           {"ts", begin},
+           {"dur", end - begin}});
   }
+  for (const auto& [lane, end] : ends) lane->end = end;
   absl::Status status = Finish();
   ended_ = !status.ok();
   return status;

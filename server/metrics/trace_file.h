@@ -28,11 +28,16 @@ class TraceFile {
   absl::Status Add(const std::string& process, const v1::Spans& spans, int64_t now);
 
  private:
+  struct Lane {
+    size_t id = 0;
+    // The end of the spans in earlier messages.
+    double end = 0;
+  };
   struct Process {
     size_t id = 0;
     // What turns its times into ours: the least that any message has seemed to take.
     double offset = 0;
-    std::map<std::string, size_t> lanes;
+    std::map<std::string, Lane> lanes;
   };
 
   explicit TraceFile(const std::filesystem::path& path);

@@ -50,7 +50,7 @@ Shard::Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter r
       reporter_(std::move(reporter)),
       sums_(layout_.ChunksOn(index_)),
       made_by_(sums_.size()) {
-  if (setup.trace()) timeline_.Enable();
+  if (setup.trace()) timeline_.Enable(Timeline::Mode::kJoinRuns);
 }
 
 Shard::~Shard() = default;
@@ -158,7 +158,7 @@ void Shard::Clip(const v1::Clip& clip) {
     summed_ = 0;  // A second Clip must not scale the gradient again.
     attempt = attempt_;
   }
-  const Timeline::Scope span(timeline_, lane_, "clip and update");
+  const Timeline::Scope span(timeline_, lane_, "sum and update");
   ReportIfError(Guard([&] {
     for (int64_t chunk = index_; chunk < layout_.chunks(); chunk += layout_.shards()) {
       ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];

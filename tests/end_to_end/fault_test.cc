@@ -21,7 +21,7 @@ struct Moment {
   const char* point;
   // Late enough, where it can be, that there is progress to lose.
   int count;
-  // For a worker. Otherwise it shares its memory with the shards.
+  // For the workers. Otherwise they share their memory with the shards.
   bool over_the_network = false;
 };
 
@@ -70,13 +70,17 @@ TEST_P(WorkerFaultTest, TheOthersGoOnWithNoRollback) {
   job_.args.gate_after = 10;
   // Sums that wait for their turn must not wait for a dead worker.
   job_.more = point() == "push" ? "deterministic: true\n" : "";
+  Args link;
+  if (std::get<0>(GetParam()).over_the_network) {
+    link = {kOverTheNetwork};
+    // The survivor has then loaded some weights of the attempt that is dropped.
+    job_.args.table_size = 1500;
+  }
   Process& server = StartServer();
   Process& shard = bed_.StartShard();
-  Args flags = {"--cpus", "1"};
-  if (std::get<0>(GetParam()).over_the_network) flags.emplace_back(kOverTheNetwork);
-  Process* victim = &bed_.StartWorker(flags, Fault());
+  Process* victim = &bed_.StartWorker(Concat({"--cpus", "1"}, link), Fault());
   if (point() == "upload") bed_.AwaitFault();
-  Process& survivor = bed_.StartWorker({"--cpus", "2"});
+  Process& survivor = bed_.StartWorker(Concat({"--cpus", "2"}, link));
 
   server.AwaitLog("lost worker");
   if (point() != "upload") bed_.AwaitGate(survivor);
@@ -105,7 +109,7 @@ INSTANTIATE_TEST_SUITE_P(In, WorkerFaultTest,
                          NameOf);
 
 INSTANTIATE_TEST_SUITE_P(OverTheNetworkIn, WorkerFaultTest,
-                         BothSignalsAt({{"push", 24, true}, {"pull", 24, true}}), NameOf);
+                         BothSignalsAt({{"push", 390, true}, {"pull", 390, true}}), NameOf);
 
 using ShardFaultTest = FaultTest;
 

@@ -51,7 +51,7 @@ def test_export_adds_a_key_and_a_prefix(split_run):
 
 def test_a_count_that_changes_after_a_long_run_of_equal_ones_is_not_assumed(tmp_path):
     job = Job(tmp_path, "targets.py:RarelyMasked", batch_size=4, epochs=2)
-    job.train("--workers 2 --cpus 1")
+    job.train("--workers 2 --cpus 1 --no-shared-memory --chunk-size 1 --bucket-size 1")
     assert_equals_plain_loop(job)
 
 

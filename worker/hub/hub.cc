@@ -172,7 +172,7 @@ absl::Status Hub::SetUp(const v1::WorkerSetup& setup) {
   order.mutable_setup()->set_rendezvous(rendezvous_);
   order.mutable_setup()->set_shard_on_device(options_.shard_on_device);
   order.mutable_setup()->set_trace(setup.trace());
-  if (setup.trace()) timeline_.Enable();
+  if (setup.trace()) timeline_.Enable(Timeline::Mode::kJoinRuns);
   GRADSUM_RETURN_IF_ERROR(Ask([&](int /*rank*/) { return order; }).status());
 
   std::vector<std::unique_ptr<ShardLink>> links;

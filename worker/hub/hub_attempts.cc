@@ -102,6 +102,8 @@ absl::Status Hub::Score(uint64_t attempt) {
 
 absl::StatusOr<bool> Hub::Stage(uint64_t version) {
   if (std::exchange(pulling_, version) != version) {
+    // An earlier pull of it may have been overwritten since.
+    pulled_ = {};
     pulling_update_ = false;
     transfers_->Pull(version, v1::PullRequest::FORM_REPLICA);
   }

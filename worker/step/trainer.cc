@@ -110,14 +110,17 @@ void Trainer::Work(const v1::DeviceWork& work) {
   hub_.Write(answer);
   if (answer.has_redo()) return;
   const Timeline::Scope span = Span("load samples");
+  ahead_begin_ = SteadyNanos();
   loader_.LoadAhead();
-  loaded_ahead_at_ = SteadyNanos();
+  ahead_end_ = SteadyNanos();
 }
 
 v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
   const v1::Assignment& assignment = work.assignment();
   CheckShare(assignment);
-  data_seconds_ = std::max(SecondsBetween(work.sent_at(), loaded_ahead_at_), 0.0);
+  const int64_t ordered_at = std::clamp(work.sent_at(), ahead_begin_, ahead_end_);
+  data_seconds_ = SecondsBetween(ordered_at, ahead_end_);
+  const double data_ahead = SecondsBetween(std::exchange(ahead_begin_, ahead_end_), ordered_at);
   if (work.load_weights()) {
     const Timeline::Scope span = Span("load weights");
     flat_->LoadWeights(assignment.base());
@@ -137,6 +140,7 @@ v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
     ThrowIfError(status);
     v1::DeviceSeconds& seconds = *answer.mutable_report()->add_seconds();
     seconds.set_data(data_seconds_);
+    seconds.set_data_ahead(data_ahead);
     seconds.set_wait(exchanger.waited());
     seconds.set_compute(SecondsBetween(work.sent_at(), SteadyNanos()) - seconds.data() -
                         seconds.wait());

@@ -44,7 +44,7 @@ class Trainer {
   // Sends a Report, or a Redo if the attempt can be tried again.
   void Work(const v1::DeviceWork& work);
 
-  void EnableTrace() { timeline_.Enable(); }
+  void EnableTrace() { timeline_.Enable(Timeline::Mode::kKeepApart); }
 
   // The task's metrics on the predictions received.
   v1::Report Score();
@@ -91,9 +91,10 @@ class Trainer {
   // The hub names the lane.
   const std::string lane_;
   Timeline timeline_;
-  // How long loading has held up the attempt under way, and when the last loading ahead ended.
+  // How long loading has held up the attempt under way, and the last loading after a report.
   double data_seconds_ = 0;
-  int64_t loaded_ahead_at_ = 0;
+  int64_t ahead_begin_ = 0;
+  int64_t ahead_end_ = 0;
 };
 
 }  // namespace gradsum

@@ -106,6 +106,13 @@ TEST_P(CodecTest, AValueThatIsNotFiniteSpoilsOnlyItsOwnBlock) {
   }
 }
 
+TEST_P(CodecTest, AWeightThatStaysInfiniteIsNoChange) {
+  const at::Tensor next = Zeros(2);
+  codec_->EncodeChange(Floats({-kInfinity, 3}), Floats({-kInfinity, 1}), next,
+                       Room(Format::kInt8, 2));
+  EXPECT_THAT(ReadAs<float>(next), ElementsAre(-kInfinity, testing::FloatNear(3, 0.01)));
+}
+
 TEST_P(CodecTest, FeedbackInTimeSendsWhatIsTooSmallForOneStep) {
   at::Tensor residual = Zeros(2);
   at::Tensor next = Zeros(2);

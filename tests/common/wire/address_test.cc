@@ -54,12 +54,12 @@ TEST(Address, AnEndpointWithoutAHostIsOnTheCoordinators) {
 }
 
 TEST(PushWindow, KeepsAllWorkersTogetherWithinTheShardsBuffer) {
-  constexpr int64_t kChunk = 1 << 16;
+  constexpr int64_t kChunkBytes = 1 << 18;
   for (int workers = 1; workers <= 128; ++workers) {
-    EXPECT_GE(PushWindow(kChunk, workers), 1);
-    EXPECT_LE(workers * PushWindow(kChunk, workers) * kChunk * 4, 32 << 20) << workers;
+    EXPECT_GE(PushWindow(kChunkBytes, workers), 1);
+    EXPECT_LE(workers * PushWindow(kChunkBytes, workers) * kChunkBytes, 32 << 20) << workers;
   }
-  EXPECT_EQ(PushWindow(kChunk, 1000), 1);
+  EXPECT_EQ(PushWindow(kChunkBytes, 1000), 1);
 }
 
 }  // namespace

@@ -42,11 +42,15 @@ class SlowToLoad(Targets):
 class RarelyMasked(Targets):
     """Every batch of 4 has a count of 4, but for one that comes after a long run of them."""
 
+    def model(self):
+        # The last layer's weights come back, and are loaded early, while the first's are on the way.
+        return nn.Sequential(nn.Linear(SIZE, 1), nn.Linear(1, 1))
+
     def dataset(self, split):
         samples = torch.randn(63, SIZE, generator=torch.Generator().manual_seed(0))
         return [(x, i != 49) for i, x in enumerate(samples)] if split == "train" else None
 
     def step(self, model, batch):
         targets, counted = batch
-        errors = (model.weight - targets).square().mean(1)
+        errors = (model(targets / 10) - 1).square()
         return gradsum.Output(losses={"error": gradsum.Mean(errors[counted].sum(), counted.sum())})

@@ -44,7 +44,7 @@ class CoordinatorTest : public testing::Test {
 
   void Load(MemberId id,
             const std::string& description = absl::StrCat(kModel, "train {size: 10}")) {
-    Worker(id, "hello {protocol: 1 host: 'h' devices: 'cpu 0'}");
+    Worker(id, "hello {protocol: ", kProtocolVersion, " host: 'h' devices: 'cpu 0'}");
     Worker(id, "loaded {", description, "}");
   }
 
@@ -53,8 +53,8 @@ class CoordinatorTest : public testing::Test {
     Create(settings);
     Load(10);
     Load(11);
-    Shard(kShardA, "hello {protocol: 1}");
-    Shard(kShardB, "hello {protocol: 1 endpoint {port: 9}}");
+    Shard(kShardA, "hello {protocol: ", kProtocolVersion, "}");
+    Shard(kShardB, "hello {protocol: ", kProtocolVersion, " endpoint {port: 9}}");
     for (const MemberId id : {kShardA, kShardB}) Shard(id, "done {}");
     for (const MemberId id : {10, 11}) Worker(id, "done {}");
     Worker(10, "piece {data: 'ab'}");

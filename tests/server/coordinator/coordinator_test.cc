@@ -57,13 +57,24 @@ TEST_F(CoordinatorTest, AssumesCountsThatStayTheSameAndRedoesTheStepInWhichTheyD
   for (int step = 0; step < 30; ++step) ASSERT_EQ(answer(0), 0) << step;
 }
 
-TEST_F(CoordinatorTest, TheTimesAreMeansOverDevicesAndAnEarlyFinishIsWaiting) {
+TEST_F(CoordinatorTest, TheTimesAreMeansOverDevicesAndAnEarlyFinishIsLoadingOrWaiting) {
   Begin();
-  Report(10, 2, "seconds {data: 1 compute: 2 network: 1 wait: 1} bytes_sent: 5");
-  Report(11, 2, "seconds {compute: 8} bytes_sent: 7");
+  Report(10, 2, "seconds {data: 1 compute: 2 network: 1 wait: 1 data_ahead: 3} bytes_sent: 5");
+  Report(11, 2, "seconds {compute: 8 data_ahead: 9} bytes_sent: 7");
   Update(2);
-  EXPECT_THAT(All<Record>().at(0).seconds, testing::FieldsAre(0.5, 5, 0.5, 2));
+  EXPECT_THAT(All<Record>().at(0).seconds, testing::FieldsAre(2, 5, 0.5, 0.5));
   EXPECT_EQ(All<Record>().at(0).bytes_sent, 12);
+}
+
+TEST_F(CoordinatorTest, LoadingThatWasHiddenStillCountsAgainstADevicesSpeed) {
+  Begin();
+  for (int attempt = 2; attempt < 32; ++attempt) {
+    Report(10, attempt, "seconds {data_ahead: 9 compute: 1}");
+    Report(11, attempt, "seconds {data: 9 compute: 1}");
+    Update(attempt);
+    ASSERT_EQ(SizeOf(Told(10).assignment().devices(0).range()),
+              SizeOf(Told(11).assignment().devices(0).range()));
+  }
 }
 
 TEST_F(CoordinatorTest, ClipsByTheNormOverAllShards) {
@@ -157,10 +168,10 @@ TEST_F(CoordinatorTest, RefusesAWorkerThatDiffersAndSaysHow) {
 
 TEST_F(CoordinatorTest, FailsOnlyWhenTheLastWorkerThatMightLoadHasFailed) {
   Create();
-  Worker(10, "hello {protocol: 1 devices: 'cpu 0'}");
+  Worker(10, "hello {protocol: ", kProtocolVersion, " devices: 'cpu 0'}");
   Worker(10, "failure {code: 3 message: 'no data'}");
   EXPECT_TRUE(All<Parting>().empty());
-  Worker(11, "hello {protocol: 1 devices: 'cpu 0'}");
+  Worker(11, "hello {protocol: ", kProtocolVersion, " devices: 'cpu 0'}");
   Worker(11, "failure {code: 3 message: 'no data'}");
   EXPECT_THAT(All<Parting>().at(0).status,
               FailsWith(absl::StatusCode::kInvalidArgument, "no data"));

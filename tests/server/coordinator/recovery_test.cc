@@ -18,10 +18,10 @@ TEST_F(RecoveryTest, ALostShardStartsTheJobOver) {
 
 TEST_F(RecoveryTest, AShardTooManyTakesThePlaceOfOneThatIsLostBeforeTheStart) {
   Create();
-  Shard(2, "hello {protocol: 1 endpoint {port: 8}}");
-  Shard(3, "hello {protocol: 1 endpoint {port: 9}}");
+  Shard(2, "hello {protocol: ", kProtocolVersion, " endpoint {port: 8}}");
+  Shard(3, "hello {protocol: ", kProtocolVersion, " endpoint {port: 9}}");
   EXPECT_THAT(Notices(), Contains(HasSubstr("port 9 waits as a spare")));
-  Shard(4, "hello {protocol: 1}");
+  Shard(4, "hello {protocol: ", kProtocolVersion, "}");
   Disconnect(2);
   Load(10);
   ASSERT_EQ(All<TellShard>().size(), 2);
@@ -141,7 +141,8 @@ TEST_F(RecoveryTest, AFirstWorkerWithAnImpossibleModelIsDismissed) {
 
 TEST_F(RecoveryTest, AHostsNameStaysOnItsLine) {
   Create();
-  Worker(10, R"(hello {protocol: 1 host: 'a\nerror: \033[2J' devices: 'cpu 0'})");
+  Worker(10, "hello {protocol: ", kProtocolVersion,
+         R"( host: 'a\nerror: \033[2J' devices: 'cpu 0'})");
   EXPECT_THAT(Notices(), Contains(R"(worker 1 (a\x0aerror: \x1b[2J: cpu 0) joined)"));
 }
 

@@ -78,7 +78,7 @@ TEST(MetricsLogTest, MarksASkippedStepAndWritesNonFiniteNumbersAsNull) {
 
 TEST(MetricsLogTest, KeepsAnyNameValidJson) {
   EXPECT_THAT(Logged({{.metrics = {{"a\"\\\n\x1b é \xff", 1}}}}),
-              HasSubstr(R"("metric/a\"\\\n\u001b \u00e9 \ufffd":1.0})"));
+              HasSubstr(R"("metric/a\"\\\n\u001b \u00e9 \ufffd":1.0,)"));
 }
 
 TEST(MetricsLogTest, OpeningCutsWhatCameAfterTheCheckpoint) {

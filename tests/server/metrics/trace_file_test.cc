@@ -31,7 +31,7 @@ class TraceFileTest : public testing::Test {
 TEST_F(TraceFileTest, IsWholeAfterEachCallAndKeepsNamesAsText) {
   const auto trace = *TraceFile::Create(path);
   EXPECT_EQ(Events(), json::array());
-  ASSERT_THAT(trace->Add("a \"host\"]\n\xff", SentAt(0), SteadyNanos()), IsOk());
+  ASSERT_THAT(trace->Add("a \"host\"]\n\xff", SentAt(0), SteadyNanos() + 3'000'000), IsOk());
   const json events = Events();
   ASSERT_EQ(events.size(), 3);
   EXPECT_EQ(events[0]["args"]["name"], "a \"host\"]\n\uFFFD");
@@ -42,7 +42,7 @@ TEST_F(TraceFileTest, IsWholeAfterEachCallAndKeepsNamesAsText) {
 TEST_F(TraceFileTest, LinesUpHostsWhoseClocksDifferAndIgnoresALateMessage) {
   constexpr int64_t kDay = 86'400'000'000'000;
   const auto trace = *TraceFile::Create(path);
-  const int64_t now = SteadyNanos();
+  const int64_t now = SteadyNanos() + 3'000'000;
   ASSERT_THAT(trace->Add("a", SentAt(0), now), IsOk());
   ASSERT_THAT(trace->Add("b", SentAt(kDay), now), IsOk());
   ASSERT_THAT(trace->Add("b", SentAt(kDay + 5'000'000), now + 900'000'000), IsOk());
@@ -50,6 +50,16 @@ TEST_F(TraceFileTest, LinesUpHostsWhoseClocksDifferAndIgnoresALateMessage) {
   EXPECT_EQ(events[5]["ts"], events[2]["ts"]);
   EXPECT_EQ(events[6]["ts"], events[2]["ts"].get<double>() + 5000);
   EXPECT_NE(events[5]["tid"], events[2]["tid"]);
+}
+
+TEST_F(TraceFileTest, KeepsALanesSpansApartWhenAQuickerMessageCorrectsItsClock) {
+  const auto trace = *TraceFile::Create(path);
+  const int64_t now = SteadyNanos() + 3'000'000;
+  ASSERT_THAT(trace->Add("a", SentAt(0), now), IsOk());
+  ASSERT_THAT(trace->Add("a", SentAt(2'000'000), now + 1'000'000), IsOk());
+  const json events = Events();
+  EXPECT_EQ(events[3]["ts"], events[2]["ts"].get<double>() + 2000);
+  EXPECT_EQ(events[3]["dur"], 1000);
 }
 
 TEST_F(TraceFileTest, ReplacesAnEarlierTraceButNoOtherFile) {

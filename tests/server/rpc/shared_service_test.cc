@@ -6,6 +6,7 @@
 
 #include <absl/time/clock.h>
 
+#include "common/base/process_setup.h"
 #include "common/wire/grpc_shard_link.h"
 #include "common/wire/handover.h"
 #include "common/wire/shared_shard_link.h"
@@ -55,6 +56,7 @@ struct Worker final : ChunkSink {
 class SharedServiceTest : public testing::Test {
  protected:
   void SetUp() override {
+    SetUpProcess();
     listener =
         *Listener::Start({"127.0.0.1"}, {}, {MakeShardService({.find = [this] { return shard; }})});
     ASSERT_THAT(Connect(worker), IsOk());
@@ -98,7 +100,8 @@ TEST_F(SharedServiceTest, APlaceOutsideTheMemoryEndsOnlyThatWorkersLink) {
     ASSERT_THAT(Connect(pusher), IsOk());
     pusher.link->Push(Header(2, 1, 0), {pusher.memory->bytes().data() + offset, 4 * kChunk})
         .IgnoreError();
-    EXPECT_THAT(pusher.StartPull(2).get(), FailsWith(absl::StatusCode::kUnavailable, "memory"));
+    EXPECT_THAT(pusher.StartPull(2).get(),
+                FailsWith(absl::StatusCode::kOutOfRange, "outside its memory"));
   }
   Worker puller;
   ASSERT_THAT(Connect(puller), IsOk());
