@@ -43,7 +43,8 @@ def start_servers(processes: Processes, run: TrainingRun, workers: int) -> None:
 
 def start_workers(processes: Processes, run: TrainingRun, workers: int) -> None:
     for i in range(workers):
-        processes.start(f"worker{i}", run.worker_command(run.address()))
+        # A shard needs buffers only for workers on other hosts.
+        processes.start(f"worker{i}", [*run.worker_command(run.address()), "--no-shared-memory"])
 
 
 def check_growth(programs: Path) -> bool:
