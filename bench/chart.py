@@ -10,7 +10,7 @@ _LABELS, _BARS, _ROW, _TOP = 370, 400, 28, 36
 
 def draw_chart(settings: Sequence[Mapping[str, Any]]) -> str:
     ratios = [setting["results"][1]["ratio"] for setting in settings]
-    most = math.ceil(2 * max(*ratios, *(setting["target"] for setting in settings))) / 2
+    most: float = math.ceil(2 * max(*ratios, *(setting["target"] for setting in settings))) / 2
     bottom = _TOP + _ROW * len(settings)
 
     def x(ratio: float) -> float:

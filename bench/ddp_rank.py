@@ -34,7 +34,7 @@ def wrap(model: nn.Module, bucket_mib: float, hook: str) -> nn.Module:
     if hook == "bf16":
         parallel.register_comm_hook(None, default_hooks.bf16_compress_hook)
     elif hook == "powersgd":
-        state = powerSGD_hook.PowerSGDState(  # type: ignore[no-untyped-call]
+        state = powerSGD_hook.PowerSGDState(
             None, matrix_approximation_rank=POWER_SGD_RANK, start_powerSGD_iter=2
         )
         parallel.register_comm_hook(state, powerSGD_hook.powerSGD_hook)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Checks that time and memory grow no faster than the model, and the server's work than the workers.
+"""Checks that time and memory are linear in the model, and the server's work in the workers.
 
-The largest model needs about 18 GB, and 64 workers about 10 GB.
+The largest model needs about 17 GB, and 64 workers about 10 GB.
 """
 
 import statistics
@@ -49,7 +49,8 @@ def grow_model(programs: Path) -> bool:
         seconds.append(statistics.median(b - a for a, b in pairwise(run.commit_times()[WARM_UP:])))
         memory.append(server + worker)
         print(
-            f"{sizes[-1] / 1e6:8.0f} M{seconds[-1] * 1e3:10.0f}{seconds[-1] / sizes[-1] * 1e9:10.1f}"
+            f"{sizes[-1] / 1e6:8.0f} M{seconds[-1] * 1e3:10.0f}"
+            f"{seconds[-1] / sizes[-1] * 1e9:10.1f}"
             f"{server / 1e6:18.0f}{worker / 1e6:8.0f}{memory[-1] / sizes[-1]:13.1f}",
             flush=True,
         )

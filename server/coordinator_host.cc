@@ -114,8 +114,9 @@ void CoordinatorHost::Log(Record record, int64_t committed_at) {
     // What is left after the last device's report went on the rest of the push, and the update.
     const double rest = SecondsBetween(assigned_at_, committed_at) - record.seconds.Total();
     record.seconds.network += std::max(rest, 0.0);
-    if (const auto advice = bottleneck_ ? bottleneck_->Note(record) : std::nullopt)
+    if (const auto advice = bottleneck_ ? bottleneck_->Note(record) : std::nullopt) {
       LogInfo(*advice);
+    }
   }
   if (trace_ != nullptr) {
     v1::Spans own;

@@ -17,6 +17,11 @@
 namespace gradsum {
 namespace {
 
+using Call = ClientStream<v1::ShareResponse, v1::ShareRequest>;
+// Nothing comes back on it.
+using Pushes = SocketStream<v1::SharedPush, v1::SharedPush>;
+using Pulls = SocketStream<v1::SharedPullProgress, v1::SharedPull>;
+
 class SharedShardLink final : public ShardLink {
  public:
   SharedShardLink(const ShardContact& contact, Layout layout, int shard,
@@ -26,8 +31,8 @@ class SharedShardLink final : public ShardLink {
         shard_(shard),
         memory_(std::move(memory)),
         remote_(std::move(remote)),
-        call_(std::in_place, MakeChannel(contact.address, contact.network),
-              contact.network.credentials) {}
+        call_(std::make_unique<Call>(MakeChannel(contact.address, contact.network),
+                                     contact.network.credentials)) {}
   ~SharedShardLink() override { Close(); }
 
   absl::Status Connect(absl::Duration timeout) override {
@@ -39,8 +44,8 @@ class SharedShardLink final : public ShardLink {
       call_.reset();
       return absl::OkStatus();
     }
-    pushes_.emplace(std::move(sockets->pushes));
-    pulls_.emplace(std::move(sockets->pulls));
+    pushes_ = std::make_unique<Pushes>(std::move(sockets->pushes));
+    pulls_ = std::make_unique<Pulls>(std::move(sockets->pulls));
     // The sockets alone would not show that the shard is frozen.
     watcher_ = std::jthread([this] {
       ending_ = call_->Ending();
@@ -114,9 +119,9 @@ class SharedShardLink final : public ShardLink {
   absl::Mutex mutex_;
   bool closed_ = false;
   // Its keepalive tells each side when the other is frozen.
-  std::optional<ClientStream<v1::ShareResponse, v1::ShareRequest>> call_;
-  std::optional<SocketStream<v1::SharedPush, v1::SharedPush>> pushes_;
-  std::optional<SocketStream<v1::SharedPullProgress, v1::SharedPull>> pulls_;
+  std::unique_ptr<Call> call_;
+  std::unique_ptr<Pushes> pushes_;
+  std::unique_ptr<Pulls> pulls_;
   absl::Status ending_;
   absl::Notification ended_;
   std::jthread watcher_;

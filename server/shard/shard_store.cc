@@ -68,8 +68,9 @@ ShardStore::ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::D
     for (int slot = 0; slot < 2; ++slot) {
       Version& version = chunk.versions[slot];
       version.block = blocks[slot][place].narrow(1, 0, extent.size);
-      if (lossy)
+      if (lossy) {
         version.encoded = encoded[slot][place].narrow(0, 0, EncodedBytes(wire_, extent.size));
+      }
       if (has_replica) version.replica = replicas[slot][place].narrow(0, 0, extent.size);
       for (const Segment& segment : chunk.segments) {
         version.views.push_back(

@@ -49,9 +49,14 @@ def test_export_adds_a_key_and_a_prefix(split_run):
     assert_same_state(saved["net"], {f"module.{name}": value for name, value in final.items()})
 
 
-def test_a_count_that_changes_after_a_long_run_of_equal_ones_is_not_assumed(tmp_path):
+@pytest.mark.parametrize(
+    "flags",
+    ["--workers 2 --no-shared-memory --chunk-size 1 --bucket-size 1", "--max-samples 1"],
+    ids=["two workers", "several passes"],
+)
+def test_a_count_that_changes_after_a_long_run_of_equal_ones_is_not_assumed(tmp_path, flags):
     job = Job(tmp_path, "targets.py:RarelyMasked", batch_size=4, epochs=2)
-    job.train("--workers 2 --cpus 1 --no-shared-memory --chunk-size 1 --bucket-size 1")
+    job.train(f"--cpus 1 {flags}")
     assert_equals_plain_loop(job)
 
 

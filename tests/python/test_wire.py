@@ -32,7 +32,7 @@ def through_int8(values):
 
 
 def train_by_hand(wire):
-    """Two workers take a sample each. One step is not finite, and in another the second sits out."""
+    """Two workers take a sample each. One step is not finite, and in another one sits out."""
     master = torch.linspace(-1, 1, SIZE).numpy()
     held = master if wire == "int8" else through_bf16(master)
     residuals = np.zeros([2, SIZE], np.float32)
@@ -63,5 +63,5 @@ def test_a_lossy_wire_does_exactly_what_is_described(tmp_path, wire, flags, byte
     run = job.train(f"--workers 2 --cpus 1 --shards 2 --chunk-size 100 --bucket-size 256 {flags}")
 
     assert torch.equal(load_file(job.out / "model.safetensors")["weight"], train_by_hand(wire))
-    assert job.records("train")[2]["bytes_sent"] == 4 * bytes_each_way
+    assert job.records("train")[3]["bytes_sent"] == 4 * bytes_each_way
     assert "not equal" in run.log

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <string>
 #include <vector>
@@ -25,8 +26,9 @@ inline v1::PushHeader Header(int attempt, int base, int64_t chunk, int rank = 0,
 }
 
 inline std::vector<float> FloatsIn(Bytes bytes) {
-  const auto* first = reinterpret_cast<const float*>(bytes.data());
-  return {first, first + bytes.size() / sizeof(float)};
+  std::vector<float> values(bytes.size() / sizeof(float));
+  std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
 }
 
 struct VectorSink final : ChunkSink {

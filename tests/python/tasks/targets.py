@@ -43,7 +43,7 @@ class RarelyMasked(Targets):
     """Every batch of 4 has a count of 4, but for one that comes after a long run of them."""
 
     def model(self):
-        # The last layer's weights come back, and are loaded early, while the first's are on the way.
+        # The last layer's weights are loaded early, while the first's are still on the way.
         return nn.Sequential(nn.Linear(SIZE, 1), nn.Linear(1, 1))
 
     def dataset(self, split):
@@ -54,3 +54,7 @@ class RarelyMasked(Targets):
         targets, counted = batch
         errors = (model(targets / 10) - 1).square()
         return gradsum.Output(losses={"error": gradsum.Mean(errors[counted].sum(), counted.sum())})
+
+    def plain_loss(self, model, samples):
+        targets = torch.stack([x for x, counted in samples if counted])
+        return (model(targets / 10) - 1).square().mean()

@@ -90,8 +90,9 @@ TEST_F(ShardTest, AReplayedPushCountsOnce) {
 
 TEST_F(ShardTest, ChunksMayComeInAnyOrder) {
   Start();
-  for (const int chunk : {1, 1, 0})
+  for (const int chunk : {1, 1, 0}) {
     ASSERT_THAT(shard->Push(Header(2, 1, chunk), BytesOf({1})), IsOk());
+  }
   EXPECT_THAT(Pull(2), ElementsAre(9, 19));
 }
 
