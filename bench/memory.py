@@ -52,7 +52,7 @@ def check_growth(programs: Path) -> bool:
     # an evaluation or the writing of the model.
     steps = LATE_STEP + 2 * WINDOW_STEPS
     run = TrainingRun(
-        "growth", programs, native_job(HIDDEN_1M_PARAMETERS, batch_size=16, steps=steps)
+        "memory", programs, native_job(HIDDEN_1M_PARAMETERS, batch_size=16, steps=steps)
     )
     print(f"Anonymous and shared memory in MiB, 1M parameters; logs in {run.folder}", flush=True)
     samples: dict[tuple[str, int], list[int]] = defaultdict(list)
