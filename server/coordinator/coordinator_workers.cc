@@ -142,7 +142,8 @@ void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
   const std::string what =
       absl::StrCat(device.name, " ran out of memory on ", Counted(redo.samples(), "sample"));
   if (redo.samples() > 1 && job_.group_size() == 0) {
-    device.NoteOutOfMemory(redo.samples(), redo.evaluate());
+    // It may have been given the same again before its first report came.
+    if (!device.NoteOutOfMemory(redo.samples(), redo.evaluate())) return;
     return Warn(absl::StrCat(worker.name, ": ", what, "; trying again with fewer at a time"));
   }
   const absl::Status status = absl::ResourceExhaustedError(

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "common/step/shares.h"
 #include "server/coordinator/apportion.h"
@@ -38,9 +39,10 @@ double Median(const std::deque<double>& values) {
 
 }  // namespace
 
-void DeviceSeat::NoteOutOfMemory(int64_t samples, bool evaluating) {
+bool DeviceSeat::NoteOutOfMemory(int64_t samples, bool evaluating) {
   int64_t& smallest = evaluating ? too_many_to_evaluate : too_many;
-  smallest = Tighter(smallest, samples);
+  const int64_t before = std::exchange(smallest, Tighter(smallest, samples));
+  return smallest != before;
 }
 
 void DeviceSeat::NoteTime(int64_t samples, double seconds) {

@@ -25,7 +25,8 @@ struct DeviceSeat {
   // The latest steps' speeds.
   std::deque<double> measured;
 
-  void NoteOutOfMemory(int64_t samples, bool evaluating);
+  // False if that many were already known to be too many.
+  bool NoteOutOfMemory(int64_t samples, bool evaluating);
   void NoteTime(int64_t samples, double seconds);
 };
 

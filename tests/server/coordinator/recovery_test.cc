@@ -146,5 +146,19 @@ TEST_F(RecoveryTest, AHostsNameStaysOnItsLine) {
   EXPECT_THAT(Notices(), Contains(R"(worker 1 (a\x0aerror: \x1b[2J: cpu 0) joined)"));
 }
 
+TEST_F(CoordinatorTest, ADeviceThatRunsOutOfMemoryTwiceOnOneSizeIsReportedOnce) {
+  Begin();
+  const auto run_out = [&](MemberId worker, int attempt) {
+    Worker(worker, "redo {cause: CAUSE_OUT_OF_MEMORY samples: 2 attempt: ", attempt, "}");
+  };
+  run_out(10, 2);
+  // Attempt 3 was given out before this worker's own limit was known.
+  run_out(11, 2);
+  run_out(11, 3);
+  EXPECT_THAT(Notices(), testing::Contains(testing::HasSubstr("ran out of memory")).Times(2));
+  EXPECT_EQ(Told(11).assignment().attempt(), 4);
+  EXPECT_EQ(Told(11).assignment().devices(0).pass_size(), 1);
+}
+
 }  // namespace
 }  // namespace gradsum::test
