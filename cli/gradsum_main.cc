@@ -5,7 +5,9 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/export.h"
+#include "cli/init.h"
 #include "cli/one_device.h"
+#include "cli/status.h"
 #include "cli/train.h"
 #include "common/base/status.h"
 #include "common/job/home.h"
@@ -70,6 +72,13 @@ Action DefineExportCommand(CLI::App& app) {
   };
 }
 
+Action DefineInitCommand(CLI::App& app) {
+  app.description("Writes a task and a job to start from.");
+  auto folder = std::make_shared<std::string>(".");
+  app.add_option("DIR", *folder, "Where. Default: here")->type_name("");
+  return [folder] { return WriteStarter(ExpandHome(*folder)); };
+}
+
 }  // namespace
 
 int GradsumMain(int argc, char** argv, const TaskRegistry& tasks) {
@@ -77,9 +86,11 @@ int GradsumMain(int argc, char** argv, const TaskRegistry& tasks) {
     app.description("Trains a model on any number of devices, with the one-device result.");
     app.require_subcommand(0, 1);
     std::map<std::string, Action> actions;
+    actions["init"] = DefineInitCommand(*app.add_subcommand("init"));
     actions["train"] = DefineTrainCommand(*app.add_subcommand("train"), tasks);
     actions["server"] = DefineServerCommand(*app.add_subcommand("server"));
     actions["worker"] = DefineWorkerCommand(*app.add_subcommand("worker"), tasks);
+    actions["status"] = DefineStatusCommand(*app.add_subcommand("status"));
     actions["verify"] = DefineVerifyCommand(*app.add_subcommand("verify"), tasks);
     actions["eval"] = DefineEvalCommand(*app.add_subcommand("eval"), tasks);
     actions["export"] = DefineExportCommand(*app.add_subcommand("export"));

@@ -1,3 +1,5 @@
 version: v2
 lint:
   use: [STANDARD]
+  # Its names are gRPC's.
+  ignore: [grpc/health]

@@ -7,6 +7,15 @@ foreach(file IN LISTS files)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/gradsum/${file} ${package}/${file} SYMBOLIC)
 endforeach()
 
+# By this link, the programs in the build folder know where they are and which Python is theirs.
+file(CREATE_LINK ${Python_EXECUTABLE} ${PROJECT_BINARY_DIR}/python/interpreter SYMBOLIC)
+
+file(STRINGS ${GRADSUM_TORCH_DIR}/include/torch/headeronly/version.h torch_release
+  REGEX "^#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM torch_release REPLACE ".* " "")
+list(JOIN torch_release . torch_release)
+file(CONFIGURE OUTPUT ${package}/_built_with.py CONTENT "TORCH_RELEASE = \"@torch_release@\"\n")
+
 # pybind11 is torch's own copy, whose types libtorch_python was built with.
 Python_add_library(gradsum_python MODULE WITH_SOABI module.cc python_workload.cc)
 set_target_properties(gradsum_python PROPERTIES

@@ -5,7 +5,8 @@ gradsum_library(gradsum_shard shard gradsum_codec gradsum_job gradsum_step grads
 gradsum_vectorise(shard/one_pass_optimizer.cc)
 gradsum_library(gradsum_checkpoint checkpoint
   gradsum_layout gradsum_tensor gradsum_weights nlohmann_json::nlohmann_json PkgConfig::xxhash)
-gradsum_library(gradsum_rpc rpc gradsum_shard gradsum_wire)
+gradsum_library(gradsum_rpc rpc gradsum_shard gradsum_wire gRPC::grpc++_reflection)
+gradsum_library(gradsum_prometheus prometheus gradsum_wire prometheus-cpp::pull)
 gradsum_library(gradsum_server .
-  gradsum_checkpoint gradsum_coordinator gradsum_flags gradsum_rpc gradsum_shard)
+  gradsum_checkpoint gradsum_coordinator gradsum_flags gradsum_prometheus gradsum_rpc gradsum_shard)
 gradsum_program(server main.cc gradsum_server)

@@ -104,7 +104,7 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
                     Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
                     absl::Now());
   bottleneck_.emplace(begins.facts);
-  GRADSUM_ASSIGN_OR_RETURN(log_, open_log_(begins));
+  GRADSUM_ASSIGN_OR_RETURN(logs_, open_log_(begins));
   return absl::OkStatus();
 }
 
@@ -130,10 +130,8 @@ void CoordinatorHost::Log(Record record, int64_t committed_at) {
   }
   const absl::Time now = absl::Now();
   if (progress_) progress_->Show(record, now);
-  const absl::Status status = log_ ? log_->Append(record, now) : absl::OkStatus();
-  if (!std::exchange(log_is_behind_, !status.ok()) && !status.ok()) {
-    LogWarning(absl::StrCat(status.message(), ". Its lines are kept until it can be"));
-  }
+  if (logs_) logs_->Append(record, now);
+  results_.Note(record, now);
 }
 
 void CoordinatorHost::Trace(const std::string& process, const v1::Spans& spans) {
@@ -145,9 +143,7 @@ void CoordinatorHost::Trace(const std::string& process, const v1::Spans& spans) 
 
 void CoordinatorHost::FlushLog() {
   absl::MutexLock lock(&mutex_);
-  if (const absl::Status status = log_ ? log_->Flush() : absl::OkStatus(); !status.ok()) {
-    LogWarning(status.message());
-  }
+  if (logs_) logs_->FlushAll();
 }
 
 std::variant<Chore, Parting> CoordinatorHost::AwaitChore() {
@@ -189,8 +185,21 @@ bool CoordinatorHost::TrainingHasBegun() {
   return progress_.has_value();
 }
 
+v1::JobStatus CoordinatorHost::Status() {
+  absl::MutexLock lock(&mutex_);
+  v1::JobStatus status = coordinator_.Status();
+  results_.AddTo(status);
+  if (!progress_ || ending_ || status.state() == v1::JobStatus::STATE_WAITING) return status;
+  if (const auto rate = progress_->SamplesPerSecond()) status.set_samples_per_second(*rate);
+  if (const auto left = progress_->TimeLeft(status.step(), status.epoch())) {
+    status.set_seconds_left(absl::ToDoubleSeconds(*left));
+  }
+  return status;
+}
+
 void CoordinatorHost::Tick() {
   absl::MutexLock lock(&mutex_);
+  if (logs_) logs_->FlushEvents();
   Execute(coordinator_.OnTick(absl::FromChrono(std::chrono::steady_clock::now() - start_)));
 }
 

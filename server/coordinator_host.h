@@ -12,8 +12,9 @@
 #include "common/base/blocking_queue.h"
 #include "common/base/message_stream.h"
 #include "server/coordinator/coordinator.h"
-#include "server/metrics/metrics_log.h"
+#include "server/metrics/latest_results.h"
 #include "server/metrics/progress.h"
+#include "server/metrics/run_logs.h"
 #include "server/metrics/trace_file.h"
 
 namespace gradsum {
@@ -23,7 +24,7 @@ namespace gradsum {
 class CoordinatorHost {
  public:
   // Called when training begins.
-  using LogOpener = std::function<absl::StatusOr<MetricsLog>(const TrainingBegins&)>;
+  using LogOpener = std::function<absl::StatusOr<RunLogs>(const TrainingBegins&)>;
 
   // `trace`, if any, must outlive it.
   CoordinatorHost(Coordinator coordinator, LogOpener open_log, TraceFile* trace = nullptr);
@@ -41,6 +42,7 @@ class CoordinatorHost {
   void SendOff(const Parting& parting, absl::Duration patience);
 
   bool TrainingHasBegun();
+  v1::JobStatus Status();
   // Tries again to write any lines of the log that could not be.
   void FlushLog();
 
@@ -80,8 +82,8 @@ class CoordinatorHost {
   // Also guarded by mutex_.
   Outboxes<v1::WorkResponse> workers_;
   Outboxes<v1::ServeResponse> shards_;
-  std::optional<MetricsLog> log_ ABSL_GUARDED_BY(mutex_);
-  bool log_is_behind_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<RunLogs> logs_ ABSL_GUARDED_BY(mutex_);
+  LatestResults results_ ABSL_GUARDED_BY(mutex_);
   std::optional<Progress> progress_ ABSL_GUARDED_BY(mutex_);
   std::optional<Bottleneck> bottleneck_ ABSL_GUARDED_BY(mutex_);
   // When the last attempt was given out, on the steady clock.

@@ -4,6 +4,8 @@
 #include <random>
 #include <utility>
 
+#include <absl/time/clock.h>
+
 #include "common/base/fault_point.h"
 #include "common/base/log.h"
 #include "common/base/periodic.h"
@@ -11,6 +13,7 @@
 #include "common/base/stop_signal.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/shard_service.h"
+#include "server/rpc/status_service.h"
 #include "server/shard/local_shard_link.h"
 
 namespace gradsum {
@@ -39,10 +42,18 @@ absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(const ServerOptions&
   const ShardGate gate = {credentials, [&self] {
                             return self.options_.shard_gpu < 0 ? self.current()->shard() : nullptr;
                           }};
+  const auto status = [&self] { return self.Status(); };
+  if (options.metrics_listen) {
+    GRADSUM_ASSIGN_OR_RETURN(self.metrics_,
+                             MetricsEndpoint::Start(*options.metrics_listen, status));
+    LogInfo(
+        absl::StrCat("metrics are at http://", self.metrics_->address().ToString(), "/metrics"));
+  }
   GRADSUM_ASSIGN_OR_RETURN(
       self.listener_,
       Listener::Start(options.listen, options.network,
-                      {MakeCoordinatorService(handlers, credentials), MakeShardService(gate)}));
+                      {MakeCoordinatorService(handlers, credentials), MakeShardService(gate),
+                       MakeStatusService(status, credentials)}));
   GRADSUM_RETURN_IF_ERROR(self.folder_->Describe(options.job, self.address()));
   return server;
 }
@@ -86,6 +97,7 @@ absl::Status JobServer::RunToEnd() {
       has_trained_ = has_trained_ || incarnation->host().TrainingHasBegun();
       const absl::Status status = Incarnate();
       if (status.ok()) {
+        ++rollbacks_;
         incarnation->host().SendOff(parting, absl::ZeroDuration());
         continue;
       }
@@ -94,8 +106,23 @@ absl::Status JobServer::RunToEnd() {
     going_away_ = parting.rejoin;
     FaultPoint("farewell");
     incarnation->host().SendOff(parting, kFarewell);
+    if (parting.status.ok()) Linger();
     return parting.status;
   }
+}
+
+void JobServer::Linger() const {
+  if (options_.linger == absl::ZeroDuration()) return;
+  LogInfo(absl::StrCat("the job has finished; answering for another ",
+                       absl::FormatDuration(options_.linger)));
+  const absl::Time end = absl::Now() + options_.linger;
+  while (StopSignal() == 0 && absl::Now() < end) absl::SleepFor(Periodic::kInterval);
+}
+
+v1::JobStatus JobServer::Status() {
+  v1::JobStatus status = current()->host().Status();
+  status.set_rollbacks(rollbacks_);
+  return status;
 }
 
 absl::StatusOr<v1::IntroduceResponse> JobServer::Introduce() const {

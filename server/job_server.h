@@ -8,6 +8,7 @@
 
 #include "common/wire/shard_link.h"
 #include "server/incarnation.h"
+#include "server/prometheus/metrics_endpoint.h"
 #include "server/rpc/listener.h"
 
 namespace gradsum {
@@ -37,6 +38,8 @@ class JobServer {
 
   absl::Status Incarnate();
   std::shared_ptr<Incarnation> current();
+  v1::JobStatus Status();
+  void Linger() const;
   absl::StatusOr<v1::IntroduceResponse> Introduce() const;
   absl::Status CheckReachable(const v1::Endpoint& shard) const;
   void ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream);
@@ -46,6 +49,7 @@ class JobServer {
   std::unique_ptr<TraceFile> trace_;
   // Members that are to wait for the next server must not find this one.
   std::atomic<bool> going_away_ = false;
+  std::atomic<int64_t> rollbacks_ = 0;
   bool has_trained_ = false;
 
   absl::Mutex mutex_;
@@ -54,6 +58,7 @@ class JobServer {
   PipeEnd<v1::WorkRequest, v1::WorkResponse> to_local_worker_;
   std::jthread local_worker_thread_;
   std::unique_ptr<Listener> listener_;
+  std::unique_ptr<MetricsEndpoint> metrics_;
 };
 
 }  // namespace gradsum

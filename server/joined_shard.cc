@@ -35,7 +35,10 @@ absl::StatusOr<Parting> ServeOnce(const JoinOptions& options, const CoordinatorC
   const Periodic signal_watch([&] {
     if (StopSignal() != 0) member.Leave();
   });
-  return member.Run(OpenServeStream(contact), hello);
+  options.set_ready(true);
+  Parting parting = member.Run(OpenServeStream(contact), hello);
+  options.set_ready(false);
+  return parting;
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include <absl/status/status.h>
@@ -17,6 +18,8 @@ struct JoinOptions {
   std::optional<Address> advertise;
   absl::Duration connect_timeout;
   Credentials credentials;
+  // Told whether the shard is in touch with the coordinator.
+  std::function<void(bool)> set_ready;
 };
 
 // Serves as one more shard of a job until it ends, starting afresh whenever the job does.

@@ -120,10 +120,14 @@ absl::Status RunFolder::Describe(const v1::Job& job, const Address& address) con
   return WriteDurably(path_ / "address", address.ToString() + "\n");
 }
 
-absl::StatusOr<MetricsLog> RunFolder::RewindTo(const v1::Position& position, const v1::Job& job,
-                                               int64_t total_steps) {
+absl::StatusOr<RunLogs> RunFolder::RewindTo(const v1::Position& position, const v1::Job& job,
+                                            int64_t total_steps) {
+  // Written afresh from the log, so that no rollback or crash can make the two differ.
+  EventFiles events(path_ / "tensorboard");
+  const auto [kept_bytes, reached] =
+      MetricsLog::FindCut(metrics_path(), position.steps(), position.evaluation_due(),
+                          [&](const nlohmann::ordered_json& line) { events.Add(line); });
   // This job is not going to make such results again.
-  const int64_t reached = MetricsLog::LastStep(metrics_path());
   if (reached > total_steps || (reached > 0 && position.steps() == 0)) {
     LogWarning(absl::StrCat("the run had reached step ", reached, ", but ",
                             position.steps() == 0 ? "it has no checkpoint and starts over"
@@ -134,7 +138,8 @@ absl::StatusOr<MetricsLog> RunFolder::RewindTo(const v1::Position& position, con
   }
   GRADSUM_RETURN_IF_ERROR(checkpoints_.SetAsideAfter(position.steps()));
   GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / "job.yaml", JobToYaml(job)));
-  return MetricsLog::Open(metrics_path(), position.steps(), position.evaluation_due());
+  GRADSUM_ASSIGN_OR_RETURN(MetricsLog metrics, MetricsLog::Open(metrics_path(), kept_bytes));
+  return RunLogs(std::move(metrics), std::move(events));
 }
 
 }  // namespace gradsum

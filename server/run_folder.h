@@ -9,7 +9,7 @@
 #include "common/base/unique_fd.h"
 #include "common/wire/address.h"
 #include "server/checkpoint/checkpoint_store.h"
-#include "server/metrics/metrics_log.h"
+#include "server/metrics/run_logs.h"
 
 namespace gradsum {
 
@@ -28,10 +28,10 @@ class RunFolder {
   // Writes a new run's job.yaml, and `address`, which lasts as long as the claim.
   absl::Status Describe(const v1::Job& job, const Address& address) const;
 
-  // Voids what came after `position`, and opens the log there for `job`, which ends at
+  // Voids what came after `position`, and opens the logs there for `job`, which ends at
   // `total_steps`.
-  absl::StatusOr<MetricsLog> RewindTo(const v1::Position& position, const v1::Job& job,
-                                      int64_t total_steps);
+  absl::StatusOr<RunLogs> RewindTo(const v1::Position& position, const v1::Job& job,
+                                   int64_t total_steps);
 
   CheckpointStore& checkpoints() { return checkpoints_; }
   std::filesystem::path metrics_path() const { return path_ / "metrics.jsonl"; }

@@ -1,5 +1,6 @@
 #include "server/server_command.h"
 
+#include <functional>
 #include <memory>
 
 #include <CLI/CLI.hpp>
@@ -21,27 +22,35 @@ struct ServerFlags {
   JobFlags job;
   std::optional<int64_t> min_workers;
   std::optional<std::string> listen;
+  std::optional<std::string> health_listen;
+  std::optional<int64_t> linger;
   std::optional<std::string> join;
   std::optional<std::string> advertise;
   std::optional<int64_t> connect_timeout;
   Credentials::Options security;
 };
 
-absl::Status Coordinate(const ServerFlags& flags) {
+using SetReady = std::function<void(bool)>;
+
+absl::Status Coordinate(const ServerFlags& flags, const SetReady& set_ready) {
   GRADSUM_ASSIGN_OR_RETURN(ServerOptions options, flags.job.ToOptions(flags.security));
   GRADSUM_ASSIGN_OR_RETURN(options.listen,
                            ParseAddressFlag("--listen", flags.listen.value_or("127.0.0.1:7100")));
   options.coordinator.min_workers = static_cast<int>(flags.min_workers.value_or(1));
+  options.linger = absl::Seconds(flags.linger.value_or(0));
   GRADSUM_ASSIGN_OR_RETURN(const auto server, JobServer::Start(options));
+  set_ready(true);
   LogInfo(absl::StrCat("listening on ", server->address().ToString()));
   return server->RunToEnd();
 }
 
-absl::Status Join(const std::string& coordinator, const ServerFlags& flags) {
+absl::Status Join(const std::string& coordinator, const ServerFlags& flags,
+                  const SetReady& set_ready) {
   if (flags.job.job) {
     return BadInput("\"", *flags.job.job, "\": with --join, the job comes from the server joined");
   }
-  JoinOptions options{.connect_timeout = ConnectTimeout(flags.connect_timeout)};
+  JoinOptions options{.connect_timeout = ConnectTimeout(flags.connect_timeout),
+                      .set_ready = set_ready};
   GRADSUM_ASSIGN_OR_RETURN(options.coordinator, ParsePeerFlag("--join", coordinator));
   GRADSUM_ASSIGN_OR_RETURN(options.credentials, Credentials::Load(flags.security));
   if (flags.listen) {
@@ -51,6 +60,24 @@ absl::Status Join(const std::string& coordinator, const ServerFlags& flags) {
     GRADSUM_ASSIGN_OR_RETURN(options.advertise, ParseAddressFlag("--advertise", *flags.advertise));
   }
   return RunJoinedShard(options);
+}
+
+absl::Status Run(const ServerFlags& flags) {
+  CatchStopSignals();
+  // Each worker's stream sums and updates on a thread of its own.
+  UseComputeThreads(1);
+  // It comes first, since checking a large checkpoint or waiting for the coordinator takes long.
+  std::unique_ptr<Listener> probes;
+  if (flags.health_listen) {
+    GRADSUM_ASSIGN_OR_RETURN(const Address address,
+                             ParseAddressFlag("--health-listen", *flags.health_listen));
+    GRADSUM_ASSIGN_OR_RETURN(probes, Listener::StartForProbes(address));
+    LogInfo(absl::StrCat("health checks are at ", probes->address().ToString()));
+  }
+  const SetReady set_ready = [&](bool ready) {
+    if (probes) probes->SetReady(ready);
+  };
+  return flags.join ? Join(*flags.join, flags, set_ready) : Coordinate(flags, set_ready);
 }
 
 }  // namespace
@@ -66,6 +93,8 @@ void JobFlags::AddTo(CLI::App& app) {
   AddJobArguments(app, job, overrides);
   app.add_option("--out", out, "The folder for the results (required)")->type_name("DIR");
   app.add_option("--trace", trace, "Write a timeline that Perfetto opens")->type_name("FILE");
+  app.add_option("--metrics-listen", metrics_listen, "Serve /metrics for Prometheus here")
+      ->type_name("HOST:PORT");
   AddCount(app, "--shards", shards, kMaxMembers, "How many shards hold the weights. Default: 1");
   AddCount(app, "--chunk-size", chunk_size, Layout::kMaxChunkSize,
            "The most floats in one message to or from a shard");
@@ -81,6 +110,10 @@ absl::StatusOr<ServerOptions> JobFlags::ToOptions(const Credentials::Options& se
   GRADSUM_ASSIGN_OR_RETURN(options.job, LoadJob(*job, overrides));
   GRADSUM_ASSIGN_OR_RETURN(options.network.credentials, Credentials::Load(security));
   if (trace) options.trace = ExpandHome(*trace);
+  if (metrics_listen) {
+    GRADSUM_ASSIGN_OR_RETURN(options.metrics_listen,
+                             ParseAddressFlag("--metrics-listen", *metrics_listen));
+  }
   if (peer_timeout) options.network.peer_timeout = absl::Seconds(*peer_timeout);
   options.coordinator.shards = static_cast<int>(shards.value_or(1));
   // Each message costs processor time, which is what limits a step on this wire.
@@ -99,10 +132,17 @@ Action DefineServerCommand(CLI::App& app) {
   app.add_option("--listen", flags->listen,
                  "Where to listen. Default: 127.0.0.1:7100, or with --join a free port")
       ->type_name("HOST:PORT");
+  app.add_option("--health-listen", flags->health_listen,
+                 "Also answer gRPC health checks here, without TLS")
+      ->type_name("HOST:PORT");
+  AddCount(app, "--linger", flags->linger, 86'400,
+           "Once the job has finished, answer late workers and watchers for this long. Default: 0",
+           /*least=*/0)
+      ->type_name("SECONDS");
   CLI::Option* join = app.add_option("--join", flags->join, "The server of the job to join")
                           ->type_name("HOST:PORT");
-  for (const char* other :
-       {"--out", "--trace", "--shards", "--chunk-size", "--min-workers", "--peer-timeout"}) {
+  for (const char* other : {"--out", "--trace", "--shards", "--chunk-size", "--min-workers",
+                            "--peer-timeout", "--metrics-listen", "--linger"}) {
     join->excludes(app.get_option(other));
   }
   app.add_option("--advertise", flags->advertise, "Where workers find this shard")
@@ -110,12 +150,7 @@ Action DefineServerCommand(CLI::App& app) {
       ->needs(join);
   AddConnectTimeout(app, flags->connect_timeout)->needs(join);
   AddSecurityFlags(app, flags->security, /*listens=*/true);
-  return [flags] {
-    CatchStopSignals();
-    // Each worker's stream sums and updates on a thread of its own.
-    UseComputeThreads(1);
-    return flags->join ? Join(*flags->join, *flags) : Coordinate(*flags);
-  };
+  return [flags] { return Run(*flags); };
 }
 
 }  // namespace gradsum

@@ -22,6 +22,7 @@ struct JobFlags {
   std::vector<std::string> overrides;
   std::optional<std::string> out;
   std::optional<std::string> trace;
+  std::optional<std::string> metrics_listen;
   std::optional<int64_t> shards;
   std::optional<int64_t> chunk_size;
   std::optional<int64_t> peer_timeout;

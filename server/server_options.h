@@ -14,6 +14,9 @@ struct ServerOptions {
   std::filesystem::path out;
   std::optional<std::filesystem::path> trace;
   Address listen;
+  std::optional<Address> metrics_listen;
+  // How long to go on answering once the job has finished.
+  absl::Duration linger;
   Network network;
   Coordinator::Options coordinator;
   // The CUDA device for this process's shard, or -1. Only this process can then reach the shard.

@@ -1,6 +1,4 @@
 gradsum_library(gradsum_task task gradsum_job gradsum_layout gradsum_tensor)
-set_source_files_properties(task/python_support.cc PROPERTIES COMPILE_DEFINITIONS
-  "GRADSUM_PYTHON=\"${Python_EXECUTABLE}\";GRADSUM_PYTHON_PATH=\"${PROJECT_BINARY_DIR}/python\"")
 gradsum_library(gradsum_classify tasks/classify
   gradsum_task JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::xxhash)
 gradsum_library(gradsum_devices devices

@@ -37,6 +37,7 @@ struct WorkerFlags {
   std::optional<std::string> root;
   std::optional<int64_t> connect_timeout;
   Credentials::Options security;
+  bool exit_3_on_leave = false;
   bool device_process = false;
   bool rejoining = false;
   bool finishing = false;
@@ -47,6 +48,7 @@ struct WorkerFlags {
 absl::Status Conclude(const WorkerEnding& ending, const WorkerFlags& flags, Launch launch) {
   const Parting& parting = ending.parting;
   if (StopSignal() != 0 && (parting.rejoin || parting.status.ok())) {
+    if (flags.exit_3_on_leave) return absl::CancelledError("left the job");
     LogStatus("left the job");
     return absl::OkStatus();
   }
@@ -159,6 +161,8 @@ Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks) {
   app.add_option("--root", flags->root, "Where this host has the job file's folder")
       ->type_name("DIR");
   AddConnectTimeout(app, flags->connect_timeout);
+  app.add_flag("--exit-3-on-leave", flags->exit_3_on_leave,
+               "After leaving on a signal, exit 3, so that 0 means that the job has finished");
   AddSecurityFlags(app, flags->security, /*listens=*/false);
   app.add_flag(Team::kDeviceFlag, flags->device_process)->group("");
   app.add_flag(kRejoiningFlag, flags->rejoining)->group("");

@@ -9,6 +9,7 @@
 #include "common/base/stop_signal.h"
 #include "common/wire/client_stream.h"
 #include "gradsum/v1/coordinator.grpc.pb.h"
+#include "gradsum/v1/status.grpc.pb.h"
 
 namespace gradsum {
 namespace {
@@ -69,6 +70,17 @@ absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address,
   contact.network.peer_timeout = std::clamp(absl::Milliseconds(contact.job.peer_timeout_ms()),
                                             absl::Seconds(1), kLongestPeerTimeout);
   return contact;
+}
+
+absl::StatusOr<v1::JobStatus> AskForStatus(const CoordinatorContact& contact) {
+  grpc::ClientContext call;
+  contact.network.credentials.Sign(call);
+  call.set_deadline(absl::ToChronoTime(absl::Now() + contact.network.peer_timeout));
+  const auto stub = v1::StatusService::NewStub(MakeChannel(contact.address, contact.network));
+  v1::GetStatusResponse response;
+  GRADSUM_RETURN_IF_ERROR(WithContext(FromRpc(stub->GetStatus(&call, {}, &response)),
+                                      "no status from ", contact.address.ToString()));
+  return response.job();
 }
 
 std::unique_ptr<WorkStream> OpenWorkStream(const CoordinatorContact& contact) {

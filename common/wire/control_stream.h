@@ -5,6 +5,7 @@
 #include "common/base/message_stream.h"
 #include "common/wire/channel.h"
 #include "gradsum/v1/coordinator.pb.h"
+#include "gradsum/v1/status.pb.h"
 
 namespace gradsum {
 
@@ -23,6 +24,8 @@ struct CoordinatorContact {
 absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address,
                                                    const Credentials& credentials,
                                                    absl::Duration timeout);
+
+absl::StatusOr<v1::JobStatus> AskForStatus(const CoordinatorContact& contact);
 
 // A member's stream to the coordinator. It is in the job until the stream is closed or destroyed.
 using WorkStream = MessageStream<v1::WorkResponse, v1::WorkRequest>;

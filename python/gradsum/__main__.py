@@ -5,6 +5,8 @@ import io
 import signal
 import sys
 
+from gradsum._torch_match import require_matching_torch
+
 
 def main() -> int:
     # Python's handler would wait for the interpreter, which is idle while C++ runs the command.
@@ -14,6 +16,7 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
 
+    require_matching_torch()
     import torch  # noqa: F401 (loads the libraries that _core links)
 
     from gradsum import _core

@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 
-system_packages=(
+build_packages=(
   ca-certificates ccache cmake g++ git mold ninja-build pkgconf python3-dev python3-venv
   libabsl-dev libgrpc++-dev libprotobuf-dev libssl-dev protobuf-compiler protobuf-compiler-grpc
   libcli11-dev libjpeg-dev libpng-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
-  libgmock-dev libgtest-dev dataset-fashion-mnist iproute2
+  prometheus-cpp-dev libcurl4-openssl-dev # prometheus-cpp's CMake package looks for curl
 )
+test_packages=(libgmock-dev libgtest-dev dataset-fashion-mnist iproute2)
 
 distribution() (
   # shellcheck source=/dev/null
@@ -13,10 +14,11 @@ distribution() (
   echo "${ID-}-${VERSION_ID-}"
 )
 
+# install_missing_apt_packages PACKAGE...
 install_missing_apt_packages() {
   local installed package missing=() as_root=()
   installed=$(dpkg-query --show --showformat='${db:Status-Status}=${Package}\n')
-  for package in "${system_packages[@]}"; do
+  for package; do
     grep -qxF "installed=$package" <<<"$installed" || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
@@ -41,15 +43,17 @@ Going on with what is there. If that fails, install these and run this again:
              /usr/bin/python3 (3.11 or later) with venv and headers; optionally ccache, mold and
              iproute2
   libraries  gRPC 1.51 or later with its C++ plug-in, Protobuf with protoc, Abseil, CLI11, xxHash,
-             OpenSSL 3, yaml-cpp, nlohmann-json, zlib, libjpeg-turbo, libpng, GoogleTest and
-             GoogleMock, all with their headers
+             OpenSSL 3, yaml-cpp, nlohmann-json, zlib, libjpeg-turbo, libpng, prometheus-cpp,
+             GoogleTest and GoogleMock, all with their headers
   data       Fashion-MNIST's four IDX files in /usr/share/datasets/fashion-mnist
-Debian calls them: ${system_packages[*]}"
+Debian calls them: ${build_packages[*]} ${test_packages[*]}"
 }
 
 ensure_system_packages() {
   case $(distribution) in
-    debian-12 | ubuntu-24.04) install_missing_apt_packages ;;
+    debian-12 | ubuntu-24.04)
+      install_missing_apt_packages "${build_packages[@]}" "${test_packages[@]}"
+      ;;
     *) [[ -x build/bin/gradsum ]] || describe_system_packages ;;
   esac
 }

@@ -136,6 +136,7 @@ void Coordinator::Stop(Parting parting) {
                      saved > 0 ? absl::StrCat("the job resumes from its checkpoint at step ", saved)
                                : "the job has no checkpoint, so it starts over"));
   }
+  finished_ = parting.status.ok();
   commands_.emplace_back(std::move(parting));
 }
 

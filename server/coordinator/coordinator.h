@@ -11,6 +11,7 @@
 #include <absl/time/time.h>
 
 #include "gradsum/v1/coordinator.pb.h"
+#include "gradsum/v1/status.pb.h"
 #include "server/coordinator/attempt.h"
 #include "server/coordinator/checkpoint_policy.h"
 #include "server/coordinator/commands.h"
@@ -67,6 +68,9 @@ class Coordinator {
 
   // Empty for one that is not in the job.
   std::string NameOf(MemberId member) const;
+
+  // Where the job is and who is in it, without results or pace. In coordinator_status.cc.
+  v1::JobStatus Status() const;
 
  private:
   enum class Phase : uint8_t { kGathering, kTraining, kSaving, kEnded };
@@ -127,6 +131,7 @@ class Coordinator {
   v1::Position Position() const;
 
   // What the user is told: coordinator_notices.cc.
+  std::string WhoIsMissing() const;
   void SayWhoIsMissing();
   void ReportStall();
   std::string Holdup() const;
@@ -136,6 +141,8 @@ class Coordinator {
   void Say(std::string text) { commands_.emplace_back(Notice{std::move(text)}); }
   void Warn(std::string text) { commands_.emplace_back(Notice{std::move(text), true}); }
   void WarnOnce(const std::string& text);
+
+  v1::JobStatus::State JobState() const;
 
   v1::WorkResponse& ToWorker(MemberId id);
   v1::ServeResponse& ToShard(MemberId id);
@@ -150,6 +157,7 @@ class Coordinator {
   // Only the final model is left to write.
   bool resumes_at_end_ = false;
   Phase phase_ = Phase::kGathering;
+  bool finished_ = false;
   std::optional<Parting> winding_down_;
   Commands commands_;
 

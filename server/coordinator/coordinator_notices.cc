@@ -13,9 +13,7 @@ constexpr size_t kMostSaidOnce = 1000;
 
 }  // namespace
 
-void Coordinator::SayWhoIsMissing() {
-  // Until the first tick, the server itself is still starting.
-  if (winding_down_ || now_ == absl::ZeroDuration()) return;
+std::string Coordinator::WhoIsMissing() const {
   const int64_t shards = options_.shards - std::ssize(roster_.shards);
   const int64_t workers =
       (phase_ == Phase::kGathering ? options_.min_workers : 1) - std::ssize(roster_.workers);
@@ -25,7 +23,13 @@ void Coordinator::SayWhoIsMissing() {
   if (workers > 0) {
     awaited.push_back(Counted(workers, roster_.workers.empty() ? "worker" : "more worker"));
   }
-  if (!awaited.empty()) Say(absl::StrCat("waiting for ", absl::StrJoin(awaited, " and ")));
+  return absl::StrJoin(awaited, " and ");
+}
+
+void Coordinator::SayWhoIsMissing() {
+  // Until the first tick, the server itself is still starting.
+  if (winding_down_ || now_ == absl::ZeroDuration()) return;
+  if (const std::string missing = WhoIsMissing(); !missing.empty()) Say("waiting for " + missing);
 }
 
 void Coordinator::ReportStall() {

@@ -157,6 +157,9 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
 }
 
 void Coordinator::Rebalance(const Attempt& attempt) {
+  for (auto& [id, worker] : roster_.workers) {
+    for (DeviceSeat& device : worker.devices) device.share = 0;
+  }
   std::vector<MemberId> workers;
   for (const Attempt::Share& share : attempt.shares()) {
     workers.push_back(share.worker);
@@ -168,6 +171,7 @@ void Coordinator::Rebalance(const Attempt& attempt) {
       // Only a device that finishes early can load ahead, which must not make it seem faster still.
       const v1::DeviceSeconds& own = seconds[i];
       devices[i].NoteTime(share.device_samples[i], own.data_ahead() + own.data() + own.compute());
+      if (i < share.report->memory_size()) devices[i].memory = share.report->memory(i);
     }
   }
   most_devices_ = std::max(most_devices_, roster_.DevicesOf(workers).size());

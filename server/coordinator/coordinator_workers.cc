@@ -37,8 +37,9 @@ absl::Status CheckHello(const v1::WorkerHello& hello, const v1::Job& job) {
 void Coordinator::Welcome(MemberId id, const v1::WorkerHello& hello) {
   const std::string place = absl::StrCat(hello.host(), ": ", absl::StrJoin(hello.devices(), ", "));
   WorkerSeat& worker = roster_.workers[id];
-  worker.name = absl::StrCat("worker ", ++workers_seen_, " (",
-                             Printable(place.substr(0, kMaxNameBytes)), ")");
+  worker.number = ++workers_seen_;
+  worker.name =
+      absl::StrCat("worker ", worker.number, " (", Printable(place.substr(0, kMaxNameBytes)), ")");
   if (const absl::Status status = CheckHello(hello, job_); !status.ok()) return Dismiss(id, status);
   if (std::ssize(roster_.workers) > kMaxMembers) {
     return Dismiss(id, BadInput("a job can have at most ", kMaxMembers, " workers"));

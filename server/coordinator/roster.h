@@ -19,6 +19,7 @@ struct WorkerSeat {
 
   // "worker 2 (node7: gpu 0, gpu 1)"
   std::string name;
+  int number = 0;
   std::string host;
   std::vector<DeviceSeat> devices;
   State state = State::kLoading;

@@ -18,6 +18,7 @@ constexpr size_t kMeasuredSteps = 7;
 // New shapes cost a GPU fresh tuning and allocations, so noise must not move the shares.
 constexpr double kLeastGain = 0.08;
 constexpr double kLeastGainSeconds = 0.002;
+constexpr double kKeptPerStep = 0.8;
 
 // The smaller of two limits, where 0 is none.
 int64_t Tighter(int64_t a, int64_t b) { return a == 0 || b == 0 ? a + b : std::min(a, b); }
@@ -46,8 +47,12 @@ bool DeviceSeat::NoteOutOfMemory(int64_t samples, bool evaluating) {
 }
 
 void DeviceSeat::NoteTime(int64_t samples, double seconds) {
+  share = samples;
   if (samples == 0 || std::isnan(seconds)) return;
-  measured.push_back(static_cast<double>(samples) / std::clamp(seconds, 1e-6, 1e6));
+  seconds = std::clamp(seconds, 1e-6, 1e6);
+  recent_samples = kKeptPerStep * recent_samples + static_cast<double>(samples);
+  recent_seconds = kKeptPerStep * recent_seconds + seconds;
+  measured.push_back(static_cast<double>(samples) / seconds);
   if (measured.size() > kMeasuredSteps) measured.pop_front();
 }
 

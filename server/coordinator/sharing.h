@@ -25,6 +25,12 @@ struct DeviceSeat {
   // The latest steps' speeds.
   std::deque<double> measured;
 
+  // Only for showing: its share of the last step, its memory, and sums that fade with each step.
+  int64_t share = 0;
+  v1::DeviceMemory memory;
+  double recent_samples = 0;
+  double recent_seconds = 0;
+
   // False if that many were already known to be too many.
   bool NoteOutOfMemory(int64_t samples, bool evaluating);
   void NoteTime(int64_t samples, double seconds);

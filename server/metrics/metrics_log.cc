@@ -8,7 +8,6 @@
 #include <fstream>
 #include <string>
 
-#include <absl/functional/function_ref.h>
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
@@ -21,22 +20,9 @@ absl::Status WriteError(const std::filesystem::path& path) {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
 }
 
-// Calls `visit` with each whole line's step, whether it is an evaluation, and where it ends.
-void ForEachLine(const std::filesystem::path& path,
-                 absl::FunctionRef<void(int64_t, bool, int64_t)> visit) {
-  std::ifstream file(path, std::ios::binary);
-  int64_t end = 0;
-  for (std::string text; std::getline(file, text) && !file.eof();) {
-    end += std::ssize(text) + 1;
-    Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (!line.is_object() || !line["step"].is_number_integer()) continue;
-    visit(line["step"].get<int64_t>(), line["split"] == "eval", end);
-  }
-}
-
 }  // namespace
 
-std::string ToJsonLine(const Record& record, absl::Time now) {
+Json ToJson(const Record& record, absl::Time now) {
   Json line;
   line["split"] = record.evaluation ? "eval" : "train";
   if (record.step > 0) {
@@ -63,30 +49,44 @@ std::string ToJsonLine(const Record& record, absl::Time now) {
     line["bytes_sent"] = record.bytes_sent;
   }
   if (record.skipped) line["skipped"] = true;
+  return line;
+}
+
+std::string ToJsonLine(const Record& record, absl::Time now) {
   // dump writes non-finite numbers as null. Escaping all but ASCII keeps out U+2028 and the like,
   // at which some readers split lines.
-  return line.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) +
+  return ToJson(record, now)
+             .dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) +
          '\n';
 }
 
-absl::StatusOr<MetricsLog> MetricsLog::Open(const std::filesystem::path& path, int64_t steps,
-                                            bool evaluation_due) {
-  UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-  if (!file.valid()) return WriteError(path);
-  if (std::error_code ignored; std::filesystem::is_regular_file(path, ignored)) {
-    int64_t kept = 0;
-    ForEachLine(path, [&](int64_t step, bool evaluation, int64_t end) {
-      if (step < steps || (step == steps && !(evaluation && evaluation_due))) kept = end;
-    });
-    if (ftruncate(file.get(), kept) != 0) return WriteError(path);
+MetricsLog::Cut MetricsLog::FindCut(const std::filesystem::path& path, int64_t steps,
+                                    bool evaluation_due,
+                                    const std::function<void(const Json&)>& visit) {
+  Cut cut;
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return cut;
+  std::ifstream file(path, std::ios::binary);
+  int64_t end = 0;
+  for (std::string text; std::getline(file, text) && !file.eof();) {
+    end += std::ssize(text) + 1;
+    Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!line.is_object() || !line["step"].is_number_integer()) continue;
+    const int64_t step = cut.last_step = line["step"].get<int64_t>();
+    if (step > steps || (step == steps && evaluation_due && line["split"] == "eval")) continue;
+    cut.kept_bytes = end;
+    visit(line);
   }
-  return MetricsLog(path, std::move(file));
+  return cut;
 }
 
-int64_t MetricsLog::LastStep(const std::filesystem::path& path) {
-  int64_t last = 0;
-  ForEachLine(path, [&](int64_t step, bool /*evaluation*/, int64_t /*end*/) { last = step; });
-  return last;
+absl::StatusOr<MetricsLog> MetricsLog::Open(const std::filesystem::path& path, int64_t kept_bytes) {
+  UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  std::error_code ignored;
+  if (!file.valid() ||
+      (std::filesystem::is_regular_file(path, ignored) && ftruncate(file.get(), kept_bytes) != 0)) {
+    return WriteError(path);
+  }
+  return MetricsLog(path, std::move(file));
 }
 
 absl::Status MetricsLog::Append(const Record& record, absl::Time now) {

@@ -1,30 +1,39 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <utility>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
+#include <nlohmann/json_fwd.hpp>
 
 #include "common/base/unique_fd.h"
 #include "server/metrics/record.h"
 
 namespace gradsum {
 
-// A line of metrics.jsonl, with its newline.
+// A line of metrics.jsonl, and that as text, with its newline.
+nlohmann::ordered_json ToJson(const Record& record, absl::Time now);
 std::string ToJsonLine(const Record& record, absl::Time now);
 
 // Writes metrics.jsonl. Not thread-safe.
 class MetricsLog {
  public:
-  // Goes on after `steps` steps, and the evaluation that follows them unless that is still due.
-  // Any later lines are cut.
-  static absl::StatusOr<MetricsLog> Open(const std::filesystem::path& path, int64_t steps = 0,
-                                         bool evaluation_due = false);
+  struct Cut {
+    int64_t kept_bytes = 0;
+    // The last step in the whole file, or 0.
+    int64_t last_step = 0;
+  };
 
-  // The last step in the file at `path`, or 0.
-  static int64_t LastStep(const std::filesystem::path& path);
+  // Where the file at `path` has had `steps` steps, and the evaluation that follows them unless
+  // that is still due. Calls `visit` with each line up to there.
+  static Cut FindCut(const std::filesystem::path& path, int64_t steps, bool evaluation_due,
+                     const std::function<void(const nlohmann::ordered_json&)>& visit);
+
+  // Goes on after the file's first `kept_bytes`, and cuts the rest.
+  static absl::StatusOr<MetricsLog> Open(const std::filesystem::path& path, int64_t kept_bytes = 0);
 
   // The line is in the file, whole, when this returns OK. Otherwise, as on a full disk, it is kept
   // for the next Append or Flush.

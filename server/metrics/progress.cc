@@ -13,6 +13,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/base/log.h"
+#include "server/metrics/number_formats.h"
 
 namespace gradsum {
 namespace {
@@ -24,20 +25,6 @@ constexpr int64_t kMinBarCells = 5;
 constexpr int64_t kMaxBarCells = 30;
 constexpr char kGap[] = "  ";
 constexpr char kEraseToEnd[] = "\x1b[K";
-
-std::string FormatValue(double value) {
-  const double size = std::abs(value);
-  if (size >= 1e6 || (size > 0 && size < 1e-3)) return absl::StrFormat("%.3e", value);
-  return absl::StrFormat("%.4f", value);
-}
-
-std::string FormatRate(double rate) { return absl::StrFormat("%.*f", rate < 10 ? 2 : 0, rate); }
-
-std::string FormatClock(absl::Duration duration) {
-  const int64_t seconds = absl::ToInt64Seconds(duration + absl::Milliseconds(500));
-  if (seconds < 3600) return absl::StrFormat("%d:%02d", seconds / 60, seconds % 60);
-  return absl::StrFormat("%d:%02d:%02d", seconds / 3600, seconds / 60 % 60, seconds % 60);
-}
 
 // The bar gives way first, then whole facts: a number that is cut short would mislead.
 std::string BarLine(std::vector<std::string> facts, double done, int64_t width) {
@@ -112,6 +99,11 @@ void Progress::ShowEvaluation(const Record& record, absl::Time now) {
   out_ << line << std::flush;
 }
 
+std::optional<absl::Duration> Progress::TimeLeft(int64_t step, int64_t epoch) const {
+  return pace_.TimeFor(std::max<int64_t>(options_.total_steps - step, 0),
+                       std::max<int64_t>(options_.total_epochs - epoch + 1, 0));
+}
+
 std::vector<std::string> Progress::Facts(const Record& step) const {
   std::vector<std::string> facts = {
       absl::StrCat("epoch ", step.epoch, "/", options_.total_epochs),
@@ -120,9 +112,7 @@ std::vector<std::string> Progress::Facts(const Record& step) const {
   if (const auto rate = pace_.SamplesPerSecond()) {
     facts.push_back(absl::StrCat(FormatRate(*rate), " samples/s"));
   }
-  const int64_t steps_left = std::max<int64_t>(options_.total_steps - step.step, 0);
-  const int64_t evaluations_left = std::max<int64_t>(options_.total_epochs - step.epoch + 1, 0);
-  if (const auto left = pace_.TimeFor(steps_left, evaluations_left)) {
+  if (const auto left = TimeLeft(step.step, step.epoch)) {
     facts.push_back(absl::StrCat(FormatClock(*left), " left"));
   }
   if (skipped_steps_ > 0) facts.push_back(absl::StrCat(skipped_steps_, " skipped"));

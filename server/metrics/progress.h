@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -30,6 +31,10 @@ class Progress {
 
   // Takes the bar, if one is shown, off the screen.
   void Clear();
+
+  // Both are empty until a step has taken any time.
+  std::optional<double> SamplesPerSecond() const { return pace_.SamplesPerSecond(); }
+  std::optional<absl::Duration> TimeLeft(int64_t step, int64_t epoch) const;
 
  private:
   void ShowStep(const Record& record, absl::Time now);

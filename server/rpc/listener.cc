@@ -1,14 +1,17 @@
 #include "server/rpc/listener.h"
 
 #include <chrono>
+#include <tuple>
 #include <utility>
 
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
 #include "common/base/status.h"
+#include "grpc/health/v1/health.pb.h"
 
 namespace gradsum {
 
@@ -16,6 +19,24 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
     const Address& address, const Network& network,
     std::vector<std::shared_ptr<grpc::Service>> services) {
   GRADSUM_RETURN_IF_ERROR(network.credentials.CheckMayListenOn(address));
+  GRADSUM_ASSIGN_OR_RETURN(auto listener, Bind(address, "--listen", network, std::move(services)));
+  listener->SetReady(true);
+  return listener;
+}
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::StartForProbes(const Address& address) {
+  GRADSUM_ASSIGN_OR_RETURN(auto listener, Bind(address, "--health-listen", Network(), {}));
+  listener->SetReady(false);
+  return listener;
+}
+
+void Listener::SetReady(bool ready) {
+  server_->GetHealthCheckService()->SetServingStatus("ready", ready);
+}
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(
+    const Address& address, const char* flag, const Network& network,
+    std::vector<std::shared_ptr<grpc::Service>> services) {
   std::unique_ptr<Listener> listener(new Listener);
   listener->address_ = address;
   listener->services_ = std::move(services);
@@ -23,6 +44,9 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
   if (address.host == "localhost") listener->address_.host = "127.0.0.1";
 
   grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  // Naming it links it in, for reflection to find.
+  std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
   grpc::ServerBuilder builder;
   ConfigureServer(builder, network);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());
@@ -32,7 +56,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
   if (!listener->server_) {
     return absl::UnavailableError(absl::StrCat(
         "can't listen on ", address.ToString(),
-        ": the port is in use, or the address is not one of this host's; choose another --listen"));
+        ": the port is in use, or the address is not one of this host's; choose another ", flag));
   }
   return listener;
 }

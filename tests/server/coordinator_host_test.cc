@@ -135,11 +135,13 @@ class CoordinatorHostTest : public testing::Test {
   }
 
   ScratchDir folder_;
-  CoordinatorHost host_{
-      Coordinator(Proto<v1::Job>("batch_size: 12 steps: ", kSteps,
-                                 " checkpoint {enabled: true every_steps: 50}"),
-                  {.min_workers = 3}),
-      [this](const TrainingBegins&) { return MetricsLog::Open(folder_.path() / "log"); }};
+  CoordinatorHost host_{Coordinator(Proto<v1::Job>("batch_size: 12 steps: ", kSteps,
+                                                   " checkpoint {enabled: true every_steps: 50}"),
+                                    {.min_workers = 3}),
+                        [this](const TrainingBegins&) {
+                          return RunLogs(MetricsLog::Open(folder_.path() / "log").value(),
+                                         EventFiles(folder_.path()));
+                        }};
 
  private:
   void HangUpAll() {

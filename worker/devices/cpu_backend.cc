@@ -1,8 +1,10 @@
 #include "worker/devices/cpu_backend.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <cerrno>
+#include <fstream>
 #include <system_error>
 #include <utility>
 
@@ -16,6 +18,14 @@ namespace {
 class CpuBackend final : public Backend {
  public:
   c10::Device device() const override { return c10::kCPU; }
+
+  Memory ReadMemory() const override {
+    int64_t mapped = 0;
+    int64_t resident = 0;
+    std::ifstream("/proc/self/statm") >> mapped >> resident;
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    return {resident * page, sysconf(_SC_PHYS_PAGES) * page};
+  }
 
   std::string MakeRendezvous() override {
     absl::StatusOr<UniqueFd> file = NewMemoryFile();

@@ -49,6 +49,13 @@ class Backend {
 
   virtual c10::Device device() const = 0;
 
+  struct Memory {
+    int64_t used_bytes = 0;
+    int64_t total_bytes = 0;
+  };
+  // As v1::DeviceMemory defines it.
+  virtual Memory ReadMemory() const = 0;
+
   // What several devices need to find each other. It holds for as long as this object lives.
   virtual std::string MakeRendezvous() = 0;
 

@@ -16,7 +16,7 @@ absl::StatusOr<const GpuRuntime*> LoadGpuRuntime() {
     return absl::FailedPreconditionError(
         absl::StrCat("this build has no GPU support (", dlerror(),
                      "); install the CUDA toolkit that torch was built for (13 for torch 2.11) and "
-                     "run scripts/setup again"));
+                     "build gradsum again"));
   }
   return static_cast<const GpuRuntime*>(runtime);
 }

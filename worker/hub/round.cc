@@ -21,8 +21,10 @@ absl::StatusOr<v1::Report> Round::TotalReport() const {
   for (const auto& [device, share] : reports_) GRADSUM_RETURN_IF_ERROR(AddReport(total, share));
   total.set_attempt(attempt_);
   total.clear_seconds();
+  total.clear_memory();
   for (const auto& [device, share] : reports_) {
     total.mutable_seconds()->MergeFrom(share.seconds());
+    total.mutable_memory()->MergeFrom(share.memory());
   }
   for (v1::DeviceSeconds& seconds : *total.mutable_seconds()) seconds.set_network(traffic_.seconds);
   total.set_bytes_sent(traffic_.bytes);

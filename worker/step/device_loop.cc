@@ -64,7 +64,7 @@ class Device {
     const c10::Device device = backend_->device();
     std::unique_ptr<Workload> workload = LoadWorkload(load.job(), tasks_, device, load.loaders());
     const std::string warning = LoadStartingWeights(load.job(), *workload);
-    trainer_ = std::make_unique<Trainer>(load.job(), std::move(workload), device, hub_);
+    trainer_ = std::make_unique<Trainer>(load.job(), std::move(workload), *backend_, hub_);
     v1::DeviceLoaded loaded;
     *loaded.mutable_description() = trainer_->Describe();
     if (!warning.empty()) loaded.mutable_description()->add_warnings(warning);

@@ -22,10 +22,11 @@ v1::DatasetSpec ToSpec(Workload::DatasetFacts facts) {
 
 }  // namespace
 
-Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, c10::Device device,
+Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
                  StreamToHub& hub)
     : job_(job),
-      device_(device),
+      device_(backend.device()),
+      memory_(backend),
       hub_(hub),
       workload_(std::move(workload)),
       train_size_(workload_->Describe(Split::kTrain).size),
@@ -144,6 +145,7 @@ v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
     seconds.set_wait(exchanger.waited());
     seconds.set_compute(SecondsBetween(work.sent_at(), SteadyNanos()) - seconds.data() -
                         seconds.wait());
+    *answer.mutable_report()->add_memory() = memory_.Read();
     return answer;
   }
 

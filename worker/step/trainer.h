@@ -12,6 +12,7 @@
 #include "worker/step/exchanger.h"
 #include "worker/step/flat_model.h"
 #include "worker/step/kept_tensors.h"
+#include "worker/step/memory_gauge.h"
 #include "worker/step/model_warnings.h"
 #include "worker/step/parameter_watch.h"
 #include "worker/step/pass_loader.h"
@@ -23,7 +24,7 @@ namespace gradsum {
 // Does one device's part of each attempt, and talks to the hub on the way. Throws.
 class Trainer {
  public:
-  Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, c10::Device device,
+  Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
           StreamToHub& hub);
 
   // With the parameters in the order that a trial pass finishes them.
@@ -73,6 +74,7 @@ class Trainer {
 
   const v1::Job job_;
   const c10::Device device_;
+  MemoryGauge memory_;
   StreamToHub& hub_;
   const std::unique_ptr<Workload> workload_;
   const int64_t train_size_;

@@ -5,6 +5,8 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <system_error>
 
 #include "common/base/child_process.h"
 #include "common/base/launch.h"
@@ -12,6 +14,24 @@
 #include "common/base/stop_signal.h"
 
 namespace gradsum {
+namespace {
+
+// A program in a build folder brings the package that was built with it, so the two always match.
+std::string ChoosePython(const std::filesystem::path& program) {
+  const std::filesystem::path built = program.parent_path().parent_path() / "python";
+  std::error_code installed;
+  const std::string builders = std::filesystem::read_symlink(built / "interpreter", installed);
+  if (!installed) {
+    const char* path = std::getenv("PYTHONPATH");
+    const std::string both =
+        path != nullptr ? absl::StrCat(built.string(), ":", path) : built.string();
+    setenv("PYTHONPATH", both.c_str(), /*replace=*/1);
+  }
+  if (const char* chosen = std::getenv("GRADSUM_PYTHON")) return chosen;
+  return installed ? "python3" : builders;
+}
+
+}  // namespace
 
 bool IsPythonTask(const std::string& task) {
   return task.find(':') != std::string::npos || task.ends_with(".py");
@@ -22,26 +42,19 @@ absl::Status EnsurePythonFor(const std::string& task, const TaskRegistry& tasks,
   if (!IsPythonTask(task) || tasks.python != nullptr || tasks.factories().contains(task)) {
     return absl::OkStatus();
   }
-  const char* chosen = std::getenv("GRADSUM_PYTHON");
+  const Launch launch = Launch::OfThisProcess();
   // -P keeps the working directory off sys.path, where a file could shadow a package.
-  std::vector<std::string> command = {chosen != nullptr ? chosen : GRADSUM_PYTHON, "-P", "-m",
-                                      "gradsum"};
+  std::vector<std::string> command = {ChoosePython(launch.program), "-P", "-m", "gradsum"};
   if (!subcommand.empty()) command.push_back(subcommand);
-  const std::vector<std::string> own = Launch::OfThisProcess().words;
-  command.insert(command.end(), own.begin() + 1, own.end());
+  command.insert(command.end(), launch.words.begin() + 1, launch.words.end());
 
-  // The package that was built with this program comes first, so that the two always match.
-  const char* path = std::getenv("PYTHONPATH");
-  const std::string python_path =
-      path != nullptr ? absl::StrCat(GRADSUM_PYTHON_PATH, ":", path) : GRADSUM_PYTHON_PATH;
-  setenv("PYTHONPATH", python_path.c_str(), /*replace=*/1);
   // Otherwise list(set(names)) would have another order, and so other class ids, on each device.
   setenv("PYTHONHASHSEED", "0", /*replace=*/0);
   DeferStopSignal();
   execvp(command[0].c_str(), ToArgv(command).data());
   return BadInput("the task \"", task, "\" needs Python, but ", command[0],
                   " can't be run: ", strerror(errno),
-                  ". Set GRADSUM_PYTHON to an interpreter that has torch");
+                  ". Set GRADSUM_PYTHON to an interpreter that has the gradsum package");
 }
 
 std::vector<std::string> SelfCommand(const TaskRegistry& tasks, const std::string& subcommand) {

@@ -31,7 +31,8 @@ struct PythonSupport {
 bool IsPythonTask(const std::string& task);
 
 // If `task` needs Python and this process has none, starts this command again under
-// $GRADSUM_PYTHON, or else the interpreter that it was built for. Then it returns only on failure.
+// $GRADSUM_PYTHON, or else its build folder's interpreter, or else python3. Then it returns only on
+// failure.
 // `subcommand` is the gradsum command that this program stands for, or empty.
 absl::Status EnsurePythonFor(const std::string& task, const TaskRegistry& tasks,
                              const std::string& subcommand);

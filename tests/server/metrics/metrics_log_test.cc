@@ -8,6 +8,7 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <nlohmann/json.hpp>
 
 #include "tests/support/scratch_dir.h"
 #include "tests/support/status_matchers.h"
@@ -87,7 +88,12 @@ TEST(MetricsLogTest, OpeningCutsWhatCameAfterTheCheckpoint) {
   const auto opened = [&](const std::string& rest, bool evaluation_due) {
     const test::ScratchDir dir;
     const auto path = dir.Write("metrics.jsonl", step + evaluation + rest);
-    EXPECT_THAT(MetricsLog::Open(path, /*steps=*/1, evaluation_due), IsOk());
+    std::string visited;
+    const MetricsLog::Cut cut =
+        MetricsLog::FindCut(path, /*steps=*/1, evaluation_due,
+                            [&](const auto& line) { visited += line.dump() + "\n"; });
+    EXPECT_THAT(MetricsLog::Open(path, cut.kept_bytes), IsOk());
+    EXPECT_EQ(visited, test::ReadFile(path));
     return test::ReadFile(path);
   };
   EXPECT_EQ(opened("{\"step\":2}\n", false), step + evaluation);

@@ -2,6 +2,7 @@
 #include <string>
 
 #include <ATen/Context.h>
+#include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAFunctions.h>
 
 #include "worker/devices/cuda/communicator.h"
@@ -20,6 +21,12 @@ class CudaBackend final : public Backend {
   }
 
   c10::Device device() const override { return {c10::kCUDA, gpu_}; }
+  Memory ReadMemory() const override {
+    size_t free = 0;
+    size_t total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    return {static_cast<int64_t>(total - free), static_cast<int64_t>(total)};
+  }
   std::string MakeRendezvous() override { return Communicator::NewId(); }
   std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) override {
     return MakeCudaGroup(spec, gpu_);

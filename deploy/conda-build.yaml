@@ -1,0 +1,22 @@
+# What a build without root needs. See docs/install.md.
+channels: [conda-forge]
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake
+  - ninja
+  - pkg-config
+  - cli11
+  - libabseil
+  - libcurl
+  - libgrpc
+  - libjpeg-turbo
+  - libpng
+  - libprotobuf
+  - libtorch=*=cpu*
+  - nlohmann_json
+  - openssl
+  - prometheus-cpp
+  - xxhash
+  - yaml-cpp
+  - zlib

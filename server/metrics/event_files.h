@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include <absl/status/status.h>
+#include <nlohmann/json_fwd.hpp>
+
+namespace gradsum {
+
+// Writes the lines of metrics.jsonl as TensorBoard's scalars, in the runs "train" and "eval".
+// Not thread-safe.
+class EventFiles {
+ public:
+  // Empties the files that an earlier one left in `folder`, but no others. The new ones have later
+  // names, so a TensorBoard that is running reads them and drops the curves that it had.
+  explicit EventFiles(const std::filesystem::path& folder);
+
+  void Add(const nlohmann::ordered_json& line);
+
+  // Fails once, as on a full disk. Nothing is written from then on.
+  absl::Status Flush();
+
+ private:
+  void NoteFailure();
+
+  std::filesystem::path folder_;
+  std::ofstream train_;
+  std::ofstream eval_;
+  absl::Status failure_;
+  bool failure_told_ = false;
+};
+
+}  // namespace gradsum

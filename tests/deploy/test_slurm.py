@@ -1,0 +1,131 @@
+"""deploy/slurm/gradsum.sbatch under a real Slurm."""
+
+import json
+import os
+import re
+import shlex
+import signal
+
+import pytest
+
+from plain_loop import assert_equals_plain_loop
+from processes import wait_until
+from programs import CHECKOUT
+from slurm_cluster import slurm_cluster
+from watched_job import WatchedJob
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with slurm_cluster() as slurm:
+        yield slurm
+
+
+class Batch(WatchedJob):
+    def __init__(self, slurm, folder):
+        super().__init__(folder / "a b's $HOME")
+        self.slurm, self.id = slurm, None
+
+    def submit(self, *slurm_flags, arguments=(), **environment):
+        script = [CHECKOUT / "deploy/slurm/gradsum.sbatch", "job.yaml", self.out, *arguments]
+        flags = ["--parsable", "--output=slurm.log", *slurm_flags]
+        environment = {"GRADSUM_WORKER_FLAGS": "--threads 1"} | environment
+        self.id = self.slurm.run(
+            "sbatch", *flags, *script, cwd=self.folder, env=environment
+        ).strip()
+
+    @property
+    def log(self):
+        file = self.folder / "slurm.log"
+        return file.read_text() if file.exists() else ""
+
+    def ask(self, *flags):
+        wait_until(lambda: "watch it with" in self.log, "the script says how to watch")
+        command = shlex.split(re.findall(r"watch it with: (.*)", self.log)[-1])
+        return self.slurm.run(*command, *flags)
+
+    def wait_for_training(self, workers):
+        def is_training(status):
+            busy = [worker for worker in status["workers"] if worker["devices"][0]["samples"]]
+            return status["state"] == "training" and len(busy) == workers
+
+        return self.wait_for_status(is_training, "it trains")
+
+    def end(self):
+        job = self.slurm.wait_for_end(self.id)
+        return job["JobState"], job["ExitCode"], int(job["Restarts"])
+
+
+@pytest.fixture
+def batch(slurm, tmp_path):
+    batch = Batch(slurm, tmp_path)
+    yield batch
+    print(batch.log)
+    slurm.run("scancel", "--quiet", batch.id)
+    batch.end()
+
+
+def test_at_the_time_limit_it_saves_requeues_and_ends_with_the_one_device_result(batch):
+    # Slurm's own timer sends the signal, 30 to 60 s into the job.
+    batch.submit("--nodes=1", "--time=3", "--signal=B:USR1@90", GRADSUM_SHARDS="2")
+    assert batch.wait_for_training(workers=1)["shards"] == 2
+    assert (batch.out / "token").stat().st_mode & 0o077 == 0
+    wait_until(lambda: "requeueing" in batch.log, "the time is up")
+    stopped_at = len(batch.records("train"))
+    batch.brake.unlink()
+    assert batch.end() == ("COMPLETED", "0:0", 1)
+    assert re.search(rf"resuming from .*step-0*{stopped_at}\b", batch.log)
+    assert_equals_plain_loop(batch)
+
+
+def test_on_two_nodes_a_killed_worker_and_shard_come_back(batch, slurm):
+    batch.submit("--nodes=2", arguments=["checkpoint.every_steps=10"])
+    assert batch.wait_for_training(workers=2)["shards"] == 2
+    os.kill(slurm.processes("node2", "--server")[0], signal.SIGKILL)
+    batch.wait_for_status(lambda s: 3 in [w["number"] for w in s["workers"]], "a new worker joins")
+    (shard,) = slurm.processes("node2", "--join")
+    os.kill(shard, signal.SIGKILL)
+    batch.wait_for_status(lambda status: status["rollbacks"] == 1, "it rolls back")
+    batch.wait_for_training(workers=2)
+    batch.brake.unlink()
+    assert batch.end() == ("COMPLETED", "0:0", 0)
+    assert_equals_plain_loop(batch)
+
+
+def test_scancel_saves_the_last_step(batch, slurm):
+    batch.submit("--nodes=2")
+    batch.wait_for_training(workers=2)
+    slurm.run("scancel", batch.id)
+    assert batch.end()[::2] == ("CANCELLED", 0)
+    assert (batch.out / f"checkpoints/step-{len(batch.records('train')):08}").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("slurm_flags", "expected"),
+    [
+        (["--gpus-per-node=2"], [["0,1", "--gpus", "all"]]),
+        (["--nodes=2", "--gpus=2"], [["0", "--gpus", "all"]] * 2),
+        ([], [["", "--server"]]),
+    ],
+)
+def test_workers_see_only_the_gpus_that_slurm_grants(batch, slurm, slurm_flags, expected):
+    """These GPUs don't exist, so a script takes the worker's place and gives up."""
+    worker = batch.folder / "bin/worker"
+    worker.parent.mkdir()
+    worker.write_text(
+        "#!/usr/bin/python3\nimport json, os, sys\n"
+        "print('given', json.dumps([os.environ['CUDA_VISIBLE_DEVICES'], *sys.argv[1:]]))\n"
+        "sys.exit(2)\n"
+    )
+    worker.chmod(0o755)
+    path = f"{worker.parent}:{slurm.environment['PATH']}"
+    batch.submit(*slurm_flags, PATH=path, CUDA_VISIBLE_DEVICES="5")
+    assert batch.end() == ("FAILED", "2:0", 0)
+    given = [json.loads(words) for words in re.findall(r"given (.*)", batch.log)]
+    assert [words[: len(expected[0])] for words in given] == expected
+
+
+def test_a_mistake_in_the_job_ends_it_with_code_2(batch):
+    batch.submit(arguments=["optimiser.lr=1"])
+    assert batch.end() == ("FAILED", "2:0", 0)
+    assert 'did you mean "optimizer"' in batch.log
