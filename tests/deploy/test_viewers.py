@@ -142,6 +142,7 @@ def test_tensorboard_draws_the_curves(tmp_path):
         # With WebGL, the curves would be pixels and not elements.
         query = urlencode({"tagFilter": "^(loss|metric/accuracy)$", "forceSVG": "true"})
         page.goto(f"http://127.0.0.1:{board.port}/?{query}#timeseries")
+        page.get_by_role("button", name="Close side pane").click()
 
         def curves():
             paths = page.query_selector_all("line-chart .series-view svg path")

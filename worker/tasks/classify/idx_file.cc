@@ -45,14 +45,6 @@ class Source {
     return count;
   }
 
-  // Also what makes zlib verify the checksum.
-  bool AtEnd() {
-    // Once zlib has seen the end of the file, it would not notice that the checksum is cut off.
-    gzclearerr(file_.get());
-    std::array<uint8_t, 1> extra{};
-    return Read(extra) == 0;
-  }
-
   template <typename... Pieces>
   [[noreturn]] void Refuse(const Pieces&... cause) const {
     throw InputError(absl::StrCat(path_.string(), ": ", cause...));
@@ -106,16 +98,18 @@ std::vector<uint8_t> ReadValues(Source& source, int64_t expected) {
     const int64_t held = std::ssize(values);
     const int64_t wanted =
         std::min(expected - held, std::clamp(held, kFirstReadBytes, kMaxReadBytes));
-    values.resize(held + wanted);
+    // zlib looks at the checksum only if the read that takes the last byte asks for more.
+    values.resize(held + wanted + (held + wanted == expected ? 1 : 0));
     const int64_t count = source.Read(std::span(values).subspan(held));
     if (count < wanted) {
       source.Refuse("truncated: it holds ", held + count, " of the ", expected,
                     " bytes of data that its header promises; fetch it again");
     }
-  }
-  if (!source.AtEnd()) {
-    source.Refuse("too long: it holds more than the ", expected,
-                  " bytes of data that its header promises");
+    if (count > wanted) {
+      source.Refuse("too long: it holds more than the ", expected,
+                    " bytes of data that its header promises");
+    }
+    values.resize(held + count);
   }
   return values;
 }
