@@ -7,51 +7,42 @@ ARG CUDA_TOOLKIT_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 FROM ${CUDA_TOOLKIT_IMAGE} AS cuda-toolkit
 
-FROM debian:12-slim AS python
+FROM debian:12-slim AS torch
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends ca-certificates python3-venv \
  && rm -rf /var/lib/apt/lists/* \
- && python3 -m venv /opt/gradsum \
+ && python3 -m venv --upgrade-deps /opt/gradsum \
  && useradd --uid 1000 --user-group --create-home gradsum \
  && mkdir /code
 ENV PATH=/opt/gradsum/bin:$PATH PIP_NO_CACHE_DIR=1
-
-FROM python AS cpu-torch
 ARG TORCH
-# PyTorch's index of CPU wheels. Without it, torch brings 4 GB of CUDA libraries that go unused.
-ARG CPU_TORCH_INDEX=
+# One of PyTorch's indexes, for its CPU wheels or those of another CUDA version.
+ARG TORCH_INDEX=
 RUN pip install numpy \
- && pip install ${CPU_TORCH_INDEX:+--index-url "$CPU_TORCH_INDEX"} "torch==$TORCH"
+ && pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch==$TORCH"
 
-FROM python AS cuda-torch
-ARG TORCH
-RUN pip install numpy "torch==$TORCH"
-
-FROM python AS compilers
+FROM torch AS compilers
 COPY scripts /src/scripts
 RUN /src/scripts/install-build-packages && pip install auditwheel patchelf scikit-build-core
+COPY . /src
 
 FROM compilers AS cpu-wheel
-COPY --from=cpu-torch /opt/gradsum /opt/gradsum
-COPY . /src
 RUN pip wheel --no-build-isolation --no-deps --wheel-dir /wheels /src
 
 FROM compilers AS cuda-wheel
-COPY --from=cuda-torch /opt/gradsum /opt/gradsum
 COPY --from=cuda-toolkit /usr/local/cuda/ /usr/local/cuda/
-COPY . /src
 # Without a matching toolkit, the build would leave the GPU backend out.
 RUN pip wheel --no-build-isolation --no-deps --wheel-dir /wheels /src \
  && test -f /src/build-wheel/lib/libgradsum_cuda.so
 
-FROM cpu-torch AS cpu
+FROM torch AS cpu
 RUN --mount=from=cpu-wheel,source=/wheels,target=/wheels pip install /wheels/*.whl
 USER 1000:1000
 WORKDIR /code
 CMD ["gradsum", "--help"]
 
 # CUDA and NCCL come with torch, and the driver from the host.
-FROM cuda-torch AS cuda
+FROM torch AS cuda
 RUN --mount=from=cuda-wheel,source=/wheels,target=/wheels pip install /wheels/*.whl
 # Some clusters mount the driver there.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility

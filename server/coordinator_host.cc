@@ -10,6 +10,7 @@
 #include "common/base/fault_point.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 #include "common/step/timeline.h"
 
 namespace gradsum {
@@ -100,11 +101,12 @@ void CoordinatorHost::Execute(Commands commands) {
 }
 
 absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
+  // First, so that the time that a long log takes doesn't count towards the pace.
+  GRADSUM_ASSIGN_OR_RETURN(logs_, open_log_(begins));
   progress_.emplace(std::cout,
                     Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
                     absl::Now());
   bottleneck_.emplace(begins.facts);
-  GRADSUM_ASSIGN_OR_RETURN(logs_, open_log_(begins));
   return absl::OkStatus();
 }
 
@@ -189,6 +191,11 @@ v1::JobStatus CoordinatorHost::Status() {
   absl::MutexLock lock(&mutex_);
   v1::JobStatus status = coordinator_.Status();
   results_.AddTo(status);
+  // This coordinator has ended, but the job goes on under the next.
+  if (ending_ && ending_->rejoin && StopSignal() == 0) {
+    status.set_state(v1::JobStatus::STATE_WAITING);
+    status.set_waiting_for("the rollback");
+  }
   if (!progress_ || ending_ || status.state() == v1::JobStatus::STATE_WAITING) return status;
   if (const auto rate = progress_->SamplesPerSecond()) status.set_samples_per_second(*rate);
   if (const auto left = progress_->TimeLeft(status.step(), status.epoch())) {

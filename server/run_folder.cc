@@ -58,7 +58,9 @@ absl::StatusOr<UniqueFd> Lock(const fs::path& folder) {
   }
   if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   if (errno == EWOULDBLOCK) {
-    return BadInput("--out ", folder.string(), " is in use by another server");
+    // Not bad input: that server may be stopping, so a retry can work.
+    return absl::UnavailableError(
+        absl::StrCat("--out ", folder.string(), " is in use by another server"));
   }
   LogWarning(absl::StrCat("--out ", folder.string(), " can't be locked (", strerror(errno),
                           "), so make sure that no other server uses it"));

@@ -7,6 +7,8 @@
 #   GRADSUM_WORKER_FLAGS  Split at spaces, as in "--loaders 4"
 #   GRADSUM_SHARD_FLAGS   The same, for the shards that join the coordinator
 
+# shellcheck disable=SC2329 # `step` calls some functions on other nodes
+
 #SBATCH --job-name=gradsum
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -53,41 +55,79 @@ run_worker() {
   fi
 }
 
-# start_step NAME TASKS SRUN_FLAG FUNCTION ARG...: deals the tasks out over all nodes.
-start_step() {
-  env -u SLURM_NTASKS_PER_NODE srun --job-name="$1" --nodes="$nodes" --ntasks="$2" "$3" \
-    --overlap --overcommit --whole --cpu-bind=none --distribution=cyclic --wait=0 \
-    bash -c "$(declare -f keep_running "$4"); \"\$@\"" "$1" "${@:4}" &
+# step NAME "SRUN_FLAG..." FUNCTION ARG...
+step() {
+  local flags
+  read -ra flags <<<"$2 --overlap --overcommit --whole --cpu-bind=none --distribution=cyclic"
+  srun --job-name="$1" "${flags[@]}" --wait=0 --input=none \
+    bash -c "$(declare -f keep_running "$3"); \"\$@\"" "$1" "${@:3}"
+}
+
+# Prints "NODELIST GPUS" for each group of nodes that were granted the same.
+granted_gpus() {
+  scontrol --details show job "$SLURM_JOB_ID" | awk '$1 ~ /^Nodes=/ && $2 ~ /^CPU_IDs=/ {
+    gpus = 0
+    for (rest = $0; match(rest, /[=,]gpu:([^:(,]+:)?[0-9]+/); rest = substr(rest, RSTART + RLENGTH))
+      gpus += parts[split(substr(rest, RSTART, RLENGTH), parts, ":")]
+    print substr($1, 7), gpus
+  }'
+}
+
+# A step each, since one step for all can leave granted GPUs out. Fails only if all of them have.
+run_workers() {
+  local group gpus node pid pids=() code=0 any_finished=''
+  while read -r group gpus; do
+    if ((gpus)); then gpus=--gpus=$gpus; else gpus=--gres=none; fi
+    for node in $(scontrol show hostnames "$group"); do
+      step worker "--nodelist=$node --nodes=1 --ntasks=1 $gpus" run_worker "$@" &
+      pids+=($!)
+    done
+  done < <(granted_gpus)
+  for pid in "${pids[@]}"; do
+    if wait "$pid"; then any_finished=yes; else code=$?; fi
+  done
+  [[ $any_finished ]] || return $((code ? code : 1))
+}
+
+run_shards() {
+  local tasks=$((shards > nodes ? shards : nodes))
+  step shards "--nodes=$nodes --ntasks=$tasks --gres=none --kill-on-bad-exit=1" \
+    run_shard "$shards" "$@"
+}
+
+last_checkpoint() {
+  local folders=("$out"/checkpoints/step-*[0-9])
+  echo "${folders[-1]}"
 }
 
 is_running() { kill -0 "$1" 2>/dev/null; }
 
 stop_coordinator() { kill -TERM "$coordinator" 2>/dev/null || true; }
 
-# The token stays for `gradsum status`. Its date tells this start's files from older ones.
+# The token stays for `gradsum status`. Its date tells this start's address from an older one.
 token=$out/token
 mkdir -p -- "$out"
 [[ -s $token ]] || (umask 077 && od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >"$token")
 touch -- "$token"
-is_new() { [[ -s $1 && ! $token -nt $1 ]]; }
+started_from=$(last_checkpoint)
 
 server "$job" --out "$out" --listen 0.0.0.0:0 --token-file "$token" --shards "$shards" "$@" &
 coordinator=$!
-out_of_time=''
-trap 'out_of_time=yes; stop_coordinator' USR1
-trap stop_coordinator TERM
+stopped_by=''
+trap 'stopped_by=time; stop_coordinator' USR1
+trap 'stopped_by=slurm; stop_coordinator' TERM
 
-until is_new "$out/address" || ! is_running "$coordinator"; do sleep 0.2; done
+while is_running "$coordinator" && [[ $token -nt $out/address ]]; do sleep 0.2 || true; done
 steps=() lost=''
 if is_running "$coordinator"; then
   address=$SLURMD_NODENAME:$(sed 's/.*://' -- "$out/address")
   say "watch it with: gradsum status --server $address --token-file ${token@Q}"
-  start_step workers "$nodes" --kill-on-bad-exit=0 \
-    run_worker --server "$address" --token-file "$token" "${worker_flags[@]}"
+  # srun would take the job's way of asking for tasks and GPUs for the step's.
+  unset "${!SLURM_GPU@}" "${!SLURM_NTASKS@}" "${!SLURM_TRES_@}" SLURM_NPROCS
+  run_workers --server "$address" --token-file "$token" "${worker_flags[@]}" &
   steps+=($!)
   if ((shards > 1)); then
-    start_step shards $((shards > nodes ? shards : nodes)) --kill-on-bad-exit=1 \
-      run_shard "$shards" --join "$address" --token-file "$token" "${shard_flags[@]}"
+    run_shards --join "$address" --token-file "$token" "${shard_flags[@]}" &
     steps+=($!)
   fi
 fi
@@ -107,17 +147,17 @@ wait "$coordinator" || code=$?
 if ((code == 0)); then
   # Lets Slurm record the steps as completed.
   deadline=$((SECONDS + 20))
-  for step in "${steps[@]}"; do
-    while is_running "$step" && ((SECONDS < deadline)); do sleep 0.2; done
+  for pid in "${steps[@]}"; do
+    while is_running "$pid" && ((SECONDS < deadline)); do sleep 0.2; done
   done
-elif ((code == 3)) && [[ $out_of_time ]]; then
-  if is_new "$out/metrics.jsonl"; then
+elif ((code == 3)) && [[ $stopped_by == time ]]; then
+  if [[ $(last_checkpoint) != "$started_from" ]]; then
     say "the time is nearly up; requeueing"
     scontrol requeue "$SLURM_JOB_ID"
   else
-    say "the time is nearly up and no step was taken, so not requeueing; ask for more --time"
+    say "the time is nearly up and no step was saved, so not requeueing; ask for more --time"
   fi
-elif ((code == 3)) && [[ $lost ]]; then
+elif ((code == 3)) && [[ $lost && ! $stopped_by ]]; then
   say "the workers or a shard kept failing; see above"
   code=$((lost == 2 ? 2 : 1))
 fi

@@ -4,6 +4,7 @@
 #include <prometheus/exposer.h>
 
 #include <stdexcept>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -32,12 +33,15 @@ MetricsEndpoint::~MetricsEndpoint() = default;
 absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(
     const Address& address, std::function<v1::JobStatus()> status) {
   std::unique_ptr<MetricsEndpoint> endpoint(new MetricsEndpoint);
+  // A connection holds a thread. By default two silent ones would keep scrapes out for 30 s.
+  const std::vector<std::string> options = {
+      "listening_ports", address.ToString(), "num_threads", "16", "request_timeout_ms", "3000"};
   try {
-    endpoint->exposer_ = std::make_unique<prometheus::Exposer>(address.ToString());
+    endpoint->exposer_ = std::make_unique<prometheus::Exposer>(options);
   } catch (const std::runtime_error&) {
     return absl::UnavailableError(
         absl::StrCat("can't listen on ", address.ToString(), ": the port is in use, or the ",
-                     "address is not one of this host's; choose another --metrics-listen"));
+                     "address is not an IPv4 one of this host's; choose another --metrics-listen"));
   }
   endpoint->address_ = {address.host, endpoint->exposer_->GetListeningPorts().at(0)};
   endpoint->source_ = std::make_shared<StatusSource>(std::move(status));

@@ -122,7 +122,7 @@ class Node:
         service = self.get("services", spec["subdomain"])["spec"]
         assert service["selector"].items() <= found["metadata"]["labels"].items()
         assert service["publishNotReadyAddresses"]
-        dns_name = f"{spec['hostname']}.{spec['subdomain']}"
+        dns_name = f"{spec['hostname']}.{spec['subdomain']}.{found['metadata']['namespace']}.svc"
         pod = self.pods[name] = Pod(name, role, dns_name, f"10.77.0.{number}", container)
         self._resources.callback(pod.resources.close)
         pod.network = pod.resources.enter_context(network_namespace(f"pod{number}"))

@@ -29,12 +29,12 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
-NodeName=node[1-2] CPUs=4 Gres=gpu:2
+NodeName=node[1-2] CPUs=4 Gres=gpu:a100:2
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 # Slurm wants a device file for each GPU, but doesn't open it.
-GPUS = "Name=gpu File=/dev/full,/dev/zero Flags=nvidia_gpu_env\n"
+GPUS = "Name=gpu Type=a100 File=/dev/full,/dev/zero Flags=nvidia_gpu_env\n"
 
 
 class Slurm:

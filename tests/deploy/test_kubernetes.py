@@ -94,6 +94,9 @@ def test_a_gpu_job_with_every_setting_is_admitted(cluster):
         "nodeSelector": {"pool": "1"},
         "tolerations": [{"key": "spot", "operator": "Exists"}],
         "affinity": {"podAntiAffinity": {}},
+        "priorityClassName": "high",
+        "podLabels": {"sidecar.istio.io/inject": "false"},
+        "podAnnotations": {"note": "a: b"},
     }
     values = {
         "job": "task: classify",
@@ -103,7 +106,7 @@ def test_a_gpu_job_with_every_setting_is_admitted(cluster):
         "out": {"size": "1Ti", "storageClass": "fast"},
         "coordinator": placement,
         "shards": placement | {"count": 4},
-        "workers": placement | {"count": 16, "gpus": 8},
+        "workers": placement | {"count": 16, "gpus": 8, "runtimeClassName": "nvidia"},
         "tls": {"existingSecret": "tls"},
         "serviceAccountName": "trainer",
         "user": 1_234_567_890,
@@ -119,20 +122,33 @@ def test_a_gpu_job_with_every_setting_is_admitted(cluster):
     )
     assert [item["key"] for item in tls["items"]] == ["ca.crt"]
     assert objects["Job", "a-shard"]["spec"]["completions"] == 3
+    assert objects["Job", "a-worker"]["spec"]["template"]["spec"]["runtimeClassName"] == "nvidia"
+    coordinator = objects["Job", "a-coordinator"]["spec"]["template"]["metadata"]
+    assert coordinator["labels"]["sidecar.istio.io/inject"] == "false"
+    assert {"note", "prometheus.io/port"} <= coordinator["annotations"].keys()
     rules = objects["NetworkPolicy", "a"]["spec"]["ingress"]
     assert [port["port"] for rule in rules for port in rule["ports"]] == [7100, 7102]
+
+
+def test_the_cluster_may_choose_the_user_and_the_kind_of_gpu(cluster):
+    values = {"job": "task: classify", "user": None, "group": None}
+    objects = cluster.admit("--set=workers.gpuResource=nvidia.com/mig-3g.40gb", values=values)
+    limits = container_of(objects["Job", "a-worker"])["resources"]["limits"]
+    assert limits == {"nvidia.com/mig-3g.40gb": "1"}
+    security = objects["Job", "a-coordinator"]["spec"]["template"]["spec"]["securityContext"]
+    assert security.keys() == {"runAsNonRoot", "seccompProfile"}
 
 
 def test_the_users_text_stays_text(cluster, tmp_path):
     text = '\ufeff---\r\ntask: "{{ .Values }}"\r\n\t# é \u0085 \U0001f600 $(HOME) \\n\n\n'
     (tmp_path / "job.yaml").write_bytes(text.encode())
     override = "args.prompt=$(GRADSUM_TOKEN), $$5: 'a' \"b\" # {c}\nyes"
-    values = {"overrides": [override], "workers": {"args": ["--loaders", 4]}}
+    values = {"overrides": [override], "workers": {"args": ["--bucket-size", 4194304]}}
     objects = cluster.admit(f"--set-file=job={tmp_path / 'job.yaml'}", values=values)
     assert objects["ConfigMap", "a-job"]["data"]["job.yaml"] == text
     words = container_of(objects["Job", "a-coordinator"])["args"]
     assert override in [expand(word, {"GRADSUM_TOKEN": "leaked"}) for word in words]
-    assert container_of(objects["Job", "a-worker"])["args"][-2:] == ["--loaders", "4"]
+    assert container_of(objects["Job", "a-worker"])["args"][-2:] == ["--bucket-size", "4194304"]
     assert ("Job", "a-shard") not in objects
 
 
@@ -165,13 +181,13 @@ def test_the_example_trains_and_leaves_no_pod_running_or_pending(cluster):
     model = load_file(cluster.node.claims / "line-out/line/model.safetensors")
     assert (model["weight"].item(), model["bias"].item()) == pytest.approx((3, 2), abs=1e-3)
 
-    cluster.helm("uninstall", "line")
-    cluster.node.wait_until(lambda: not cluster.node.get("pods")["items"], "the pods are gone")
-    assert (
-        "deletionTimestamp"
-        not in cluster.node.get("persistentvolumeclaims", "line-out")["metadata"]
-    )
+    token = cluster.node.get("secrets", "line-token")["data"]
+    cluster.helm("uninstall", "line", "--cascade=foreground", "--wait")
+    assert not cluster.node.get("pods")["items"]
+    claim = cluster.node.get("persistentvolumeclaims", "line-out")
+    assert "deletionTimestamp" not in claim["metadata"]
     cluster.helm("install", "line", CHART, *flags, "--set=overrides={epochs=6}")
+    assert cluster.node.get("secrets", "line-token")["data"] == token
     assert set(cluster.wait_for_outcomes(3).values()) == {"Complete"}
     last = [pod for pod in cluster.node.pods.values() if pod.role == "coordinator"][-1]
     assert "resuming from" in last.log

@@ -104,7 +104,11 @@ def test_scancel_saves_the_last_step(batch, slurm):
     ("slurm_flags", "expected"),
     [
         (["--gpus-per-node=2"], [["0,1", "--gpus", "all"]]),
-        (["--nodes=2", "--gpus=2"], [["0", "--gpus", "all"]] * 2),
+        (["--gres=gpu:1"], [["0", "--gpus", "all"]]),
+        (["--nodes=2", "--gpus=4"], [["0,1", "--gpus", "all"]] * 2),
+        (["--nodes=2", "--gpus=3"], [["0", "--gpus", "all"], ["0,1", "--gpus", "all"]]),
+        (["--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1"], [["0,1", "--gpus", "all"]] * 2),
+        (["--nodes=1", "--gpus=2", "--ntasks-per-gpu=1"], [["0,1", "--gpus", "all"]]),
         ([], [["", "--server"]]),
     ],
 )
@@ -122,7 +126,17 @@ def test_workers_see_only_the_gpus_that_slurm_grants(batch, slurm, slurm_flags, 
     batch.submit(*slurm_flags, PATH=path, CUDA_VISIBLE_DEVICES="5")
     assert batch.end() == ("FAILED", "2:0", 0)
     given = [json.loads(words) for words in re.findall(r"given (.*)", batch.log)]
-    assert [words[: len(expected[0])] for words in given] == expected
+    assert sorted(words[: len(expected[0])] for words in given) == expected
+
+
+def test_a_start_that_gets_nowhere_does_not_requeue(batch, slurm):
+    batch.brake.unlink()
+    batch.train("--cpus 1 --threads 1 epochs=1")
+    batch.submit(arguments=["--min-workers=2"])
+    batch.wait_for_status(lambda status: status["workers"], "its one worker has joined")
+    slurm.run("scancel", "--batch", "--signal=USR1", batch.id)
+    assert batch.end() == ("FAILED", "3:0", 0)
+    assert "not requeueing" in batch.log
 
 
 def test_a_mistake_in_the_job_ends_it_with_code_2(batch):

@@ -182,7 +182,7 @@ TEST(ResumeTest, TwoServersCannotShareAnOut) {
   Testbed bed;
   Process& first = bed.StartServer({});
   Process& second = bed.StartTrain({}, Layout());
-  EXPECT_EQ(second.Wait(), 2);
+  EXPECT_EQ(second.Wait(), 1);
   EXPECT_THAT(second.Stderr(), HasSubstr("in use by another server"));
   bed.StartWorker({"--cpus", "1"});
   EXPECT_EQ(first.Wait(), 0);

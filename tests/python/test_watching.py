@@ -1,7 +1,9 @@
 """What `gradsum status`, /metrics and the health service say of a running job."""
 
+import contextlib
 import http.client
 import re
+import select
 import signal
 import socket
 
@@ -128,6 +130,15 @@ def test_metrics_agree_with_the_log(job):
     }
     assert {key: final.get(key) for key in expected} == pytest.approx(expected)
     assert not [key for key in final if key[0].startswith("device_")]
+
+
+def test_silent_connections_do_not_keep_a_scrape_out(job):
+    job.start_server()
+    host, port = job.metrics_address.split(":")
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_connection((host, port))) for _ in range(4)]
+        assert scrape(job)["step",] == 0
+        assert select.select(silent, [], [], 0)[0] == [], "it waited for their time to run out"
 
 
 def test_a_metrics_port_that_is_taken_is_named(job):

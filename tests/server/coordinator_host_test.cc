@@ -176,6 +176,16 @@ TEST_F(CoordinatorHostTest, HangsUpOnAWorkerThatSaysHelloAgain) {
   TrainDespite([](WorkerEnd& end) { end.Write(Hello()); });
 }
 
+TEST_F(CoordinatorHostTest, ARollbackIsNotReportedAsAStop) {
+  host_.End({absl::UnavailableError("lost a shard"), /*rejoin=*/true});
+  EXPECT_EQ(host_.Status().state(), v1::JobStatus::STATE_WAITING);
+}
+
+TEST_F(CoordinatorHostTest, AFailureIsReportedAsAStop) {
+  host_.End({absl::InternalError("the task failed")});
+  EXPECT_EQ(host_.Status().state(), v1::JobStatus::STATE_STOPPED);
+}
+
 TEST_F(CoordinatorHostTest, HangsUpOnAWorkerThatSaysNoHello) {
   WorkerEnd& end = Connect<WorkerEnd>();
   end.Write(Proto<v1::WorkRequest>("done {}"));

@@ -23,7 +23,8 @@ out:
   size: 20Gi
   storageClass: ""
 
-# Each of the three roles takes args, env, resources, nodeSelector, tolerations and affinity.
+# Each of the three roles takes args, env, resources, nodeSelector, tolerations, affinity,
+# priorityClassName, runtimeClassName, podLabels and podAnnotations.
 coordinator:
   args: []
 
@@ -34,12 +35,13 @@ workers:
   count: 1    # `helm upgrade` may change it while the job runs
   min: 1      # to wait for before the first step
   gpus: 1     # each. With 0, they use `cpus` CPU devices
+  gpuResource: nvidia.com/gpu  # or a MIG profile, such as nvidia.com/mig-3g.40gb
   cpus: 1
   shmSize: 4Gi
   args: []    # such as [--loaders=4]
 
 token:
-  existingSecret: ""  # with the key `token`. Default: a random one
+  existingSecret: ""  # with the key `token`. Default: a random one, which `helm uninstall` keeps
 
 tls:
   existingSecret: ""   # with tls.crt, tls.key and ca.crt. Default: no TLS
@@ -59,6 +61,7 @@ podMonitor:
   enabled: false
   labels: {}
 
+# Set both to null where the cluster assigns them, as OpenShift does.
 user: 1000
 group: 1000
 serviceAccountName: ""

@@ -18,14 +18,15 @@ labels:
   {{- include "gradsum.labels" .root | nindent 2 }}
 {{- end -}}
 
+{{/* While the pod is pending, a shorter name such as coordinator.run could resolve in public DNS. */}}
 {{- define "gradsum.coordinatorAddress" -}}
-coordinator.{{ include "gradsum.name" . }}:7100
+coordinator.{{ include "gradsum.name" . }}.{{ .Release.Namespace }}.svc:7100
 {{- end -}}
 
 {{/* List items. Kubernetes would expand $(NAME) in them, and takes $$ for $. */}}
 {{- define "gradsum.literalArgs" -}}
 {{- range . }}
-- {{ toString . | replace "$" "$$" | quote }}
+- {{ ternary . (toJson .) (kindIs "string" .) | replace "$" "$$" | quote }}
 {{- end }}
 {{- end -}}
 

@@ -20,7 +20,10 @@ metadata:
   labels:
     {{- include "gradsum.labels" .root | nindent 4 }}
     app.kubernetes.io/component: {{ .role }}
-  {{- with $extra.annotations }}
+    {{- range $key, $value := .own.podLabels }}
+    {{ quote $key }}: {{ quote $value }}
+    {{- end }}
+  {{- with merge dict (.own.podAnnotations | default dict) ($extra.annotations | default dict) }}
   annotations: {{ toJson . }}
   {{- end }}
 spec:
@@ -41,23 +44,24 @@ spec:
   {{- with $values.imagePullSecrets }}
   imagePullSecrets: {{ toJson . }}
   {{- end }}
-  {{- with .own.nodeSelector }}
-  nodeSelector: {{ toJson . }}
-  {{- end }}
-  {{- with .own.affinity }}
-  affinity: {{ toJson . }}
+  {{- range $key, $value := pick .own "affinity" "nodeSelector" "priorityClassName" "runtimeClassName" }}
+  {{ $key }}: {{ toJson $value }}
   {{- end }}
   {{- with concat ($extra.tolerations | default list) (.own.tolerations | default list) }}
   tolerations: {{ toJson . }}
   {{- end }}
   securityContext:
     runAsNonRoot: true
-    runAsUser: {{ int $values.user }}
-    runAsGroup: {{ int $values.group }}
     seccompProfile: {type: RuntimeDefault}
+    {{- with $values.user }}
+    runAsUser: {{ int . }}
+    {{- end }}
+    {{- if not (kindIs "invalid" $values.group) }}
+    runAsGroup: {{ int $values.group }}
     {{- if $extra.ownsVolumes }}
     fsGroup: {{ int $values.group }}
     fsGroupChangePolicy: OnRootMismatch
+    {{- end }}
     {{- end }}
   containers:
     - name: gradsum

@@ -4,8 +4,10 @@ apiVersion: v1
 kind: Secret
 metadata:
   {{- include "gradsum.metadata" (dict "root" . "suffix" "-token") | nindent 2 }}
+  annotations:
+    helm.sh/resource-policy: keep
 immutable: true
 data:
-  # An upgrade keeps it, or new workers could not join the running job.
+  # Upgrades and reinstalls keep it, or pods that are still running would refuse the new ones.
   token: {{ dig "data" "token" (randAlphaNum 48 | b64enc) $earlier | quote }}
 {{- end }}

@@ -9,7 +9,7 @@ args:
 {{- if int $workers.gpus }}
   - --gpus=all
 limits:
-  nvidia.com/gpu: {{ int $workers.gpus }}
+  {{ quote $workers.gpuResource }}: {{ int $workers.gpus }}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 {{- else }}
