@@ -18,7 +18,7 @@ def _become(*subcommand: str) -> NoReturn:
     os.environ.setdefault("GRADSUM_PYTHON", sys.executable)
     # Python ignores this signal, and exec would pass that on.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    program = Path(__file__).parent / "bin/gradsum"
+    program = str(Path(__file__).parent / "bin/gradsum")
     os.execv(program, [program, *subcommand, *sys.argv[1:]])
 
 

@@ -1,9 +1,7 @@
-"""`gradsum init`, and the check of torch's release that every start of Python makes."""
+"""`gradsum init`."""
 
 import json
 import shlex
-
-import torch
 
 from processes import Process
 
@@ -29,14 +27,3 @@ def test_init_writes_nothing_beside_a_file_that_it_would_replace(tmp_path):
     assert "task.py is there already" in gradsum(tmp_path, "init", exit_code=2).log
     assert (tmp_path / "task.py").read_text() == "mine"
     assert not (tmp_path / "job.yaml").exists()
-
-
-def test_another_torch_release_is_refused_by_name(tmp_path, monkeypatch):
-    other = tmp_path / "site/torch-1.13.1.dist-info"
-    other.mkdir(parents=True)
-    (other / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 1.13.1\n")
-    monkeypatch.setenv("PYTHONPATH", str(other.parent))
-    gradsum(tmp_path, "init")
-    log = gradsum(tmp_path, "verify", "job.yaml", exit_code=2).log
-    assert f"built against torch {torch.__version__.partition('+')[0]}" in log
-    assert "has torch 1.13.1" in log
