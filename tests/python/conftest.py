@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-pytest.register_assert_rewrite("plain_loop", "processes", "watched_job")
+pytest.register_assert_rewrite("plain_loop", "plain_tables", "processes", "watched_job")
 torch.set_num_threads(1)
 
 

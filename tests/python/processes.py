@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -102,14 +103,38 @@ class Job:
         return self.gradsum("train", self.file, "--out", "run", *flags.split(), exit_code=exit_code)
 
     @contextlib.contextmanager
-    def serve(self):
+    def serve(self, *flags):
         """Yield a server that has no worker yet, and its address."""
         address = self.out / "address"
         with self.start(
-            "server", self.file, "--out", self.out, "--listen", "127.0.0.1:0"
+            "server", self.file, "--out", self.out, "--listen", "127.0.0.1:0", *flags
         ) as server:
             server.wait_for(lambda: address.exists() and address.read_text(), "the server listens")
             yield server, address.read_text().strip()
+
+    def train_and_lose_a_worker(self):
+        """Run to the end on two workers, of which the task kills one."""
+        with self.serve("--min-workers", 2) as (server, address):
+            command = ["worker", "--server", address, "--cpus", 1, "--threads", 1]
+            with self.start(*command) as first, self.start(*command) as second:
+                server.finish()
+                codes = {w.finish(0, -signal.SIGKILL).popen.returncode for w in (first, second)}
+        assert codes == {0, -signal.SIGKILL}, server.log
+
+    def checkpoints(self):
+        folders = self.out.glob("checkpoints/step-*")
+        return sorted(int(folder.name.removeprefix("step-")) for folder in folders)
+
+    def copy_as_of(self, step, folder):
+        """Copy a finished job, as if it had crashed with its latest checkpoint at `step`."""
+        assert step in self.checkpoints()
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+        copy = Job(folder, **self.settings)
+        (copy.out / "model.safetensors").unlink()
+        for later in copy.checkpoints():
+            if later > step:
+                shutil.rmtree(copy.out / f"checkpoints/step-{later:08}")
+        return copy
 
     def records(self, split):
         lines = (self.out / "metrics.jsonl").read_text().splitlines()
