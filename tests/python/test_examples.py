@@ -1,4 +1,4 @@
-"""Runs the one example that needs no download."""
+"""Runs the examples that need no download."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 GRADSUM = Path(os.environ.get("GRADSUM_BIN", CHECKOUT / "build/bin")) / "gradsum"
 DETECTOR = CHECKOUT / "examples/detector/job.yaml"
+RECOMMENDER = CHECKOUT / "examples/recommender/job.yaml"
 
 
 def run_gradsum(*args):
@@ -27,3 +28,13 @@ def test_detector_learns_on_two_devices(tmp_path):
 
 def test_detector_does_not_depend_on_the_split():
     run_gradsum("verify", DETECTOR)
+
+
+def test_recommender_learns_on_two_shards(tmp_path):
+    out = tmp_path / "run"
+    layout = ("--workers", "2", "--cpus", "1", "--shards", "2", "--chunk-size", "1024")
+    run_gradsum("train", RECOMMENDER, "--out", out, *layout, "epochs=2")
+
+    last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["split"], last["samples"]) == ("eval", 5000)
+    assert last["metric/accuracy"] > 0.75
