@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,15 @@ from contender import Contender
 from network import Host, Network
 from processes import BenchmarkError, Processes
 from settings import Ddp, Gradsum, Placement, Setting
-from training_run import LEARNING_RATE, TrainingRun, native_job, new_run_folder, python_job
+from training_run import (
+    LEARNING_RATE,
+    RECOMMENDER_LEARNING_RATE,
+    TrainingRun,
+    native_job,
+    new_run_folder,
+    python_job,
+    recommender_job,
+)
 
 BUCKETS_MIB = (1, 4, 25, 100)
 # gradsum's processes tell malloc this, so that each step doesn't fault its memory in again.
@@ -55,7 +64,7 @@ class Arena:
         self._cleanup.close()
 
     def hosts(self, side: Ddp | Gradsum) -> int:
-        shards = self._shards if isinstance(side, Gradsum) else []
+        shards = self._shards[: side.shards] if isinstance(side, Gradsum) else []
         return len({*self._workers, *shards}) or 1
 
     def tuning(self, ddp: Ddp) -> str:
@@ -80,14 +89,17 @@ class Arena:
         self._ddp_folders[ddp] = folder
         # With several buckets, PowerSGD's collectives come in any order, which Gloo can't take.
         one_bucket = ddp.hook == "powersgd"
+        # Sizes make no difference to the recommender: its MLPs fit in the smallest bucket.
+        one_bucket |= ddp.table is not None
         plan = {
             "model": setting.model,
             "hidden": setting.hidden,
+            "table": asdict(ddp.table) if ddp.table else None,
             "device": "cuda" if setting.on_gpu else "cpu",
             "bf16": setting.on_gpu,
             "ranks": setting.workers,
             "share": setting.share,
-            "lr": LEARNING_RATE,
+            "lr": RECOMMENDER_LEARNING_RATE if ddp.table else LEARNING_RATE,
             "trial_steps": setting.warm_up,
             "hook": ddp.hook,
             "buckets_mib": BUCKETS_MIB[-1:] if one_bucket else BUCKETS_MIB,
@@ -106,9 +118,12 @@ class Arena:
 
     def _start_gradsum(self, ours: Gradsum) -> Contender:
         setting = self._setting
-        job = (
-            native_job(setting.hidden) if ours.native else python_job(setting.model, setting.hidden)
-        )
+        if ours.table:
+            job = recommender_job(ours.table)
+        elif ours.native:
+            job = native_job(setting.hidden)
+        else:
+            job = python_job(setting.model, setting.hidden)
         job |= {"batch_size": setting.share * setting.workers, "steps": 10**9}
         if ours.wire != "fp32":
             job["wire"] = ours.wire
@@ -118,10 +133,10 @@ class Arena:
             job["precision"] = "bf16"
         run = TrainingRun("gradsum", self._programs, job, "--peer-timeout=3600")
         processes = self._cleanup.enter_context(Processes(run.folder))
-        self._place(run, processes)
+        self._place(run, processes, ours.shards)
         return Contender(processes, run.commit_times)
 
-    def _place(self, run: TrainingRun, processes: Processes) -> None:
+    def _place(self, run: TrainingRun, processes: Processes, shards: int | None) -> None:
         setting = self._setting
         device = "--gpus=0" if setting.on_gpu else "--cpus=1"
         if setting.placement is Placement.ONE_HOST:
@@ -129,9 +144,9 @@ class Arena:
         if setting.placement is Placement.GPU_EMBEDDED:
             return processes.start("train", run.train_command(device))
         if self._shards:
-            address = run.start_shards(processes, self._shards, setting.workers)
+            address = run.start_shards(processes, self._shards[:shards], setting.workers)
         else:
-            address = run.start_server_on_loopback(processes, setting.workers)
+            address = run.start_server_on_loopback(processes, setting.workers, shards or 1)
         for rank in range(setting.workers):
             command = run.worker_command(address, device)
             processes.start(f"worker{rank}", self._as_worker(rank, command))

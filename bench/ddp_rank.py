@@ -20,16 +20,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.utils.data import default_collate
 
-from models import Samples, make_model, make_samples
+from ddp_problems import Problem, make_problem
 
 POWER_SGD_RANK = 4
 
 
 def wrap(model: nn.Module, bucket_mib: float, hook: str) -> nn.Module:
     parallel = nn.parallel.DistributedDataParallel(
-        model, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True, broadcast_buffers=False
+        model,
+        bucket_cap_mb=bucket_mib,
+        gradient_as_bucket_view=True,
+        broadcast_buffers=False,
+        init_sync=False,  # Every rank builds the same weights.
     )
     if hook == "bf16":
         parallel.register_comm_hook(None, default_hooks.bf16_compress_hook)
@@ -41,24 +44,22 @@ def wrap(model: nn.Module, bucket_mib: float, hook: str) -> nn.Module:
     return parallel
 
 
-def train(plan: dict[str, Any], rank: int, samples: Samples, bucket_mib: float) -> Iterator[float]:
+def train(plan: dict[str, Any], rank: int, problem: Problem, bucket_mib: float) -> Iterator[float]:
     """Yields the time after each step."""
     device, ranks, share = torch.device(plan["device"]), plan["ranks"], plan["share"]
     torch.manual_seed(0)
-    model = make_model(plan["model"], plan["hidden"]).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=plan["lr"], fused=True)
+    model = problem.model().to(device)
+    optimizer = problem.optimizer(model)
     if ranks > 1:
         model = wrap(model, bucket_mib, plan["hook"])
-    order = torch.randperm(len(samples))[rank::ranks].tolist()
+    order = torch.randperm(problem.size)[rank::ranks].tolist()
     for step in count():
-        # As a DataLoader would, but without its overhead.
         first = step % (len(order) // share) * share
-        batch = default_collate([samples[i] for i in order[first : first + share]])
+        batch = problem.batch(order[first : first + share])
         if device.type == "cuda":
             batch = [field.pin_memory().to(device, non_blocking=True) for field in batch]
-        inputs, labels = batch
         with torch.autocast(device.type, torch.bfloat16, enabled=plan["bf16"]):
-            loss = nn.functional.cross_entropy(model(inputs), labels)
+            loss = problem.loss(model, batch)
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -70,7 +71,7 @@ def schedule_as(policy: int) -> None:
         os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
 
 
-def tune(plan: dict[str, Any], rank: int, samples: Samples) -> tuple[float, int]:
+def tune(plan: dict[str, Any], rank: int, problem: Problem) -> tuple[float, int]:
     """Returns the best bucket size and policy.
 
     Where cores are few, Gloo's polling thread can spin on a lock whose holder it has preempted.
@@ -81,7 +82,7 @@ def tune(plan: dict[str, Any], rank: int, samples: Samples) -> tuple[float, int]
     def step_seconds(bucket_mib: float, policy: int) -> float:
         schedule_as(policy)
         # DDP lays its buckets out afresh in the second step.
-        ends = islice(train(plan, rank, samples, bucket_mib), 2, 3 + plan["trial_steps"])
+        ends = islice(train(plan, rank, problem, bucket_mib), 2, 3 + plan["trial_steps"])
         median = statistics.median(b - a for a, b in pairwise(ends))
         agreed = torch.tensor(median, device=plan["device"])
         dist.broadcast(agreed, 0)
@@ -100,13 +101,13 @@ def main() -> None:
         backend = "nccl" if plan["device"] == "cuda" else "gloo"
         store = path.with_name("store").as_uri()
         dist.init_process_group(backend, init_method=store, rank=rank, world_size=plan["ranks"])
-    samples = make_samples(plan["model"])
-    bucket_mib, policy = tune(plan, rank, samples) if plan["ranks"] > 1 else (0, os.SCHED_OTHER)
+    problem = make_problem(plan)
+    bucket_mib, policy = tune(plan, rank, problem) if plan["ranks"] > 1 else (0, os.SCHED_OTHER)
     schedule_as(policy)
     choice = f"{bucket_mib} MiB{', batch' if policy == os.SCHED_BATCH else ''}"
     path.with_name(f"choice{rank}").write_text(choice)
     with path.with_name(f"ends{rank}").open("w", buffering=1) as ends:
-        for end in train(plan, rank, samples, bucket_mib):
+        for end in train(plan, rank, problem, bucket_mib):
             ends.write(f"{end}\n")
 
 

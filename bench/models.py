@@ -64,6 +64,14 @@ def make_samples(model: str) -> Samples:
     return Samples(images.view(-1, 1, 28, 28) / 255, labels.tolist(), _SAMPLES)
 
 
+def read_fashion_mnist(split: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """All the images, as bytes, and the labels of "train" or "eval"."""
+    part, size = ("train", 60_000) if split == "train" else ("t10k", 10_000)
+    images = _read_idx(f"{part}-images-idx3-ubyte.gz", header=16, count=size * 784)
+    labels = _read_idx(f"{part}-labels-idx1-ubyte.gz", header=8, count=size)
+    return images.view(size, 784), labels.long()
+
+
 def _read_idx(name: str, header: int, count: int) -> torch.Tensor:
     with gzip.open(FASHION_MNIST / name) as file:
         return torch.tensor(np.frombuffer(file.read(header + count), np.uint8, offset=header))

@@ -1,9 +1,9 @@
-"""The settings in which versus_ddp.py compares gradsum with PyTorch."""
+"""The settings in which gradsum is compared with PyTorch, and those of versus_ddp.py."""
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from training_run import HIDDEN_10M_PARAMETERS
+from training_run import HIDDEN_10M_PARAMETERS, Table
 
 
 class Placement(Enum):
@@ -12,6 +12,8 @@ class Placement(Enum):
     SHARED_HOSTS = auto()
     # `gradsum train`, with a device for each of DDP's ranks.
     ONE_HOST = auto()
+    # Workers and shards on loopback.
+    LOOPBACK = auto()
     # Workers and a server on loopback. A busy loop takes half of the first worker's core.
     SLOW_WORKER = auto()
     GPU_EMBEDDED = auto()
@@ -21,8 +23,12 @@ class Placement(Enum):
 @dataclass(frozen=True)
 class Ddp:
     hook: str = ""
+    # With a table, a side trains the recommender in place of the setting's model.
+    table: Table | None = None
 
     def __str__(self) -> str:
+        if self.table:
+            return f"DDP, {self.table}"
         return f"DDP, {self.hook} hook" if self.hook else "DDP"
 
 
@@ -30,8 +36,13 @@ class Ddp:
 class Gradsum:
     wire: str = "fp32"
     native: bool = False
+    table: Table | None = None
+    # By default there is one for each worker that has a host, and otherwise one in all.
+    shards: int | None = None
 
     def __str__(self) -> str:
+        if self.table:
+            return f"gradsum, {self.table}, {self.shards} shards"
         return f"gradsum, {'C++ task' if self.native else self.wire}"
 
 
@@ -41,14 +52,14 @@ class Setting:
     # The least multiple of the baseline's samples/s that `ours` should reach.
     target: float
     placement: Placement
-    model: str
+    model: str = ""
     hidden: tuple[int, ...] = ()
     workers: int = 2
     share: int = 32
     megabits: int = 0
     # The steps before any is timed, and those by which DDP's bucket size is chosen.
     warm_up: int = 5
-    baseline: Ddp = Ddp()
+    baseline: Ddp | Gradsum = Ddp()
     ours: Gradsum = Gradsum()
     beside: tuple[Ddp | Gradsum, ...] = ()
 

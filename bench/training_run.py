@@ -5,8 +5,9 @@ import json
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from network import Host
 from processes import BenchmarkError, Processes
@@ -14,8 +15,21 @@ from processes import BenchmarkError, Processes
 CHECKOUT = Path(__file__).resolve().parent.parent
 
 LEARNING_RATE = 1e-4
+RECOMMENDER_LEARNING_RATE = 0.01
 HIDDEN_1M_PARAMETERS = (768, 512)
 HIDDEN_10M_PARAMETERS = (2048, 2048, 2048)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The recommender's table: a gradsum.Embedding, or an nn.Embedding of which each has a copy."""
+
+    kind: Literal["sharded", "sparse", "dense"]
+    rows: int
+
+    def __str__(self) -> str:
+        module = "gradsum.Embedding" if self.kind == "sharded" else f"{self.kind} nn.Embedding"
+        return f"{module}, {self.rows / 1e6:g}M rows"
 
 
 def positive_int(text: str) -> int:
@@ -47,8 +61,15 @@ def native_job(hidden: Sequence[int], **keys: object) -> dict[str, Any]:
 
 
 def python_job(model: str, hidden: Sequence[int], **keys: object) -> dict[str, Any]:
-    task = f"{Path(__file__).resolve().with_name('task.py')}:Classifier"
+    task = f"{CHECKOUT}/bench/task.py:Classifier"
     return {"task": task, "args": {"model": model, "hidden": hidden}, **keys}
+
+
+def recommender_job(table: Table, **keys: object) -> dict[str, Any]:
+    """It uses SGD, as DLRM does. With Adagrad's sums, each of DDP's ranks would hold two tables."""
+    task = f"{CHECKOUT}/bench/clicks_task.py:Recommender"
+    optimizer = {"name": "sgd", "lr": RECOMMENDER_LEARNING_RATE}
+    return {"task": task, "args": asdict(table), "optimizer": optimizer, **keys}
 
 
 class TrainingRun:
@@ -65,6 +86,7 @@ class TrainingRun:
         self._metrics_bytes_read = 0
         self._commit_times: list[float] = []
         self._worker_counts: list[int] = []
+        self._evaluations: list[dict[str, Any]] = []
 
         defaults = {"optimizer": {"name": "adamw", "lr": LEARNING_RATE}, "checkpoint": False}
         job_file = self.folder / "job.yaml"
@@ -95,18 +117,22 @@ class TrainingRun:
             processes.start(f"shard{i}", host.command(*command))
         return coordinator
 
-    def start_server_on_loopback(self, processes: Processes, workers: int) -> str:
-        command = self.coordinator_command("127.0.0.1:0", shards=1, workers=workers)
-        return self._start_server(processes, command)
+    def start_server_on_loopback(self, processes: Processes, workers: int, shards: int = 1) -> str:
+        any_port = "127.0.0.1:0"
+        command = self.coordinator_command(any_port, shards=shards, workers=workers)
+        coordinator = self._start_server(processes, command)
+        for i in range(1, shards):
+            processes.start(f"shard{i}", self.shard_command(coordinator, listen=any_port))
+        return coordinator
 
     def _start_server(self, processes: Processes, command: Sequence[str | Path]) -> str:
         processes.start("server", command)
         processes.wait_until(self.is_listening, "the server's address", 120)
         return self.address()
 
-    def start_on_loopback(self, processes: Processes, workers: int) -> None:
-        """Starts one server, and workers named worker0, worker1 and so on."""
-        address = self.start_server_on_loopback(processes, workers)
+    def start_on_loopback(self, processes: Processes, workers: int, shards: int = 1) -> None:
+        """Starts the shards, and workers named worker0, worker1 and so on."""
+        address = self.start_server_on_loopback(processes, workers, shards)
         for i in range(workers):
             processes.start(f"worker{i}", self.worker_command(address))
 
@@ -129,12 +155,22 @@ class TrainingRun:
                     if record["split"] == "train":
                         self._commit_times.append(record["time"])
                         self._worker_counts.append(record["workers"])
+                    else:
+                        self._evaluations.append(record)
         return self._commit_times
 
     def worker_counts(self) -> Sequence[int]:
         """How many workers had a share in each step so far."""
         self.commit_times()
         return self._worker_counts
+
+    def evaluations(self) -> Sequence[Mapping[str, Any]]:
+        """The record of each evaluation so far."""
+        self.commit_times()
+        return self._evaluations
+
+    def delete_model(self) -> None:
+        (self._out / "model.safetensors").unlink()
 
     def model_bytes(self) -> int:
         """The size of the final weights. An MLP has no buffers, so it is the gradient's too."""

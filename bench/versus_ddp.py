@@ -8,16 +8,12 @@ import argparse
 import json
 import os
 import secrets
-import statistics
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from arena import Arena
 from chart import draw_chart
-from contender import Turn
+from comparison import compare, show, show_heading
 from models import make_model
 from processes import run_benchmark
 from settings import SETTINGS, Ddp, Gradsum, Placement, Setting
@@ -48,65 +44,12 @@ def wire_limit(setting: Setting, side: Ddp | Gradsum) -> float | None:
     return 2 * (setting.workers - 1) / setting.workers * seconds
 
 
-def summarize(rounds: Sequence[Turn], baseline: Sequence[Turn]) -> dict[str, Any]:
-    low, median, high = statistics.quantiles([s for turn in rounds for s in turn.steps], n=4)
-    return {
-        "median": median,
-        "quartiles": [low, high],
-        "ratio": statistics.median(s for turn in baseline for s in turn.steps) / median,
-        # By the mean, which an occasional slow one lengthens too.
-        "round_ratios": [
-            statistics.mean(theirs.steps) / statistics.mean(turn.steps)
-            for turn, theirs in zip(rounds, baseline, strict=True)
-        ],
-        "busy_cores": statistics.mean(turn.busy_cores for turn in rounds),
-        "stolen_cores": statistics.mean(turn.stolen_cores for turn in rounds),
-    }
-
-
-def compare(setting: Setting, flags: argparse.Namespace) -> list[dict[str, Any]]:
-    """The baseline's result comes first, then ours."""
-    sides = [setting.baseline, setting.ours, *setting.beside]
-    turns: dict[Ddp | Gradsum, list[Turn]] = {side: [] for side in sides}
-    with Arena(setting, flags.bin) as arena:
-        running = {side: arena.start(side) for side in sides}
-        for _ in range(flags.rounds):
-            for side, contender in running.items():
-                turns[side].append(contender.take_turn(flags.seconds))
-    results = []
-    for side in sides:
-        name = str(side)
-        if isinstance(side, Ddp):
-            name = "plain loop" if setting.workers == 1 else f"{name} ({arena.tuning(side)})"
-        facts = {
-            "name": name,
-            "hosts": arena.hosts(side),
-            "wire_limit": wire_limit(setting, side),
-        }
-        results.append(facts | summarize(turns[side], turns[setting.baseline]))
-    return results
-
-
-def show(result: dict[str, Any]) -> None:
-    def ms(seconds: float | None) -> str:
-        return "-" if seconds is None else f"{seconds * 1e3:.{2 if seconds < 0.01 else 0}f}"
-
-    ratios = result["round_ratios"]
-    print(
-        f"  {result['name']:38}{result['hosts']:6}{result['busy_cores']:7.2f}"
-        f"{result['stolen_cores']:8.2f}{ms(result['median']):>9}"
-        f"{'-'.join(map(ms, result['quartiles'])):>12}{ms(result['wire_limit']):>12}"
-        f"{result['ratio']:7.2f}  {min(ratios):.2f}-{max(ratios):.2f}",
-        flush=True,
-    )
-
-
 def main() -> bool:
     flags = parse_flags()
     os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     record = new_run_folder("versus-ddp") / "results.json"
     print(f"The machine has {len(os.sched_getaffinity(0))} cores. Times are in ms.")
-    print(f"{'':40} hosts  cores  stolen   median   quartiles  wire limit  ratio  by round")
+    show_heading()
     measured, missed = [], []
     for name in flags.only:
         setting = SETTINGS[name]
@@ -114,7 +57,7 @@ def main() -> bool:
         if setting.on_gpu and not torch.cuda.is_available():
             print("  not measured: there is no GPU")
             continue
-        results = compare(setting, flags)
+        results = compare(setting, flags.bin, flags.rounds, flags.seconds, wire_limit)
         for result in results:
             show(result)
         if results[1]["ratio"] < setting.target:
