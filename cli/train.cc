@@ -15,6 +15,7 @@
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/base/text.h"
+#include "common/job/consistency.h"
 #include "common/step/shares.h"
 #include "common/tensor/compute_threads.h"
 #include "worker/devices/gpu_memory.h"
@@ -96,6 +97,7 @@ absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices,
                      .network = server_options.network,
                      .leaves_on_signal = false,
                      .link_to_own_shard = [&] { return server.LinkToOwnShard(); },
+                     .link_to_own_rows = [&] { return server.LinkToOwnRows(); },
                      .shard_on_device = server_options.shard_gpu >= 0};
   auto team = flags.devices.StartTeam(devices, SelfCommand(tasks, "worker"), options);
   if (!team.ok()) return end_job(team.status());
@@ -129,7 +131,7 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   options.coordinator.min_workers = std::max(static_cast<int>(worker_processes), 1);
   options.coordinator.others_may_join = false;
   const bool shard_on_gpu = worker_processes == 0 && options.coordinator.shards == 1 &&
-                            devices.size() == 1 && devices[0] != kCpu;
+                            devices.size() == 1 && devices[0] != kCpu && IsSync(options.job);
   if (shard_on_gpu) {
     options.shard_gpu = devices[0];
     options.coordinator.max_chunk_size = flags.job.chunk_size.value_or(kGpuChunkSize);

@@ -8,6 +8,7 @@ target_compile_definitions(gradsum_flags PRIVATE GRADSUM_VERSION="${PROJECT_VERS
 gradsum_library(gradsum_job job
   gradsum_base gradsum_proto PkgConfig::yaml_cpp nlohmann_json::nlohmann_json)
 gradsum_library(gradsum_layout layout gradsum_base gradsum_proto)
+gradsum_library(gradsum_optimizer optimizer gradsum_job gradsum_torch)
 gradsum_library(gradsum_step step gradsum_layout)
 gradsum_library(gradsum_tensor tensor gradsum_base gradsum_proto gradsum_torch)
 gradsum_library(gradsum_weights weights gradsum_layout gradsum_tensor nlohmann_json::nlohmann_json)

@@ -7,6 +7,7 @@
 #include "cli/gradsum_main.h"
 #include "common/base/child_process.h"
 #include "python/python_workload.h"
+#include "python/table_binding.h"
 #include "worker/task/python_support.h"
 
 namespace {
@@ -37,4 +38,5 @@ int Main(const py::list& arguments, const py::list& command) {
 PYBIND11_MODULE(_core, module) {
   module.def("main", Main,
              "Runs the gradsum command, with Python tasks, and returns its exit code.");
+  gradsum::BindRemoteTable(module);
 }

@@ -89,10 +89,16 @@ class PythonWorkload final : public Workload {
   }
 
   std::vector<Entry> State() override {
+    const auto tables = Call<std::map<std::string, std::shared_ptr<RemoteTable>>>("tables");
     std::vector<Entry> state;
     for (auto& [name, tensor, is_buffer] :
          Call<std::vector<std::tuple<std::string, at::Tensor, bool>>>("state")) {
-      state.push_back({name, tensor, is_buffer});
+      Entry& entry = state.emplace_back(Entry{name, tensor, is_buffer});
+      const auto table = tables.find(name);
+      if (table == tables.end()) continue;
+      entry.remote = table->second;
+      entry.is_sparse = !entry.remote;
+      if (entry.remote) entry.remote->set_name(name);
     }
     return state;
   }

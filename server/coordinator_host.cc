@@ -73,6 +73,7 @@ void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes
   absl::MutexLock lock(&mutex_);
   outboxes.open.erase(id);
   Execute(coordinator_.OnDisconnect(id));
+  assigned_at_.erase(id);
 }
 
 void CoordinatorHost::Execute(Commands commands) {
@@ -80,7 +81,7 @@ void CoordinatorHost::Execute(Commands commands) {
   absl::Status status;
   for (Command& command : commands) {
     if (auto* to_worker = std::get_if<TellWorker>(&command)) {
-      if (to_worker->message.has_assignment()) assigned_at_ = now;
+      if (to_worker->message.has_assignment()) assigned_at_[to_worker->worker] = now;
       Post(workers_.open, to_worker->worker, std::move(to_worker->message));
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
       Post(shards_.open, to_shard->shard, std::move(to_shard->message));
@@ -112,20 +113,24 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
 
 void CoordinatorHost::Log(Record record, int64_t committed_at) {
   FaultPoint("commit");
+  const auto assigned = assigned_at_.find(record.member);
+  const int64_t began_at = assigned != assigned_at_.end() ? assigned->second : committed_at;
   if (!record.evaluation) {
     // What is left after the last device's report went on the rest of the push, and the update.
-    const double rest = SecondsBetween(assigned_at_, committed_at) - record.seconds.Total();
-    record.seconds.network += std::max(rest, 0.0);
+    const double rest =
+        SecondsBetween(began_at, committed_at) - record.earlier_seconds - record.seconds.Total();
+    if (!record.round_goes_on) record.seconds.network += std::max(rest, 0.0);
     if (const auto advice = bottleneck_ ? bottleneck_->Note(record) : std::nullopt) {
       LogInfo(*advice);
     }
   }
-  if (trace_ != nullptr) {
+  if (trace_ != nullptr && !record.round_goes_on) {
     v1::Spans own;
     v1::Span& span = *own.add_spans();
-    span.set_lane("steps");
+    // Async steps overlap.
+    span.set_lane(record.batch > 0 ? "steps of " + coordinator_.NameOf(record.member) : "steps");
     span.set_name(record.evaluation ? "evaluation" : absl::StrCat("step ", record.step));
-    span.set_begin(assigned_at_);
+    span.set_begin(began_at);
     span.set_end(committed_at);
     own.set_sent_at(SteadyNanos());
     Trace("coordinator", own);

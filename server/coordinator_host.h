@@ -86,8 +86,8 @@ class CoordinatorHost {
   LatestResults results_ ABSL_GUARDED_BY(mutex_);
   std::optional<Progress> progress_ ABSL_GUARDED_BY(mutex_);
   std::optional<Bottleneck> bottleneck_ ABSL_GUARDED_BY(mutex_);
-  // When the last attempt was given out, on the steady clock.
-  int64_t assigned_at_ ABSL_GUARDED_BY(mutex_) = 0;
+  // When each worker got its last assignment, on the steady clock.
+  std::map<MemberId, int64_t> assigned_at_ ABSL_GUARDED_BY(mutex_);
   std::deque<Chore> chores_ ABSL_GUARDED_BY(mutex_);
   std::optional<Parting> ending_ ABSL_GUARDED_BY(mutex_);
 };

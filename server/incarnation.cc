@@ -1,5 +1,6 @@
 #include "server/incarnation.h"
 
+#include <cstring>
 #include <utility>
 
 #include "common/base/durable_file.h"
@@ -9,7 +10,6 @@
 #include "common/wire/grpc_shard_link.h"
 #include "server/checkpoint/model_file.h"
 #include "server/shard/local_shard_link.h"
-#include "server/shard/optimizer.h"
 
 namespace gradsum {
 namespace {
@@ -18,6 +18,24 @@ namespace {
 Parting PartingFor(const absl::Status& status) {
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return {status};
   return {absl::CancelledError(absl::StrCat("lost a shard: ", status.message())), /*rejoin=*/true};
+}
+
+absl::Status FetchBlock(RowLink& link, uint64_t version, const Layout& layout, int64_t block,
+                        ChunkSink& sink) {
+  v1::ServeRowsRequest request;
+  request.mutable_fetch()->set_version(version);
+  v1::Rows& rows = *request.mutable_fetch()->mutable_rows();
+  rows.set_table(layout.TableOf(block));
+  const TableLayout& table = layout.tables()[rows.table()];
+  for (int64_t row = table.FirstRowOf(block); row < table.EndRowOf(block); ++row) rows.add_ids(row);
+  GRADSUM_RETURN_IF_ERROR(link.Send(std::move(request)));
+  GRADSUM_ASSIGN_OR_RETURN(const v1::ServeRowsResponse response, link.Receive());
+  const std::string& values = response.rows().values();
+  const MutableBytes place = sink.PlaceFor(block);
+  if (values.size() != place.size())
+    return absl::DataLossError("a shard sent too few or many rows");
+  std::memcpy(place.data(), values.data(), place.size());
+  return sink.Filled(block);
 }
 
 }  // namespace
@@ -80,7 +98,7 @@ absl::Status Incarnation::Restore(const RestoreShards& chore) {
   if (!resume_) return absl::InternalError("there is no checkpoint to restore");
   const auto links = LinksTo(chore.setup);
   return CheckpointStore::ReadChunks(
-      *resume_, {chore.setup.partition(), StateNames(options_.job.optimizer())},
+      *resume_, ShardedState::Of(options_.job, chore.setup.partition()),
       [&](int64_t chunk, v1::ChunkState state) {
         const std::optional<StateLink>& link = links[chunk % links.size()];
         return link ? link->Write(chore.version, chunk, std::move(state))
@@ -100,25 +118,27 @@ absl::Status Incarnation::Write(const WriteCheckpoint& chore) {
   GRADSUM_ASSIGN_OR_RETURN(
       const std::filesystem::path path,
       folder_.checkpoints().Write(chore.checkpoint, chore.kept,
-                                  {chore.setup.partition(), StateNames(options_.job.optimizer())},
-                                  read));
+                                  ShardedState::Of(options_.job, chore.setup.partition()), read));
   LogInfo(absl::StrCat("saved ", path.string()));
   return absl::OkStatus();
 }
 
 absl::Status Incarnation::Save(const Chore& chore) {
   if (std::holds_alternative<SaveModelFromCheckpoint>(chore) && resume_) {
-    return WriteModelFile(folder_.model_path(), *resume_, StateNames(options_.job.optimizer()));
+    return WriteModelFile(folder_.model_path(), *resume_);
   }
   const auto& from_shards = std::get<SaveModel>(chore);
   return WriteModelFile(
       folder_.model_path(), from_shards.setup.partition(),
-      [&](const Layout& layout, ChunkSink& sink) { return Pull(from_shards, layout, sink); },
+      [&](const Layout& layout, ChunkSink& sink) {
+        GRADSUM_RETURN_IF_ERROR(Pull(from_shards, layout, sink));
+        return FetchTables(from_shards, layout, sink);
+      },
       from_shards.kept);
 }
 
 absl::Status Incarnation::Pull(const SaveModel& chore, const Layout& layout, ChunkSink& sink) {
-  for (int index = 0; index < layout.ShardsInUse(); ++index) {
+  for (int index = 0; index < layout.ShardsWithChunks(); ++index) {
     const v1::Endpoint& endpoint = chore.setup.shards(index);
     const std::unique_ptr<ShardLink> link =
         endpoint.port() == 0
@@ -130,6 +150,24 @@ absl::Status Incarnation::Pull(const SaveModel& chore, const Layout& layout, Chu
                              link->Pull(chore.version, v1::PullRequest::FORM_UNSPECIFIED, sink));
     if (!whole) {
       return absl::UnavailableError(absl::StrCat("shard ", index, " lacks the final weights"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Incarnation::FetchTables(const SaveModel& chore, const Layout& layout,
+                                      ChunkSink& sink) {
+  for (int index = 0; index < layout.shards(); ++index) {
+    if (!layout.HasRowsOn(index)) continue;
+    const v1::Endpoint& endpoint = chore.setup.shards(index);
+    const std::unique_ptr<RowLink> link =
+        endpoint.port() == 0
+            ? MakeLocalRowLink(shard())
+            : MakeGrpcRowLink(options_.ContactFor(endpoint, chore.setup.incarnation()), index);
+    GRADSUM_RETURN_IF_ERROR(link->Connect(options_.network.peer_timeout));
+    for (int64_t block = layout.chunks(); block < layout.parts(); ++block) {
+      if (layout.ShardOf(block) != index) continue;
+      GRADSUM_RETURN_IF_ERROR(FetchBlock(*link, chore.version, layout, block, sink));
     }
   }
   return absl::OkStatus();

@@ -36,6 +36,7 @@ class Incarnation {
   absl::Status Write(const WriteCheckpoint& chore);
   absl::Status Save(const Chore& chore);
   absl::Status Pull(const SaveModel& chore, const Layout& layout, ChunkSink& sink);
+  absl::Status FetchTables(const SaveModel& chore, const Layout& layout, ChunkSink& sink);
   // One for each shard, and none for the server's own.
   std::vector<std::optional<StateLink>> LinksTo(const v1::WorkerSetup& setup) const;
 

@@ -169,4 +169,6 @@ std::unique_ptr<ShardLink> JobServer::LinkToOwnShard() {
   return MakeLocalShardLink(current()->shard(), /*pull_to_host=*/false);
 }
 
+std::unique_ptr<RowLink> JobServer::LinkToOwnRows() { return MakeLocalRowLink(current()->shard()); }
+
 }  // namespace gradsum

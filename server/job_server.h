@@ -6,6 +6,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "common/wire/row_link.h"
 #include "common/wire/shard_link.h"
 #include "server/incarnation.h"
 #include "server/prometheus/metrics_endpoint.h"
@@ -32,6 +33,7 @@ class JobServer {
   // For one worker in this process. The link is there once the worker has been sent its setup.
   std::unique_ptr<WorkStream> OpenLocalWorkStream();
   std::unique_ptr<ShardLink> LinkToOwnShard();
+  std::unique_ptr<RowLink> LinkToOwnRows();
 
  private:
   explicit JobServer(ServerOptions options) : options_(std::move(options)) {}

@@ -60,6 +60,8 @@ Parting ShardMember::Serve(ServeStream& stream) {
 
 void ShardMember::Obey(Shard& shard, const v1::ServeResponse& order) {
   if (order.has_clip()) shard.Clip(order.clip());
+  if (order.has_apply()) shard.Apply(order.apply());
+  if (order.has_keep()) shard.Keep(order.keep());
   if (order.has_drop()) shard.Drop(order.drop().attempt());
   if (!order.has_hold()) return;
   v1::ServeRequest answer;

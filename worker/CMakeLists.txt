@@ -6,7 +6,7 @@ gradsum_library(gradsum_devices devices
 gradsum_library(gradsum_replica step
   gradsum_devices gradsum_step gradsum_task gradsum_verify gradsum_weights PkgConfig::xxhash)
 gradsum_library(gradsum_verify verify gradsum_replica)
-gradsum_library(gradsum_hub hub gradsum_devices gradsum_step gradsum_wire)
+gradsum_library(gradsum_hub hub gradsum_devices gradsum_optimizer gradsum_step gradsum_wire)
 gradsum_library(gradsum_worker . gradsum_classify gradsum_flags gradsum_hub gradsum_replica)
 
 if(TARGET gradsum_torch_cuda)

@@ -27,6 +27,7 @@ v1::Job FixedFields(v1::Job job) {
   job.clear_checkpoint();
   job.clear_deterministic();
   job.clear_wire();
+  if (job.has_consistency()) job.mutable_consistency()->clear_max_staleness();
   job.clear_folder();
   job.clear_origins();
   job.clear_init();

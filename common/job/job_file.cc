@@ -10,6 +10,7 @@
 #include "common/base/status.h"
 #include "common/job/args_section.h"
 #include "common/job/checkpoint_section.h"
+#include "common/job/consistency_section.h"
 #include "common/job/home.h"
 #include "common/job/optimizer_section.h"
 #include "common/job/overrides.h"
@@ -34,7 +35,7 @@ void AllowKeys(Setting& root) {
   }
   root.Allow({"task", "args", "batch_size", "epochs", "steps", "seed", "shuffle", "drop_last",
               "optimizer", "schedule", "clip_grad_norm", "group_size", "precision", "init",
-              "checkpoint", "deterministic", "wire"});
+              "checkpoint", "deterministic", "wire", "consistency"});
 }
 
 void ReadLength(const Setting& root, v1::Job& job) {
@@ -103,6 +104,7 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   if (const Setting* init = root.Find("init")) job.set_init(init->Text());
   *job.mutable_checkpoint() = ReadCheckpointing(section("checkpoint"));
   if (const Setting* fixed = root.Find("deterministic")) job.set_deterministic(fixed->Bool());
+  if (const Setting* consistency = root.Find("consistency")) ReadConsistency(*consistency, job);
   for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
   return job;
 }
@@ -145,6 +147,7 @@ std::string JobToYaml(const v1::Job& job) {
   add("init", job.init().empty() ? "null" : FormatString(job.init()));
   absl::StrAppend(&yaml, "checkpoint:", CheckpointingToYaml(job.checkpoint()));
   add("deterministic", job.deterministic() ? "true" : "false");
+  absl::StrAppend(&yaml, "consistency:", ConsistencyToYaml(job.consistency()));
   return yaml;
 }
 

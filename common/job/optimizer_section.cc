@@ -46,8 +46,24 @@ const std::vector<Algorithm>& Algorithms() {
       {"adagrad",
        v1::ALGORITHM_ADAGRAD,
        {"lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps", "maximize"},
-       {{"lr", 1e-2}, {"eps", 1e-10}}}};
+       {{"lr", 1e-2}, {"eps", 1e-10}}},
+      {"sparse_adam",
+       v1::ALGORITHM_SPARSE_ADAM,
+       {"lr", "betas", "eps", "maximize"},
+       {{"lr", 1e-3}, {"beta1", 0.9}, {"beta2", 0.999}, {"eps", 1e-8}}}};
   return algorithms;
+}
+
+const Algorithm& Named(const Setting& name) {
+  std::vector<std::string> names;
+  for (const Algorithm& algorithm : Algorithms()) names.push_back(algorithm.name);
+  return Algorithms()[name.Choice(names)];
+}
+
+// Null for an unknown one.
+const Algorithm* WithId(v1::Algorithm id) {
+  const auto found = std::ranges::find(Algorithms(), id, &Algorithm::id);
+  return found == Algorithms().end() ? nullptr : &*found;
 }
 
 const google::protobuf::FieldDescriptor* Field(const std::string& key) {
@@ -78,6 +94,14 @@ void AllowKeys(const Setting& map, const Algorithm& algorithm, std::vector<std::
   }
   keys.insert(keys.end(), algorithm.keys.begin(), algorithm.keys.end());
   map.Allow(keys);
+}
+
+Hyperparameters DefaultsOf(const Algorithm& algorithm) {
+  Hyperparameters defaults;
+  for (const auto& [key, value] : algorithm.defaults) {
+    Hyperparameters::GetReflection()->SetDouble(&defaults, Field(key), value);
+  }
+  return defaults;
 }
 
 // `settings`, changed by those that `map` holds.
@@ -121,26 +145,20 @@ std::string FormatSetting(const Hyperparameters& settings, const std::string& ke
 
 v1::Optimizer ReadOptimizer(const Setting& section) {
   if (section.kind != Setting::Kind::kMap) section.MustBe("a name or a map");
-  std::vector<std::string> names;
   std::vector<std::string> any_keys = {"name", "groups"};
   for (const Algorithm& algorithm : Algorithms()) {
-    names.push_back(algorithm.name);
     for (const std::string& key : algorithm.keys) {
       if (std::ranges::count(any_keys, key) == 0) any_keys.push_back(key);
     }
   }
   // A misspelt `name` is reported as that, not as missing.
   if (section.Find("name") == nullptr) section.Allow(any_keys);
-  const Algorithm& algorithm = Algorithms()[section.Require("name", "adamw").Choice(names)];
+  const Algorithm& algorithm = Named(section.Require("name", "adamw"));
   AllowKeys(section, algorithm, {"name", "groups"});
 
-  Hyperparameters defaults;
-  for (const auto& [key, value] : algorithm.defaults) {
-    Hyperparameters::GetReflection()->SetDouble(&defaults, Field(key), value);
-  }
   v1::Optimizer optimizer;
   optimizer.set_algorithm(algorithm.id);
-  *optimizer.mutable_defaults() = ReadSettings(section, algorithm, defaults);
+  *optimizer.mutable_defaults() = ReadSettings(section, algorithm, DefaultsOf(algorithm));
 
   const Setting* groups = section.Find("groups");
   if (groups == nullptr) return optimizer;
@@ -148,17 +166,27 @@ v1::Optimizer ReadOptimizer(const Setting& section) {
     groups->MustBe("a list such as [{match: \"*.bias\", weight_decay: 0}]");
   }
   for (const Setting& map : groups->children) {
-    AllowKeys(map, algorithm, {"match"});
+    const Setting* name = map.Find("name");
+    const Algorithm& own = name != nullptr ? Named(*name) : algorithm;
+    AllowKeys(map, own, {"match", "name"});
     v1::ParameterGroup& group = *optimizer.add_groups();
     group.set_match(map.Require("match", "\"*.bias\"").Text());
-    *group.mutable_settings() = ReadSettings(map, algorithm, optimizer.defaults());
+    const bool inherits = own.id == algorithm.id;
+    if (!inherits) group.set_algorithm(own.id);
+    *group.mutable_settings() =
+        ReadSettings(map, own, inherits ? optimizer.defaults() : DefaultsOf(own));
   }
   return optimizer;
 }
 
+std::string AlgorithmName(v1::Algorithm id) {
+  const Algorithm* algorithm = WithId(id);
+  return algorithm != nullptr ? algorithm->name : "an unknown optimizer";
+}
+
 std::string OptimizerToYaml(const v1::Optimizer& optimizer) {
-  const auto algorithm = std::ranges::find(Algorithms(), optimizer.algorithm(), &Algorithm::id);
-  if (algorithm == Algorithms().end()) return "";
+  const Algorithm* algorithm = WithId(optimizer.algorithm());
+  if (algorithm == nullptr) return "";
   std::string yaml = absl::StrCat("  name: ", algorithm->name, "\n");
   for (const std::string& key : algorithm->keys) {
     absl::StrAppend(&yaml, "  ", key, ": ", FormatSetting(optimizer.defaults(), key), "\n");
@@ -166,7 +194,9 @@ std::string OptimizerToYaml(const v1::Optimizer& optimizer) {
   yaml += optimizer.groups().empty() ? "  groups: []\n" : "  groups:\n";
   for (const v1::ParameterGroup& group : optimizer.groups()) {
     absl::StrAppend(&yaml, "    - match: ", FormatString(group.match()), "\n");
-    for (const std::string& key : algorithm->keys) {
+    const Algorithm* own = WithId(group.algorithm());
+    if (own != nullptr) absl::StrAppend(&yaml, "      name: ", own->name, "\n");
+    for (const std::string& key : (own != nullptr ? own : algorithm)->keys) {
       absl::StrAppend(&yaml, "      ", key, ": ", FormatSetting(group.settings(), key), "\n");
     }
   }

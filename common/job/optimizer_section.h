@@ -13,4 +13,7 @@ v1::Optimizer ReadOptimizer(const Setting& section);
 // The lines below `optimizer:`.
 std::string OptimizerToYaml(const v1::Optimizer& optimizer);
 
+// As a job file has it.
+std::string AlgorithmName(v1::Algorithm id);
+
 }  // namespace gradsum

@@ -20,11 +20,12 @@ constexpr size_t kMaxKeys = 16;
 
 // `optimizer: adamw` stands for `optimizer: {name: adamw}`.
 void ExpandBareNames(Setting& job) {
-  for (const char* key : {"optimizer", "schedule"}) {
+  for (const auto& [key, inner] : {std::pair("optimizer", "name"), std::pair("schedule", "name"),
+                                   std::pair("consistency", "mode")}) {
     Setting* section = job.Child(key);
     if (section == nullptr || section->kind != Kind::kScalar) continue;
     Setting name = *section;
-    name.key = "name";
+    name.key = inner;
     *section = {.kind = Kind::kMap, .key = key, .origin = name.origin, .children = {name}};
   }
 }

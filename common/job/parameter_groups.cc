@@ -16,12 +16,24 @@ const v1::ParameterGroup* GroupOf(const v1::Optimizer& optimizer, const v1::Tens
   return nullptr;
 }
 
+Rule RuleOf(const v1::Optimizer& optimizer, const v1::ParameterGroup* group) {
+  if (group == nullptr) return {optimizer.algorithm(), &optimizer.defaults()};
+  const bool has_own = group->algorithm() != v1::ALGORITHM_UNSPECIFIED;
+  return {has_own ? group->algorithm() : optimizer.algorithm(), &group->settings()};
+}
+
 }  // namespace
 
-const v1::Hyperparameters& SettingsFor(const v1::Optimizer& optimizer,
-                                       const v1::TensorSpec& parameter) {
-  const v1::ParameterGroup* group = GroupOf(optimizer, parameter);
-  return group != nullptr ? group->settings() : optimizer.defaults();
+Rule RuleFor(const v1::Optimizer& optimizer, const v1::TensorSpec& parameter) {
+  return RuleOf(optimizer, GroupOf(optimizer, parameter));
+}
+
+std::vector<Rule> AllRules(const v1::Optimizer& optimizer) {
+  std::vector<Rule> rules = {RuleOf(optimizer, nullptr)};
+  for (const v1::ParameterGroup& group : optimizer.groups()) {
+    rules.push_back(RuleOf(optimizer, &group));
+  }
+  return rules;
 }
 
 std::vector<std::string> UnusedGroups(const v1::Optimizer& optimizer, const v1::Schema& schema) {
@@ -29,6 +41,7 @@ std::vector<std::string> UnusedGroups(const v1::Optimizer& optimizer, const v1::
   for (const v1::TensorSpec& parameter : schema.parameters()) {
     used.insert(GroupOf(optimizer, parameter));
   }
+  for (const v1::Table& table : schema.tables()) used.insert(GroupOf(optimizer, table.tensor()));
   std::vector<std::string> unused;
   for (const v1::ParameterGroup& group : optimizer.groups()) {
     if (!used.contains(&group)) unused.push_back(group.match());

@@ -8,12 +8,21 @@
 
 namespace gradsum {
 
-// The settings, inside `optimizer`, of the first group that matches any of the parameter's names,
-// or else the defaults.
-const v1::Hyperparameters& SettingsFor(const v1::Optimizer& optimizer,
-                                       const v1::TensorSpec& parameter);
+// How one parameter is updated. `settings` lie inside the job's optimizer.
+struct Rule {
+  v1::Algorithm algorithm = v1::ALGORITHM_UNSPECIFIED;
+  const v1::Hyperparameters* settings = nullptr;
 
-// The globs of the groups that SettingsFor gives to no parameter.
+  auto operator<=>(const Rule&) const = default;
+};
+
+// That of the first group that matches any of the parameter's names, or else the optimizer's own.
+Rule RuleFor(const v1::Optimizer& optimizer, const v1::TensorSpec& parameter);
+
+// The optimizer's own, then each group's.
+std::vector<Rule> AllRules(const v1::Optimizer& optimizer);
+
+// The globs of the groups that RuleFor gives to no parameter or table.
 std::vector<std::string> UnusedGroups(const v1::Optimizer& optimizer, const v1::Schema& schema);
 
 }  // namespace gradsum

@@ -13,7 +13,8 @@ constexpr double kMaxElements = 1e13;
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-absl::Status CheckSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+template <typename Specs>
+absl::Status CheckSpecs(const Specs& specs) {
   double total = 0;
   for (const v1::TensorSpec& spec : specs) {
     double elements = 1;
@@ -37,13 +38,22 @@ absl::StatusOr<Layout> Layout::Create(const v1::Partition& partition) {
       partition.chunk_size() > kMaxChunkSize) {
     return absl::OutOfRangeError("the shard count or chunk size is out of range");
   }
-  GRADSUM_RETURN_IF_ERROR(CheckSpecs(partition.schema().parameters()));
+  GRADSUM_RETURN_IF_ERROR(CheckSpecs(ShardedTensors(partition.schema())));
   GRADSUM_RETURN_IF_ERROR(CheckSpecs(partition.schema().kept()));
   Layout layout;
   layout.shards_ = partition.shards();
   layout.chunk_size_ = partition.chunk_size();
   for (const v1::TensorSpec& spec : partition.schema().parameters()) {
     layout.offsets_.push_back(layout.size() + ElementCount(spec));
+  }
+  for (const v1::Table& table : partition.schema().tables()) {
+    const auto& shape = table.tensor().shape();
+    if (shape.size() != 2 || shape[0] < 1 || shape[1] < 1 || shape[1] > kMaxChunkSize ||
+        partition.block_size() > kMaxChunkSize) {
+      return absl::OutOfRangeError("a table's shape or block size is out of range");
+    }
+    const int64_t block_rows = std::clamp<int64_t>(partition.block_size() / shape[1], 1, shape[0]);
+    layout.tables_.push_back({shape[0], shape[1], block_rows, layout.parts(), layout.shards_});
   }
   return layout;
 }
@@ -57,7 +67,33 @@ Extent Layout::Chunk(int64_t chunk) const {
   return {begin, std::min(chunk_size_, size() - begin)};
 }
 
-int Layout::ShardsInUse() const { return static_cast<int>(std::min<int64_t>(shards_, chunks())); }
+int Layout::ShardsWithChunks() const {
+  return static_cast<int>(std::min<int64_t>(shards_, chunks()));
+}
+
+int Layout::ShardsInUse() const { return static_cast<int>(std::min<int64_t>(shards_, parts())); }
+
+int Layout::TableOf(int64_t block) const {
+  return static_cast<int>(std::ranges::upper_bound(tables_, block, {}, &TableLayout::end_block) -
+                          tables_.begin());
+}
+
+bool Layout::HasRowsOn(int shard) const {
+  return std::ranges::any_of(tables_, [&](const TableLayout& t) { return t.BlocksOn(shard) > 0; });
+}
+
+std::vector<Segment> Layout::SegmentsOf(int64_t part) const {
+  if (part < chunks()) return Segments(Chunk(part));
+  const int index = TableOf(part);
+  const TableLayout& table = tables_[index];
+  return {{tensors() + index, table.FirstRowOf(part) * table.width, 0, SizeOf(part)}};
+}
+
+int64_t Layout::SizeOf(int64_t part) const {
+  if (part < chunks()) return Chunk(part).size;
+  const TableLayout& table = tables_[TableOf(part)];
+  return (table.EndRowOf(part) - table.FirstRowOf(part)) * table.width;
+}
 
 std::vector<Segment> Layout::Segments(Extent extent) const {
   std::vector<Segment> segments;
@@ -81,14 +117,22 @@ std::vector<Extent> Layout::Buckets(int64_t bucket_size) const {
   return buckets;
 }
 
+std::vector<v1::TensorSpec> ShardedTensors(const v1::Schema& schema) {
+  std::vector<v1::TensorSpec> tensors(schema.parameters().begin(), schema.parameters().end());
+  for (const v1::Table& table : schema.tables()) tensors.push_back(table.tensor());
+  return tensors;
+}
+
 absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shards,
                                               int64_t max_chunk_size, int64_t granule) {
   v1::Partition partition;
   *partition.mutable_schema() = schema;
   partition.set_shards(shards);
   partition.set_chunk_size(max_chunk_size);
+  partition.set_block_size(max_chunk_size);
   GRADSUM_ASSIGN_OR_RETURN(const Layout coarse, Layout::Create(partition));
   if (coarse.size() == 0) {
+    if (!std::ranges::all_of(schema.tables(), &v1::Table::frozen)) return partition;
     return BadInput("the model has no parameter that requires a gradient");
   }
   constexpr int64_t kCacheLine = 16;

@@ -6,6 +6,7 @@
 #include <absl/status/statusor.h>
 
 #include "common/layout/extent.h"
+#include "common/layout/table_layout.h"
 #include "gradsum/v1/model.pb.h"
 
 namespace gradsum {
@@ -23,6 +24,8 @@ struct Segment {
 // Parameters lie end to end in one flat array, in the schema's order. The array is cut into equal
 // chunks, which are dealt to the shards in turn. So a huge tensor spans all shards, and a gradient
 // that is produced from the front keeps every shard's link busy from the start.
+//
+// Tables are not in that array. A "part" is a chunk or a block of a table.
 class Layout {
  public:
   static constexpr int64_t kMaxChunkSize = int64_t{1} << 23;
@@ -43,7 +46,19 @@ class Layout {
   int ShardOf(int64_t chunk) const { return static_cast<int>(chunk % shards_); }
   int64_t PlaceInShard(int64_t chunk) const { return chunk / shards_; }
   int64_t ChunksOn(int shard) const { return (chunks() - shard + shards_ - 1) / shards_; }
+  // How many of the first shards have a chunk, and how many have any part.
+  int ShardsWithChunks() const;
   int ShardsInUse() const;
+
+  const std::vector<TableLayout>& tables() const { return tables_; }
+  int TableOf(int64_t block) const;
+  bool HasRowsOn(int shard) const;
+
+  int64_t parts() const { return tables_.empty() ? chunks() : tables_.back().end_block(); }
+  // A block has one. Its tensor is counted as in ShardedTensors.
+  std::vector<Segment> SegmentsOf(int64_t part) const;
+  // In floats.
+  int64_t SizeOf(int64_t part) const;
 
   // In order. Tensors with no elements have no segments.
   std::vector<Segment> Segments(Extent extent) const;
@@ -55,9 +70,13 @@ class Layout {
   Layout() = default;
 
   std::vector<int64_t> offsets_ = {0};
+  std::vector<TableLayout> tables_;
   int64_t chunk_size_ = 1;
   int shards_ = 1;
 };
+
+// The parameters, then the tables.
+std::vector<v1::TensorSpec> ShardedTensors(const v1::Schema& schema);
 
 // Partitions `schema` into chunks of at most `max_chunk_size` that load the shards evenly. Their
 // size is then rounded up to a multiple of `granule`.

@@ -18,6 +18,13 @@ std::map<std::string, std::string> Tensors(const v1::Schema& schema) {
   for (const v1::TensorSpec& spec : schema.parameters()) {
     tensors[absl::StrJoin(spec.names(), " = ")] = "a parameter of " + ShapeAndType(spec);
   }
+  for (int i = 0; i < schema.tables_size(); ++i) {
+    const v1::Table& table = schema.tables(i);
+    tensors[absl::StrJoin(table.tensor().names(), " = ")] =
+        absl::StrCat("table ", i + 1, ", a ", table.frozen() ? "frozen " : "",
+                     table.remote() ? "gradsum.Embedding" : "sparse parameter", " of ",
+                     ShapeAndType(table.tensor()));
+  }
   for (int i = 0; i < schema.kept_size(); ++i) {
     tensors[absl::StrJoin(schema.kept(i).names(), " = ")] =
         (i < schema.buffers() ? "a buffer of " : "a frozen parameter of ") +

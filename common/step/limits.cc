@@ -28,6 +28,18 @@ absl::Status Check(const v1::WorkerHello& hello) {
   return CheckName(hello.host());
 }
 
+// Adds its names to those of the tensors before it.
+absl::Status Check(const v1::TensorSpec& spec, std::set<absl::string_view>& names) {
+  GRADSUM_RETURN_IF_ERROR(CheckCount(spec.shape_size(), kMaxDimensions, "dimensions"));
+  if (spec.names().empty()) return BadInput("it sent a tensor with no name");
+  for (const std::string& name : spec.names()) {
+    GRADSUM_RETURN_IF_ERROR(CheckName(name));
+    if (!names.insert(name).second) return BadInput("it sent the name \"", name, "\" twice");
+    GRADSUM_RETURN_IF_ERROR(CheckCount(std::ssize(names), kMaxTensors, "tensors"));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Check(const v1::Description& description) {
   const v1::Schema& schema = description.schema();
   GRADSUM_RETURN_IF_ERROR(CheckCount(description.train().size(), kMaxSamples, "samples"));
@@ -35,15 +47,10 @@ absl::Status Check(const v1::Description& description) {
   GRADSUM_RETURN_IF_ERROR(CheckCount(schema.buffers(), schema.kept_size(), "buffers"));
   std::set<absl::string_view> names;
   for (const auto* specs : {&schema.parameters(), &schema.kept()}) {
-    for (const v1::TensorSpec& spec : *specs) {
-      GRADSUM_RETURN_IF_ERROR(CheckCount(spec.shape_size(), kMaxDimensions, "dimensions"));
-      if (spec.names().empty()) return BadInput("it sent a tensor with no name");
-      for (const std::string& name : spec.names()) {
-        GRADSUM_RETURN_IF_ERROR(CheckName(name));
-        if (!names.insert(name).second) return BadInput("it sent the name \"", name, "\" twice");
-        GRADSUM_RETURN_IF_ERROR(CheckCount(std::ssize(names), kMaxTensors, "tensors"));
-      }
-    }
+    for (const v1::TensorSpec& spec : *specs) GRADSUM_RETURN_IF_ERROR(Check(spec, names));
+  }
+  for (const v1::Table& table : schema.tables()) {
+    GRADSUM_RETURN_IF_ERROR(Check(table.tensor(), names));
   }
   return absl::OkStatus();
 }
@@ -59,6 +66,7 @@ absl::Status Check(const v1::Report& report) {
     GRADSUM_RETURN_IF_ERROR(CheckCount(terms->size(), kMaxTerms, "losses or metrics"));
     for (const v1::Term& term : *terms) GRADSUM_RETURN_IF_ERROR(CheckName(term.name()));
   }
+  for (const v1::Report& step : report.local_steps()) GRADSUM_RETURN_IF_ERROR(Check(step));
   return absl::OkStatus();
 }
 

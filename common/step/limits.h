@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include <absl/status/status.h>
 
@@ -24,6 +25,10 @@ inline constexpr int kMaxDimensions = 64;
 // More warnings are left out, and a longer warning or error is cut.
 inline constexpr int kMaxWarnings = 64;
 inline constexpr size_t kMaxTextBytes = 64 << 10;
+
+// Of the rows and ids in one lookup or push, for each shard.
+inline constexpr int64_t kMaxRowBytes = 250 << 20;
+constexpr int64_t RowMessageBytes(int64_t rows, int64_t width) { return rows * (8 + 4 * width); }
 
 // Checks what can be checked without knowing the job. The error reads as "it sent ...".
 absl::Status CheckLimits(const v1::WorkRequest& request);

@@ -11,7 +11,7 @@
 namespace gradsum {
 
 // Raised whenever processes of two builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 
 inline v1::Outcome ToOutcome(const absl::Status& status) {
   v1::Outcome outcome;

@@ -103,7 +103,7 @@ std::string DescribeUnmatched(const StateDict& model, const StateDict& file,
 
 }  // namespace
 
-std::string LoadWeights(const std::filesystem::path& path, const StateDict& model, bool strict) {
+std::string LoadWeights(const std::filesystem::path& path, StateDict& model, bool strict) {
   const StateDict file = ReadStateDict(path);
   const Matches matches = MatchNames(model, file);
   if (matches.empty()) {
@@ -121,7 +121,10 @@ std::string LoadWeights(const std::filesystem::path& path, const StateDict& mode
   if (strict && !unmatched.empty()) throw InputError(unmatched);
 
   const c10::NoGradGuard no_grad;
-  for (const auto& [ours, theirs] : matches) model[ours].second.copy_(file[theirs].second);
+  for (const auto& [ours, theirs] : matches) {
+    at::Tensor& target = model[ours].second;
+    target = target.is_meta() ? file[theirs].second : target.copy_(file[theirs].second);
+  }
   return unmatched;
 }
 

@@ -4,6 +4,7 @@
 // installed, so none of them may include gRPC, Protobuf or CLI11.
 
 #include "cli/gradsum_main.h"       // IWYU pragma: export
+#include "worker/task/embedding.h"  // IWYU pragma: export
 #include "worker/task/registry.h"   // IWYU pragma: export
 #include "worker/task/task.h"       // IWYU pragma: export
 #include "worker/worker_command.h"  // IWYU pragma: export

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from gradsum._model import Entry, Model
 from gradsum._predictions import decode, encode_predictions
 from gradsum._samples import Request, Samples, hash64
 from gradsum._seeds import seed_all
+from gradsum._tables import find_tables
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
@@ -60,6 +61,9 @@ class Workload:
 
     def state(self) -> list[Entry]:
         return self._model.state
+
+    def tables(self) -> Mapping[str, object]:
+        return find_tables(self._model)
 
     def describe(self, split: str) -> tuple[int, int]:
         return self._samples.describe(split)

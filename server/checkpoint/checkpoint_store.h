@@ -12,18 +12,12 @@
 
 #include "gradsum/v1/checkpoint.pb.h"
 #include "gradsum/v1/shard.pb.h"
+#include "server/checkpoint/sharded_state.h"
 
 namespace gradsum {
 
 // The bytes of each of Schema.kept.
 using KeptBytes = std::vector<std::shared_ptr<const std::string>>;
-
-// How the shards hold the trained parameters now. A checkpoint's files don't depend on it.
-struct ShardedState {
-  v1::Partition partition;
-  // The optimizer's arrays, in the order that they follow the weights in a ChunkState.
-  std::vector<std::string> array_names;
-};
 
 // A checkpoint whose files match their checksums.
 struct StoredCheckpoint {
@@ -33,7 +27,8 @@ struct StoredCheckpoint {
   KeptBytes kept;
 };
 
-// A run's `checkpoints` folder. See docs/checkpoint-format.md. One thread at a time.
+// A run's `checkpoints` folder. See docs/checkpoint-format.md. A table's blocks count as chunks
+// here. One thread at a time.
 class CheckpointStore {
  public:
   using ChunkSource = std::function<absl::StatusOr<v1::ChunkState>(int64_t chunk)>;

@@ -19,17 +19,19 @@ namespace {
 
 class FileSink final : public ChunkSink {
  public:
-  FileSink(const v1::Schema& schema, const Layout& layout, SafetensorsWriter& writer)
-      : schema_(schema), layout_(layout), writer_(writer), values_(layout.chunk_size()) {}
+  FileSink(const std::vector<v1::TensorSpec>& tensors, const Layout& layout,
+           SafetensorsWriter& writer)
+      : tensors_(tensors), layout_(layout), writer_(writer) {}
 
   MutableBytes PlaceFor(int64_t chunk) override {
-    return MutableBytesOf(absl::MakeSpan(values_).first(layout_.Chunk(chunk).size));
+    values_.resize(layout_.SizeOf(chunk));
+    return MutableBytesOf(absl::MakeSpan(values_));
   }
 
   absl::Status Filled(int64_t chunk) override {
     return Guard([&] {
-      for (const Segment& segment : layout_.Segments(layout_.Chunk(chunk))) {
-        const v1::Dtype dtype = schema_.parameters(segment.tensor).dtype();
+      for (const Segment& segment : layout_.SegmentsOf(chunk)) {
+        const v1::Dtype dtype = tensors_[segment.tensor].dtype();
         const at::Tensor piece =
             WrapFloats(absl::MakeSpan(values_).subspan(segment.offset_in_extent, segment.size))
                 .to(ToScalarType(dtype));
@@ -44,7 +46,7 @@ class FileSink final : public ChunkSink {
   const std::set<int>& non_finite() const { return non_finite_; }
 
  private:
-  const v1::Schema& schema_;
+  const std::vector<v1::TensorSpec>& tensors_;
   const Layout& layout_;
   SafetensorsWriter& writer_;
   std::vector<float> values_;
@@ -57,30 +59,29 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partiti
                             const WeightSource& weights, const KeptBytes& kept) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(partition));
   const v1::Schema& schema = partition.schema();
-  std::vector<v1::TensorSpec> tensors(schema.parameters().begin(), schema.parameters().end());
+  std::vector<v1::TensorSpec> tensors = ShardedTensors(schema);
+  const auto sharded = static_cast<int>(tensors.size());
   tensors.insert(tensors.end(), schema.kept().begin(), schema.kept().end());
   GRADSUM_ASSIGN_OR_RETURN(const auto writer, SafetensorsWriter::Create(path, tensors));
 
-  FileSink sink(schema, layout, *writer);
+  FileSink sink(tensors, layout, *writer);
   FaultPoint("save_model");
   GRADSUM_RETURN_IF_ERROR(weights(layout, sink));
   for (int i = 0; i < schema.kept_size(); ++i) {
-    GRADSUM_RETURN_IF_ERROR(writer->Write(schema.parameters_size() + i, 0, *kept[i]));
+    GRADSUM_RETURN_IF_ERROR(writer->Write(sharded + i, 0, *kept[i]));
   }
   if (const std::set<int>& bad = sink.non_finite(); !bad.empty()) {
-    LogWarning(absl::StrCat("the final weights are not finite in ", bad.size(), " of ",
-                            schema.parameters_size(), " tensors, such as \"",
-                            schema.parameters(*bad.begin()).names(0), "\""));
+    LogWarning(absl::StrCat("the final weights are not finite in ", bad.size(), " of ", sharded,
+                            " tensors, such as \"", tensors[*bad.begin()].names(0), "\""));
   }
   return writer->Finish();
 }
 
-absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored,
-                            std::vector<std::string> array_names) {
+absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored) {
   GRADSUM_ASSIGN_OR_RETURN(const v1::Partition partition,
                            PartitionEvenly(stored.checkpoint.model().schema(), 1, 1 << 16));
   const auto weights = [&](const Layout& /*layout*/, ChunkSink& sink) {
-    return CheckpointStore::ReadChunks(stored, {partition, std::move(array_names)},
+    return CheckpointStore::ReadChunks(stored, ShardedState::Of(stored.checkpoint.job(), partition),
                                        [&](int64_t chunk, const v1::ChunkState& state) {
                                          const MutableBytes place = sink.PlaceFor(chunk);
                                          std::memcpy(place.data(), state.values().data(),

@@ -2,8 +2,6 @@
 
 #include <filesystem>
 #include <functional>
-#include <string>
-#include <vector>
 
 #include <absl/status/status.h>
 
@@ -13,15 +11,14 @@
 
 namespace gradsum {
 
-// Gives the sink every chunk of the weights, in any order.
+// Gives the sink every chunk and block of the weights, in any order.
 using WeightSource = std::function<absl::Status(const Layout&, ChunkSink&)>;
 
 // Writes the model's state_dict as safetensors, in its own dtypes, holding one chunk at a time.
 absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
                             const WeightSource& weights, const KeptBytes& kept);
 
-// The same, from a checkpoint whose optimizer has these arrays.
-absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored,
-                            std::vector<std::string> array_names);
+// The same, from a checkpoint.
+absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored);
 
 }  // namespace gradsum

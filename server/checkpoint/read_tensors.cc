@@ -13,19 +13,22 @@ namespace gradsum {
 namespace {
 
 absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
+                                         const std::vector<v1::TensorSpec>& tensors,
                                          const ShardedState& sharded, SafetensorsReader& model,
                                          SafetensorsReader& optimizer) {
-  const size_t row_bytes = layout.Chunk(chunk).size * sizeof(float);
+  const std::vector<Segment> segments = layout.SegmentsOf(chunk);
+  const std::vector<std::string>& arrays = sharded.ArraysOf(segments.front().tensor);
+  const size_t row_bytes = layout.SizeOf(chunk) * sizeof(float);
   v1::ChunkState state;
-  state.mutable_values()->resize(row_bytes * (1 + sharded.array_names.size()));
+  state.mutable_values()->resize(row_bytes * (1 + arrays.size()));
   const absl::Span<char> values = absl::MakeSpan(*state.mutable_values());
-  for (const Segment& segment : layout.Segments(layout.Chunk(chunk))) {
-    const v1::TensorSpec& parameter = sharded.partition.schema().parameters(segment.tensor);
+  for (const Segment& segment : segments) {
+    const v1::TensorSpec& parameter = tensors[segment.tensor];
     const int64_t offset = segment.offset_in_tensor * int64_t{sizeof(float)};
     size_t place = segment.offset_in_extent * sizeof(float);
     const size_t bytes = segment.size * sizeof(float);
     GRADSUM_RETURN_IF_ERROR(model.Read(WeightsOf(parameter), offset, values.subspan(place, bytes)));
-    for (const std::string& array : sharded.array_names) {
+    for (const std::string& array : arrays) {
       place += row_bytes;
       GRADSUM_RETURN_IF_ERROR(
           optimizer.Read(ArrayOf(parameter, array), offset, values.subspan(place, bytes)));
@@ -67,9 +70,10 @@ absl::Status CheckpointStore::ReadChunks(const StoredCheckpoint& stored,
                            SafetensorsReader::Open(stored.folder / kModelFile));
   GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader optimizer,
                            SafetensorsReader::Open(stored.folder / kOptimizerFile));
-  for (int64_t chunk = 0; chunk < layout.chunks(); ++chunk) {
+  const std::vector<v1::TensorSpec> tensors = ShardedTensors(sharded.partition.schema());
+  for (int64_t chunk = 0; chunk < layout.parts(); ++chunk) {
     GRADSUM_ASSIGN_OR_RETURN(v1::ChunkState state,
-                             ReadChunk(layout, chunk, sharded, model, optimizer));
+                             ReadChunk(layout, chunk, tensors, sharded, model, optimizer));
     GRADSUM_RETURN_IF_ERROR(target(chunk, std::move(state)));
   }
   return absl::OkStatus();

@@ -80,11 +80,12 @@ struct Files {
 
 Files PlanFiles(const v1::Schema& schema, const ShardedState& sharded) {
   Files files;
-  for (const v1::TensorSpec& spec : sharded.partition.schema().parameters()) {
+  for (const v1::TensorSpec& spec : ShardedTensors(sharded.partition.schema())) {
+    const auto tensor = static_cast<int>(files.parameters.size());
     Parameter& parameter = files.parameters.emplace_back();
     parameter.name = spec.names(0);
     parameter.weights = files.model.Add(WeightsOf(spec));
-    for (const std::string& array : sharded.array_names) {
+    for (const std::string& array : sharded.ArraysOf(tensor)) {
       parameter.arrays.push_back(files.optimizer.Add(ArrayOf(spec, array)));
     }
     parameter.step_count = files.optimizer.Add(StepCountOf(spec));
@@ -105,10 +106,11 @@ absl::Status CheckRoom(const fs::path& folder, double bytes) {
                       available / (1 << 20)));
 }
 
-absl::Status WriteChunk(const Layout& layout, int64_t chunk, int64_t arrays,
-                        const v1::ChunkState& state, Files& files) {
-  const std::vector<Segment> segments = layout.Segments(layout.Chunk(chunk));
-  const size_t row_bytes = layout.Chunk(chunk).size * sizeof(float);
+absl::Status WriteChunk(const Layout& layout, int64_t chunk, const v1::ChunkState& state,
+                        Files& files) {
+  const std::vector<Segment> segments = layout.SegmentsOf(chunk);
+  const int64_t arrays = std::ssize(files.parameters[segments.front().tensor].arrays);
+  const size_t row_bytes = layout.SizeOf(chunk) * sizeof(float);
   const absl::string_view values = state.values();
   if (values.size() != row_bytes * (1 + arrays) || state.steps_size() != std::ssize(segments)) {
     return absl::DataLossError(absl::StrCat("chunk ", chunk, " came with the wrong size"));
@@ -148,11 +150,10 @@ absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema, cons
   GRADSUM_RETURN_IF_ERROR(files.model.Create(folder / kModelFile));
   GRADSUM_RETURN_IF_ERROR(files.optimizer.Create(folder / kOptimizerFile));
 
-  for (int64_t chunk = 0; chunk < layout.chunks(); ++chunk) {
-    if (chunk == layout.chunks() / 2) FaultPoint("checkpoint_tensors");
+  for (int64_t chunk = 0; chunk < layout.parts(); ++chunk) {
+    if (chunk == layout.parts() / 2) FaultPoint("checkpoint_tensors");
     GRADSUM_ASSIGN_OR_RETURN(const v1::ChunkState state, source(chunk));
-    GRADSUM_RETURN_IF_ERROR(
-        WriteChunk(layout, chunk, std::ssize(sharded.array_names), state, files));
+    GRADSUM_RETURN_IF_ERROR(WriteChunk(layout, chunk, state, files));
   }
   for (const Parameter& parameter : files.parameters) {
     GRADSUM_RETURN_IF_ERROR(files.optimizer.Write(

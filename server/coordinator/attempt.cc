@@ -7,6 +7,7 @@
 
 #include "common/base/status.h"
 #include "common/step/tally.h"
+#include "server/metrics/step_record.h"
 
 namespace gradsum {
 namespace {
@@ -16,8 +17,11 @@ constexpr size_t kMostUnanswered = 2;
 
 }  // namespace
 
-Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards)
+Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards,
+                 Basis basis)
     : id_(id),
+      first_id_(id),
+      basis_(basis),
       kind_(kind),
       shares_(std::move(shares)),
       shards_(std::move(shards)),
@@ -48,11 +52,17 @@ absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) cons
       (kind_ != Kind::kEvaluate || !Fits(share, answer.predictions()))) {
     return absl::OutOfRangeError("it sent predictions for samples that it wasn't given");
   }
-  if (const v1::Report& report = answer.report(); report.attempt() == id_ &&
-                                                  kind_ != Kind::kScore &&
-                                                  report.samples() != share.end - share.begin) {
-    return absl::OutOfRangeError(absl::StrCat("it reported ", report.samples(),
-                                              " samples, but was given ", share.end - share.begin));
+  const v1::Report& report = answer.report();
+  if (report.attempt() != id_ || kind_ == Kind::kScore) return absl::OkStatus();
+  if (report.samples() != share.samples) {
+    return absl::OutOfRangeError(
+        absl::StrCat("it reported ", report.samples(), " samples, but was given ", share.samples));
+  }
+  if (report.local_steps_size() != basis_.local_steps ||
+      std::ranges::any_of(report.local_steps(), [&](const v1::Report& step) {
+        return step.samples() < 0 || step.samples() > share.samples;
+      })) {
+    return absl::OutOfRangeError("it reported other local steps than it was given");
   }
   return absl::OkStatus();
 }
@@ -124,6 +134,7 @@ const char* Attempt::WorkersPhase() const {
   if (kind_ == Kind::kUpload) return "in the upload of the starting weights";
   if (kind_ == Kind::kEvaluate) return "in evaluation";
   if (kind_ == Kind::kScore) return "in the task's evaluate";
+  if (basis_.local_steps > 0) return "in a round of local steps";
   // With no exchange of counts, nothing marks the end of forward.
   if (shares_.size() == 1 || counts_assumed_) return "in loading samples, forward or backward";
   return counts_exchanged_ ? "in backward" : "in loading samples or forward";
@@ -137,35 +148,30 @@ absl::StatusOr<v1::Report> Attempt::TotalReport() const {
   return total;
 }
 
-StepSeconds Attempt::Seconds() const {
-  std::vector<v1::DeviceSeconds> devices;
-  for (const Share& share : shares_) {
-    if (share.report) std::ranges::copy(share.report->seconds(), std::back_inserter(devices));
+absl::StatusOr<std::vector<Record>> Attempt::Records() const {
+  const bool is_round = basis_.local_steps > 0;
+  std::vector<Record> records;
+  double earlier_seconds = 0;
+  for (int step = 0; step < std::max(basis_.local_steps, 1); ++step) {
+    std::vector<const v1::Report*> reports;
+    for (const Share& share : shares_) {
+      if (!share.report) continue;
+      reports.push_back(is_round ? &share.report->local_steps(step) : &*share.report);
+    }
+    GRADSUM_ASSIGN_OR_RETURN(Record record, StepRecord(reports));
+    record.member = shares_.front().worker;
+    record.round_goes_on = step + 1 < basis_.local_steps;
+    record.earlier_seconds = earlier_seconds;
+    earlier_seconds += record.seconds.Total();
+    records.push_back(std::move(record));
   }
-  const auto busy = [](const v1::DeviceSeconds& own) {
-    return own.data() + own.compute() + own.network();
-  };
-  double slowest = 0;
-  for (const v1::DeviceSeconds& own : devices) slowest = std::max(slowest, busy(own) + own.wait());
-  StepSeconds mean;
-  const auto count = static_cast<double>(devices.size());
-  for (const v1::DeviceSeconds& own : devices) {
-    // A device that is done early spends part of its wait on loading.
-    const double spare = slowest - busy(own);
-    const double loading = std::min(own.data_ahead(), spare);
-    mean.data += (own.data() + loading) / count;
-    mean.compute += own.compute() / count;
-    mean.network += own.network() / count;
-    mean.wait += (spare - loading) / count;
-  }
-  return mean;
-}
-
-int64_t Attempt::BytesSent() const {
+  Record& last = records.back();
+  if (!is_round) last.grad_norm = GradientNorm();
   // Unsigned, so that no report can make it overflow.
   uint64_t bytes = 0;
   for (const Share& share : shares_) bytes += share.report ? share.report->bytes_sent() : 0;
-  return static_cast<int64_t>(bytes);
+  last.bytes_sent = static_cast<int64_t>(bytes);
+  return records;
 }
 
 double Attempt::GradientNorm() const {

@@ -23,12 +23,26 @@ class Attempt {
 
   struct Share {
     MemberId worker = 0;
-    // The positions that it covers, and how many each device has. Empty unless samples are run.
+    // The positions that it covers, and how many each device has: in a round, of its first step.
+    // Empty unless samples are run.
     int64_t begin = 0;
     int64_t end = 0;
     std::vector<int64_t> device_samples;
+    // Of all its steps.
+    int64_t samples = 0;
 
     std::optional<v1::Report> report;
+  };
+
+  // What it was given to start from.
+  struct Basis {
+    int64_t batch = 0;
+    uint64_t version = 0;
+    // The steps that had been taken.
+    int64_t steps = 0;
+    double loss_scale = 0;
+    // In a round of local mode, how many batches there are.
+    int local_steps = 0;
   };
 
   struct Awaited {
@@ -38,14 +52,20 @@ class Attempt {
   };
 
   // `shards` are those that must answer.
-  Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards);
+  Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards,
+          Basis basis);
 
   uint64_t id() const { return id_; }
+  // That by which its workers know it.
+  uint64_t first_id() const { return first_id_; }
+  const Basis& basis() const { return basis_; }
   Kind kind() const { return kind_; }
   const std::vector<Share>& shares() const { return shares_; }
   bool Involves(MemberId worker) const { return ranks_.contains(worker); }
 
   void NoteCountsAssumed() { counts_assumed_ = true; }
+  // An async attempt gets a new number when its turn comes, since versions are numbered upwards.
+  void Renumber(uint64_t id) { id_ = id; }
 
   // Whether an answer fits the share that an involved worker was given. Check before adding.
   absl::Status Check(MemberId worker, const v1::WorkRequest& answer) const;
@@ -58,15 +78,16 @@ class Attempt {
   void Add(const v1::Predictions& predictions);
   void Add(MemberId shard, const v1::Updated& updated);
 
+  // Every worker has reported, and every shard has the gradient.
+  bool Arrived() const { return reports_ == shares_.size() && summed_.size() == shards_.size(); }
   // Every worker has reported, and every shard has updated or is not going to.
   bool Complete() const;
   // Those that the others are waiting for.
   Awaited WhoIsAwaited() const;
 
   absl::StatusOr<v1::Report> TotalReport() const;
-  // Up to the last report. It can't know how long the shards took after that.
-  StepSeconds Seconds() const;
-  int64_t BytesSent() const;
+  // One for each of its training steps, with what the answers say. `lr` is only the factor.
+  absl::StatusOr<std::vector<Record>> Records() const;
   double GradientNorm() const;
   // By their first sample.
   std::map<int64_t, v1::Predictions> TakePredictions() { return std::move(predictions_); }
@@ -76,6 +97,8 @@ class Attempt {
   const char* WorkersPhase() const;
 
   uint64_t id_;
+  uint64_t first_id_;
+  Basis basis_;
   Kind kind_;
   std::vector<Share> shares_;
   std::map<MemberId, int> ranks_;

@@ -61,7 +61,10 @@ bool CheckpointPolicy::IsDue(const v1::Position& position, absl::Duration now,
   if (activity != Activity::kTraining || now >= next_time_) return true;
   // The evaluation comes first, since it may make this one the best.
   if (position.evaluation_due()) return false;
-  return best_.step() == steps || (rules_.every_steps() > 0 && steps % rules_.every_steps() == 0);
+  // A round of local steps may go past a multiple.
+  const int64_t every = rules_.every_steps();
+  return best_.step() == steps ||
+         (every > 0 && (steps % every == 0 || steps / every > begun_.steps() / every));
 }
 
 void CheckpointPolicy::Begin(const v1::Position& position, Activity activity) {

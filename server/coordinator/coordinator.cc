@@ -1,5 +1,6 @@
 #include "server/coordinator/coordinator.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/status.h"
@@ -17,6 +18,7 @@ Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheck
   if (!resume_) return;
   const v1::Position& position = resume_->checkpoint.position();
   steps_ = position.steps();
+  batches_ = BatchLedger(position);
   evaluation_due_ = position.evaluation_due();
   skips_in_a_row_ = position.skips_in_a_row();
   loss_scale_ = LossScale(position.loss_scale());
@@ -33,6 +35,10 @@ Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheck
 Commands Coordinator::OnWorker(MemberId worker, const v1::WorkRequest& request) {
   if (phase_ >= Phase::kSaving) return {};
   const auto seat = roster_.workers.find(worker);
+  if (seat != roster_.workers.end() &&
+      seat->second.unanswered == std::max(request.report().attempt(), request.redo().attempt())) {
+    seat->second.unanswered = 0;
+  }
   if (seat == roster_.workers.end()) {
     if (request.has_hello()) Welcome(worker, request.hello());
   } else if (const absl::Status status = CheckLimits(request); !status.ok()) {
@@ -124,6 +130,7 @@ void Coordinator::WindDown(Parting parting) {
   if (winding_down_ && (parting.rejoin || !winding_down_->rejoin)) return;
   winding_down_ = std::move(parting);
   DropAttempt();
+  while (!flights_.empty()) DropFlight(flights_.begin()->first);
 }
 
 void Coordinator::Stop(Parting parting) {

@@ -10,14 +10,15 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
+#include "common/step/loss_scale.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/status.pb.h"
 #include "server/coordinator/attempt.h"
+#include "server/coordinator/batch_ledger.h"
 #include "server/coordinator/checkpoint_policy.h"
 #include "server/coordinator/commands.h"
 #include "server/coordinator/count_guess.h"
 #include "server/coordinator/kept_store.h"
-#include "server/coordinator/loss_scale.h"
 #include "server/coordinator/plan.h"
 #include "server/coordinator/roster.h"
 
@@ -29,6 +30,8 @@ namespace gradsum {
 // The first worker to load defines the model. The shards are set up for it, then the workers, and
 // the shards get the weights from one worker or from a checkpoint. From then on one attempt is
 // under way at a time. It is committed, skipped if it isn't finite, or dropped and tried again.
+// In local mode an attempt is a round of several steps. In async mode each worker has an attempt of
+// its own in flight, which becomes the one under way once the shards have its gradient.
 //
 // One Coordinator is one incarnation of the job. It outlives any worker, but not a shard.
 class Coordinator {
@@ -99,24 +102,47 @@ class Coordinator {
   void OnShardLeaving(MemberId id);
   void RemoveShard(MemberId id);
 
-  // What they do: coordinator_steps.cc.
+  // What they do next: coordinator_steps.cc.
   void Advance();
   bool MayBegin(const std::vector<MemberId>& workers);
   void BeginTraining(const std::vector<MemberId>& workers);
   void Finish();
-  void Open(Attempt::Kind kind, std::vector<Attempt::Share> shares);
+  Attempt Open(Attempt::Kind kind, std::vector<Attempt::Share> shares, Attempt::Basis basis);
   void StartUpload(MemberId source);
   void StartScoring(MemberId worker);
-  void StartAttempt(const std::vector<MemberId>& workers);
+
+  // Who gets which samples: coordinator_assignments.cc.
+  // One for each of some workers' devices.
+  using Deal = std::vector<v1::DeviceShare>;
+  void StartEvaluation(const std::vector<MemberId>& workers);
+  void StartStep(const std::vector<MemberId>& workers);
+  // `deals` has one for each step.
+  Attempt Assign(const std::vector<MemberId>& workers, int64_t batch,
+                 const std::vector<Deal>& deals);
+  std::vector<Attempt::Share> SharesOf(const std::vector<MemberId>& workers,
+                                       const Deal& deal) const;
+  std::string WhyTooLittleMemory(int64_t capacity) const;
   void OnTooLittleMemory(int64_t capacity);
+
+  // Async mode: coordinator_flights.cc.
+  void DropStaleFlights();
+  void StartFlights(std::vector<MemberId> workers);
+  void StartFlight(MemberId id);
+  void ApplyOldestFlight();
+  void DropFlight(MemberId worker);
+  void SayWhatToKeep();
 
   // What comes of it: coordinator_results.cc.
   void OnAnswer(MemberId worker, const v1::WorkRequest& request);
   void OnAnswer(MemberId shard, const v1::ServeRequest& request);
+  // Null if the worker has no part in any.
+  Attempt* AttemptOf(MemberId worker);
+  void DropAttemptOf(MemberId worker);
   void DropAttempt();
   absl::Status FinishAttempt(Attempt& attempt);
   absl::Status FinishEvaluation(Attempt& attempt, Record record);
-  absl::Status FinishStep(const Attempt& attempt, const v1::Report& report, Record record);
+  absl::Status FinishStep(const Attempt& attempt, const v1::Report& report);
+  void LogStep(Record record);
   void Rebalance(const Attempt& attempt);
 
   // What is saved: coordinator_checkpoints.cc.
@@ -135,6 +161,7 @@ class Coordinator {
   void SayWhoIsMissing();
   void ReportStall();
   std::string Holdup() const;
+  void SayWhatIsGivenUp(int64_t workers);
   void ExplainOnce(const v1::Report& report);
   void PassOnWarnings(const std::string& prefix,
                       const google::protobuf::RepeatedPtrField<std::string>& warnings);
@@ -182,11 +209,16 @@ class Coordinator {
   int64_t evaluation_size_ = 0;
 
   std::optional<Attempt> attempt_;
+  // By their worker.
+  std::map<MemberId, Attempt> flights_;
+  int64_t flights_started_ = 0;
+  int64_t flights_too_stale_ = 0;
   uint64_t last_attempt_ = 0;
   // The committed weights; 0 until the shards have any.
   uint64_t version_ = 0;
   KeptStore kept_;
   int64_t steps_ = 0;
+  BatchLedger batches_;
   bool evaluation_due_ = false;
   int skips_in_a_row_ = 0;
   LossScale loss_scale_;

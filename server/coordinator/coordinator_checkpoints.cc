@@ -40,7 +40,7 @@ bool Coordinator::FinishWithoutMembers() {
 }
 
 void Coordinator::StartRestore(const StoredCheckpoint& stored) {
-  Open(Attempt::Kind::kRestore, {});
+  attempt_ = Open(Attempt::Kind::kRestore, {}, {});
   kept_ = KeptStore(stored.checkpoint.model(), last_attempt_);
   kept_.Restore(stored.kept);
   commands_.emplace_back(RestoreShards{last_attempt_, WorkerSetup()});
@@ -101,6 +101,7 @@ void Coordinator::HoldOnShards(uint64_t version) {
 v1::Position Coordinator::Position() const {
   v1::Position position;
   position.set_steps(steps_);
+  batches_.AddTo(position);
   position.set_evaluation_due(evaluation_due_);
   position.set_skips_in_a_row(skips_in_a_row_);
   *position.mutable_loss_scale() = loss_scale_.State();

@@ -3,6 +3,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/base/text.h"
+#include "common/job/consistency.h"
 #include "server/coordinator/coordinator.h"
 
 namespace gradsum {
@@ -47,8 +48,10 @@ void Coordinator::ReportStall() {
 
 // Empty if the job only lacks members, which SayWhoIsMissing has said.
 std::string Coordinator::Holdup() const {
-  if (attempt_) {
-    const Attempt::Awaited awaited = attempt_->WhoIsAwaited();
+  const auto oldest =
+      std::ranges::min_element(flights_, {}, [](const auto& one) { return one.second.id(); });
+  if (attempt_ || (oldest != flights_.end() && !oldest->second.Arrived())) {
+    const Attempt::Awaited awaited = (attempt_ ? *attempt_ : oldest->second).WhoIsAwaited();
     return absl::StrCat(roster_.NamesOf(awaited.members), " ", awaited.phase);
   }
   if (checkpoint_) {
@@ -65,7 +68,30 @@ std::string Coordinator::Holdup() const {
     }
     if (!workers.empty()) return roster_.NamesOf(workers) + phase;
   }
+  for (const auto& [id, worker] : roster_.workers) {
+    if (worker.unanswered != 0) return worker.name + " in a batch that is no longer needed";
+  }
   return "";
+}
+
+void Coordinator::SayWhatIsGivenUp(int64_t workers) {
+  if (job_.wire() != v1::WIRE_UNSPECIFIED) {
+    Say("note: the job's wire format rounds gradients and weights, so the result is close to one "
+        "device's, but not equal to it");
+  }
+  if (IsLocal(job_)) {
+    Say(absl::StrCat("note: local mode gives up the one-device result: each worker takes up to ",
+                     Counted(job_.consistency().steps(), "step"), " by itself"));
+  }
+  const int64_t most = job_.consistency().max_staleness();
+  if (most > 0) {
+    Say(absl::StrCat("note: async mode gives up the one-device result: a gradient may be up to ",
+                     Counted(most, "step"), " old"));
+  }
+  if (IsAsync(job_) && workers > most + 1) {
+    Warn(absl::StrCat("with max_staleness ", most, ", only ", most + 1, " of the ", workers,
+                      " workers can compute at a time"));
+  }
 }
 
 void Coordinator::ExplainOnce(const v1::Report& report) {

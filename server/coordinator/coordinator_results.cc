@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/job/consistency.h"
+#include "common/step/clipping.h"
 #include "server/coordinator/coordinator.h"
 
 namespace gradsum {
@@ -10,21 +12,33 @@ namespace {
 
 using Kind = Attempt::Kind;
 
-// As torch.nn.utils.clip_grad_norm_.
-double ClipScale(double max_norm, double norm) { return std::min(1.0, max_norm / (norm + 1e-6)); }
-
 std::string WhatIsNotFinite(const Record& record) {
   for (const auto& [name, value] : record.losses) {
     if (!std::isfinite(value)) return absl::StrCat("loss \"", name, "\" is ", value);
   }
+  if (std::isfinite(record.grad_norm)) return "the weights after its round are not finite";
   return absl::StrCat("the gradient's norm is ", record.grad_norm);
+}
+
+// From the report of a step in which the devices had the samples that `share` names.
+void NoteTimes(const Attempt::Share& share, const v1::Report& step,
+               std::vector<DeviceSeat>& devices) {
+  if (step.seconds_size() != std::ssize(devices) || step.samples() != share.end - share.begin)
+    return;
+  for (int i = 0; i < std::ssize(devices); ++i) {
+    // Only a device that finishes early can load ahead, which must not make it seem faster still.
+    const v1::DeviceSeconds& own = step.seconds(i);
+    devices[i].NoteTime(share.device_samples[i], own.data_ahead() + own.data() + own.compute());
+    if (i < step.memory_size()) devices[i].memory = step.memory(i);
+  }
 }
 
 }  // namespace
 
 void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
-  if (!attempt_ || !attempt_->Involves(worker)) return;
-  Attempt& attempt = *attempt_;
+  Attempt* const own = AttemptOf(worker);
+  if (own == nullptr) return;
+  Attempt& attempt = *own;
   const bool uploading = attempt.kind() == Kind::kUpload;
   absl::Status fits = attempt.Check(worker, request);
   fits.Update(kept_.Check(request.report()));
@@ -52,6 +66,10 @@ void Coordinator::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
 }
 
 void Coordinator::OnAnswer(MemberId shard, const v1::ServeRequest& request) {
+  if (request.has_summed() && IsAsync(job_)) {
+    for (auto& [worker, flight] : flights_) flight.Add(shard, request.summed());
+    return;
+  }
   if (!attempt_) return;
   Attempt& attempt = *attempt_;
   if (request.has_updated()) attempt.Add(shard, request.updated());
@@ -63,6 +81,16 @@ void Coordinator::OnAnswer(MemberId shard, const v1::ServeRequest& request) {
     clip.set_attempt(attempt.id());
     clip.set_scale(ClipScale(job_.clip_grad_norm(), *norm));
   }
+}
+
+Attempt* Coordinator::AttemptOf(MemberId worker) {
+  if (const auto flight = flights_.find(worker); flight != flights_.end()) return &flight->second;
+  return attempt_ && attempt_->Involves(worker) ? &*attempt_ : nullptr;
+}
+
+void Coordinator::DropAttemptOf(MemberId worker) {
+  if (flights_.contains(worker)) return DropFlight(worker);
+  if (AttemptOf(worker) != nullptr) DropAttempt();
 }
 
 void Coordinator::DropAttempt() {
@@ -84,13 +112,14 @@ absl::Status Coordinator::FinishAttempt(Attempt& attempt) {
     return absl::OkStatus();
   }
   GRADSUM_ASSIGN_OR_RETURN(const v1::Report report, attempt.TotalReport());
+  if (attempt.kind() == Kind::kTrain) return FinishStep(attempt, report);
   Record record = ToRecord(report);
-  record.evaluation = attempt.kind() != Kind::kTrain;
-  record.step = record.evaluation ? steps_ : steps_ + 1;
-  record.epoch = plan_.Batch(record.step - 1).epoch() + 1;
+  record.evaluation = true;
+  record.step = steps_;
+  record.epoch = plan_.Batch(steps_ - 1).epoch() + 1;
   record.workers = static_cast<int>(attempt.shares().size());
-  return record.evaluation ? FinishEvaluation(attempt, std::move(record))
-                           : FinishStep(attempt, report, std::move(record));
+  record.member = attempt.shares().front().worker;
+  return FinishEvaluation(attempt, std::move(record));
 }
 
 absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
@@ -118,46 +147,62 @@ absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& report,
-                                     Record record) {
-  // With the step still to do, the next attempt is at the same batch.
-  if (plan_.IsFull(steps_) && !count_guess_.Check(report)) return absl::OkStatus();
-  record.lr = job_.optimizer().defaults().lr() * report.lr_factor();
-  record.grad_norm = attempt.GradientNorm();
-  record.seconds = attempt.Seconds();
-  record.bytes_sent = attempt.BytesSent();
-  record.exchanges = report.exchanges();
-  record.skipped = !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
-  if (job_.precision() == v1::PRECISION_FP16) {
-    record.loss_scale = loss_scale_.value();
-    if (record.skipped && std::isfinite(record.loss) && loss_scale_.Shrink()) {
+absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& report) {
+  // With the step still to do, its batch is given out again.
+  if (IsSync(job_) && plan_.IsFull(steps_) && !count_guess_.Check(report)) return absl::OkStatus();
+  GRADSUM_ASSIGN_OR_RETURN(std::vector<Record> records, attempt.Records());
+  // In a round, a worker skips such steps and scales its loss by itself.
+  const bool loss_is_finite = IsLocal(job_) || std::isfinite(records[0].loss);
+  const bool commits = loss_is_finite && std::isfinite(attempt.GradientNorm());
+  if (job_.precision() == v1::PRECISION_FP16 && !IsLocal(job_)) {
+    records[0].loss_scale = attempt.basis().loss_scale;
+    // Another flight's overflow may have lowered the scale since.
+    if (!commits && loss_is_finite &&
+        (loss_scale_.value() < attempt.basis().loss_scale || loss_scale_.Shrink())) {
       return absl::OkStatus();
     }
-    if (!record.skipped) loss_scale_.NoteGoodStep();
+    if (commits) loss_scale_.NoteGoodStep();
   }
-  ++steps_;
+  if (IsAsync(job_)) {
+    records[0].batch = attempt.basis().batch + 1;
+    records[0].staleness = steps_ - attempt.basis().steps;
+  }
   Rebalance(attempt);
-  evaluation_due_ = evaluation_size_ > 0 && plan_.EvaluatesAfter(steps_);
-  commands_.emplace_back(record);
-  if (record.skipped) {
-    if (++skips_in_a_row_ == 1) {
-      Warn(absl::StrCat("skipped step ", steps_, ": ", WhatIsNotFinite(record)));
-    }
-    if (skips_in_a_row_ < kMaxSkips) return absl::OkStatus();
-    return absl::AbortedError(absl::StrCat(
-        kMaxSkips, " steps in a row were not finite. In step ", steps_, ", ",
-        WhatIsNotFinite(record), ". Try a lower lr or clip_grad_norm, and check the data"));
+  int64_t batch = attempt.basis().batch;
+  for (Record& record : records) {
+    record.skipped = !commits || !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
+    batches_.NoteDone(batch++);
+    LogStep(record);
   }
+  evaluation_due_ = evaluation_size_ > 0 && plan_.EvaluatesAfter(steps_);
+  if (commits) {
+    kept_.Commit(report);
+    version_ = attempt.id();
+    for (const Attempt::Share& share : attempt.shares()) {
+      roster_.workers.at(share.worker).last_counted = attempt.first_id();
+    }
+    ExplainOnce(report);
+  }
+  if (skips_in_a_row_ < kMaxSkips) return absl::OkStatus();
+  return absl::AbortedError(absl::StrCat(
+      skips_in_a_row_, " steps in a row were not finite. In step ", steps_, ", ",
+      WhatIsNotFinite(records.back()), ". Try a lower lr or clip_grad_norm, and check the data"));
+}
 
-  kept_.Commit(report);
-  version_ = attempt.id();
-  skips_in_a_row_ = 0;
-  ExplainOnce(report);
-  return absl::OkStatus();
+void Coordinator::LogStep(Record record) {
+  record.epoch = plan_.Batch(steps_).epoch() + 1;
+  record.step = ++steps_;
+  record.lr *= job_.optimizer().defaults().lr();
+  commands_.emplace_back(record);
+  skips_in_a_row_ = record.skipped ? skips_in_a_row_ + 1 : 0;
+  if (skips_in_a_row_ == 1) {
+    Warn(absl::StrCat("skipped step ", steps_, ": ", WhatIsNotFinite(record)));
+  }
 }
 
 void Coordinator::Rebalance(const Attempt& attempt) {
   for (auto& [id, worker] : roster_.workers) {
+    if (flights_.contains(id)) continue;
     for (DeviceSeat& device : worker.devices) device.share = 0;
   }
   std::vector<MemberId> workers;
@@ -165,14 +210,8 @@ void Coordinator::Rebalance(const Attempt& attempt) {
     workers.push_back(share.worker);
     std::vector<DeviceSeat>& devices = roster_.workers.at(share.worker).devices;
     if (!share.report) continue;
-    const auto& seconds = share.report->seconds();
-    if (seconds.size() != std::ssize(devices)) continue;
-    for (int i = 0; i < std::ssize(devices); ++i) {
-      // Only a device that finishes early can load ahead, which must not make it seem faster still.
-      const v1::DeviceSeconds& own = seconds[i];
-      devices[i].NoteTime(share.device_samples[i], own.data_ahead() + own.data() + own.compute());
-      if (i < share.report->memory_size()) devices[i].memory = share.report->memory(i);
-    }
+    NoteTimes(share, *share.report, devices);
+    for (const v1::Report& step : share.report->local_steps()) NoteTimes(share, step, devices);
   }
   most_devices_ = std::max(most_devices_, roster_.DevicesOf(workers).size());
   if (!job_.deterministic()) {

@@ -4,6 +4,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/consistency.h"
 #include "common/step/agreement.h"
 #include "server/coordinator/coordinator.h"
 
@@ -61,8 +62,10 @@ void Coordinator::SeatShards() {
     v1::ShardSetup& setup = *ToShard(id).mutable_setup();
     *setup.mutable_partition() = partition_;
     setup.set_index(index++);
-    *setup.mutable_optimizer() = job_.optimizer();
-    setup.set_clips(job_.clip_grad_norm() > 0);
+    *setup.mutable_optimizer() = ShardOptimizer(job_);
+    setup.set_clips(job_.clip_grad_norm() > 0 && IsSync(job_));
+    setup.set_defers(IsAsync(job_));
+    setup.set_restores(resume_.has_value());
     setup.set_incarnation(options_.incarnation);
     setup.set_sums_in_order(job_.deterministic());
     setup.set_wire(job_.wire());

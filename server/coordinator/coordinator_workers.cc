@@ -7,6 +7,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/codec/format.h"
+#include "common/job/optimizer_fit.h"
 #include "common/job/parameter_groups.h"
 #include "common/layout/layout.h"
 #include "common/step/agreement.h"
@@ -79,6 +80,7 @@ absl::Status Coordinator::AdoptModel(v1::Description description) {
   GRADSUM_ASSIGN_OR_RETURN(
       partition_, PartitionEvenly(description.schema(), options_.shards, options_.max_chunk_size,
                                   job_.wire() == v1::WIRE_INT8 ? kInt8Block : 1));
+  GRADSUM_RETURN_IF_ERROR(CheckOptimizerFits(job_, description.schema()));
   shards_in_use_ = Layout::Create(partition_)->ShardsInUse();
   evaluation_size_ = description.eval().size();
   if (evaluation_size_ == 0) {
@@ -95,7 +97,8 @@ absl::Status Coordinator::AdoptModel(v1::Description description) {
   }
   for (const std::string& glob : UnusedGroups(job_.optimizer(), description.schema())) {
     Warn(absl::StrCat("the optimizer group \"", glob, "\" gets no parameter; names look like \"",
-                      description.schema().parameters(0).names(0), "\", and the first match wins"));
+                      ShardedTensors(description.schema())[0].names(0),
+                      "\", and the first match wins"));
   }
   model_ = std::move(description);
   return absl::OkStatus();
@@ -131,7 +134,9 @@ void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
   if (!worker.holdings || redo.device() < 0 || redo.device() >= std::ssize(worker.devices)) {
     return Dismiss(id, absl::OutOfRangeError("it asked to redo work that it wasn't given"));
   }
-  if (attempt_ && attempt_->id() == redo.attempt() && attempt_->Involves(id)) DropAttempt();
+  if (const Attempt* own = AttemptOf(id); own != nullptr && own->id() == redo.attempt()) {
+    DropAttemptOf(id);
+  }
   if (redo.cause() == v1::Redo::CAUSE_NEEDS_ONE_PASS && job_.group_size() == 0 &&
       !std::exchange(one_pass_, true)) {
     Say("BatchNorm over the whole batch allows one pass per device, so a device that is short of "
@@ -169,7 +174,7 @@ void Coordinator::ReleaseLeavingWorkers() {
   std::vector<MemberId> free;
   for (const auto& [id, worker] : roster_.workers) {
     if (!worker.leaving) continue;
-    if (attempt_ && attempt_->Involves(id)) {
+    if (AttemptOf(id) != nullptr) {
       anyone_leaving_ = true;
     } else {
       free.push_back(id);
@@ -184,7 +189,7 @@ void Coordinator::ReleaseLeavingWorkers() {
 
 void Coordinator::RemoveWorker(MemberId id) {
   roster_.workers.erase(id);
-  if (attempt_ && attempt_->Involves(id)) DropAttempt();
+  DropAttemptOf(id);
   SayWhoIsMissing();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include <absl/status/statusor.h>
@@ -25,6 +26,11 @@ class Plan {
   // True after each epoch and at the end.
   bool EvaluatesAfter(int64_t steps) const {
     return steps % steps_per_epoch_ == 0 || steps == total_steps_;
+  }
+
+  // The first such number of steps beyond `steps`.
+  int64_t EndOfEpoch(int64_t steps) const {
+    return steps + std::min(steps_per_epoch_ - steps % steps_per_epoch_, total_steps_ - steps);
   }
 
  private:

@@ -28,6 +28,12 @@ struct WorkerSeat {
   v1::Description description;
   // Known from its first assignment on.
   std::optional<KeptStore::Holdings> holdings;
+  // As in v1::Assignment.
+  uint64_t last_counted = 0;
+  // In async mode: an attempt that it is still busy with, even if that was dropped, and the batch
+  // that it was told to prefetch.
+  uint64_t unanswered = 0;
+  std::optional<int64_t> next_batch;
 };
 
 struct ShardSeat {

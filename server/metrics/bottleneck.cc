@@ -27,6 +27,8 @@ std::optional<std::string> Bottleneck::Note(const Record& step) {
   stretch_.network += step.seconds.network;
   stretch_.wait += step.seconds.wait;
   if (++stretch_steps_ < kStretchSteps || stretch_.Total() < kStretchSeconds) return std::nullopt;
+  // A round's traffic is all in its last step.
+  if (step.round_goes_on) return std::nullopt;
   stretch_steps_ = 0;
   const StepSeconds spent = std::exchange(stretch_, {});
   const double most = std::max({spent.data, spent.network, spent.wait});
@@ -45,6 +47,7 @@ std::optional<std::string> Bottleneck::Note(const Record& step) {
 }
 
 std::string Bottleneck::NetworkRemedy(const Record& step) const {
+  if (facts_.local) return "exchanging weights between rounds. Raise consistency.steps";
   if (step.bytes_sent == 0) return "summing gradients and updating weights. Raise batch_size";
   std::string text = "the network. ";
   if (facts_.shards < step.workers) {

@@ -15,6 +15,7 @@ class Bottleneck {
     int shards = 1;
     bool lossy_wire = false;
     bool clips = false;
+    bool local = false;
   };
 
   explicit Bottleneck(Facts facts) : facts_(facts) {}

@@ -36,6 +36,10 @@ Json ToJson(const Record& record, absl::Time now) {
     line["lr"] = record.lr;
     line["grad_norm"] = record.grad_norm;
     if (record.loss_scale > 0) line["loss_scale"] = record.loss_scale;
+    if (record.batch > 0) {
+      line["batch"] = record.batch;
+      line["staleness"] = record.staleness;
+    }
   }
   line["loss"] = record.loss;
   for (const auto& [name, value] : record.losses) line["loss/" + name] = value;

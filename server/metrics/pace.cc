@@ -11,12 +11,18 @@ constexpr double kFadeSeconds = 5;
 
 }  // namespace
 
+void Pace::AddUntimedStep(int64_t samples) {
+  ++untimed_steps_;
+  untimed_samples_ += samples;
+}
+
 void Pace::AddStep(int64_t samples, absl::Time now) {
+  AddUntimedStep(samples);
   const double seconds = absl::ToDoubleSeconds(Lap(now));
   // The first step pays for warming up, so it is forgotten as soon as there is another.
   const double kept = ++steps_seen_ == 2 ? 0 : std::exp(-seconds / kFadeSeconds);
-  steps_ = kept * steps_ + 1;
-  samples_ = kept * samples_ + static_cast<double>(samples);
+  steps_ = kept * steps_ + static_cast<double>(std::exchange(untimed_steps_, 0));
+  samples_ = kept * samples_ + static_cast<double>(std::exchange(untimed_samples_, 0));
   seconds_ = kept * seconds_ + seconds;
 }
 

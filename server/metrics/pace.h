@@ -14,6 +14,8 @@ class Pace {
 
   // Each is called as the work ends.
   void AddStep(int64_t samples, absl::Time now);
+  // One whose time is part of the next AddStep's.
+  void AddUntimedStep(int64_t samples);
   void AddEvaluation(absl::Time now);
 
   // Both are empty until a step has taken any time. The rate leaves evaluations out.
@@ -30,6 +32,8 @@ class Pace {
   double steps_ = 0;
   double samples_ = 0;
   double seconds_ = 0;
+  int64_t untimed_steps_ = 0;
+  int64_t untimed_samples_ = 0;
 };
 
 }  // namespace gradsum

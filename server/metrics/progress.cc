@@ -60,13 +60,14 @@ void Progress::Clear() {
 }
 
 void Progress::ShowStep(const Record& record, absl::Time now) {
-  pace_.AddStep(record.samples, now);
   if (record.skipped) {
     ++skipped_steps_;
   } else if (std::isfinite(record.loss)) {
     loss_sum_ = kLossKeptPerStep * loss_sum_ + record.loss;
     loss_weight_ = kLossKeptPerStep * loss_weight_ + 1;
   }
+  if (record.round_goes_on) return pace_.AddUntimedStep(record.samples);
+  pace_.AddStep(record.samples, now);
 
   const int columns = options_.columns ? options_.columns() : 0;
   const absl::Duration interval = columns > 0 ? kRedrawInterval : kPlainLineInterval;

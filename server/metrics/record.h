@@ -46,6 +46,16 @@ struct Record {
   int64_t bytes_sent = 0;
   // Of BatchNorm.
   int exchanges = 0;
+  // In async mode: the batch's place in the plan, from 1, and how many steps came between the
+  // weights that its gradient was computed on and those that it was applied to.
+  int64_t batch = 0;
+  int64_t staleness = 0;
+
+  // A member that took part.
+  int64_t member = 0;
+  // In local mode a round's records come all at once. The last has the seconds of the others.
+  bool round_goes_on = false;
+  double earlier_seconds = 0;
 };
 
 // The samples, losses and metrics of a report that covers a whole batch or evaluation set.

@@ -12,6 +12,7 @@
 
 #include "common/base/status.h"
 #include "common/wire/frame.h"
+#include "common/wire/row_link.h"
 #include "common/wire/rpc_status.h"
 #include "common/wire/shared_shard_link.h"
 #include "server/rpc/shared_service.h"
@@ -22,6 +23,7 @@ namespace {
 
 using PushStream = grpc::ServerReaderWriter<v1::PushResponse, grpc::ByteBuffer>;
 using PullStream = grpc::ServerReaderWriter<grpc::ByteBuffer, v1::PullRequest>;
+using RowStream = grpc::ServerReaderWriter<v1::ServeRowsResponse, v1::ServeRowsRequest>;
 
 absl::Status ServePushes(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& /*call*/,
                          PushStream& stream) {
@@ -55,11 +57,12 @@ absl::Status ServePulls(const std::shared_ptr<Shard>& shard, const grpc::ServerC
     header.set_version(request.version());
     for (int64_t chunk = shard->index(); chunk < layout.chunks() && !header.superseded();
          chunk += layout.shards()) {
-      const std::optional<int> slot = shard->AwaitChunk(request.version(), chunk, cancelled);
+      const std::optional<Bytes> values =
+          shard->AwaitChunk(request.version(), chunk, request.form(), cancelled);
       header.set_chunk(chunk);
-      header.set_superseded(!slot);
-      const Bytes values = slot ? shard->Weights(*slot, chunk, request.form()) : Bytes();
-      if (!stream.Write(MakeFrame(header, values, shard))) return absl::OkStatus();
+      header.set_superseded(!values);
+      if (!stream.Write(MakeFrame(header, values.value_or(Bytes()), shard)))
+        return absl::OkStatus();
     }
   }
   return absl::OkStatus();
@@ -75,6 +78,17 @@ absl::Status ServeSharing(const std::shared_ptr<Shard>& shard, const grpc::Serve
       [&] { return call.IsCancelled(); });
 }
 
+absl::Status ServeRows(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& /*call*/,
+                       RowStream& stream) {
+  for (v1::ServeRowsRequest request; stream.Read(&request);) {
+    GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard, request.incarnation()));
+    GRADSUM_ASSIGN_OR_RETURN(const v1::ServeRowsResponse response,
+                             shard->ServeRows(std::exchange(request, {})));
+    if (!stream.Write(response)) break;
+  }
+  return absl::OkStatus();
+}
+
 // Registers its methods as generated code does, which has no blocking handlers on raw buffers.
 class ShardService final : public grpc::Service {
  public:
@@ -82,6 +96,7 @@ class ShardService final : public grpc::Service {
     Add(kPushMethod, ServePushes);
     Add(kPullMethod, ServePulls);
     Add(kShareMethod, ServeSharing);
+    Add(kServeRowsMethod, ServeRows);
   }
 
  private:

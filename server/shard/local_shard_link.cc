@@ -1,6 +1,7 @@
 #include "server/shard/local_shard_link.h"
 
 #include <atomic>
+#include <deque>
 #include <utility>
 
 #include "common/base/status.h"
@@ -23,11 +24,10 @@ class LocalShardLink final : public ShardLink {
   absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
     const Layout& layout = shard_->layout();
     for (int64_t chunk = shard_->index(); chunk < layout.chunks(); chunk += layout.shards()) {
-      const std::optional<int> slot =
-          shard_->AwaitChunk(version, chunk, [&] { return closed_.load(); });
-      if (!slot) return false;
-      GRADSUM_RETURN_IF_ERROR(
-          shard_->Copy(shard_->Weights(*slot, chunk, form), sink.PlaceFor(chunk), pull_to_host_));
+      const std::optional<Bytes> weights =
+          shard_->AwaitChunk(version, chunk, form, [&] { return closed_.load(); });
+      if (!weights) return false;
+      GRADSUM_RETURN_IF_ERROR(shard_->Copy(*weights, sink.PlaceFor(chunk), pull_to_host_));
       GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));
     }
     return true;
@@ -43,7 +43,36 @@ class LocalShardLink final : public ShardLink {
   std::atomic<bool> closed_ = false;
 };
 
+class LocalRowLink final : public RowLink {
+ public:
+  explicit LocalRowLink(std::shared_ptr<Shard> shard) : shard_(std::move(shard)) {}
+
+  absl::Status Connect(absl::Duration /*timeout*/) override { return absl::OkStatus(); }
+
+  absl::Status Send(v1::ServeRowsRequest request) override {
+    requests_.push_back(std::move(request));
+    return absl::OkStatus();
+  }
+
+  // Not in Send, so that the other shards have their requests by now.
+  absl::StatusOr<v1::ServeRowsResponse> Receive() override {
+    v1::ServeRowsRequest request = std::move(requests_.front());
+    requests_.pop_front();
+    return shard_->ServeRows(std::move(request));
+  }
+
+  bool uses_network() const override { return false; }
+
+ private:
+  const std::shared_ptr<Shard> shard_;
+  std::deque<v1::ServeRowsRequest> requests_;
+};
+
 }  // namespace
+
+std::unique_ptr<RowLink> MakeLocalRowLink(std::shared_ptr<Shard> shard) {
+  return std::make_unique<LocalRowLink>(std::move(shard));
+}
 
 std::unique_ptr<ShardLink> MakeLocalShardLink(std::shared_ptr<Shard> shard, bool pull_to_host) {
   return std::make_unique<LocalShardLink>(std::move(shard), pull_to_host);

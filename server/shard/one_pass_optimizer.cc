@@ -81,19 +81,18 @@ float F(double value) { return static_cast<float>(value); }
 
 }  // namespace
 
-bool HasOnePass(v1::Algorithm algorithm, const v1::Hyperparameters& settings) {
-  return algorithm == v1::ALGORITHM_SGD ||
-         ((algorithm == v1::ALGORITHM_ADAM || algorithm == v1::ALGORITHM_ADAMW) &&
-          !settings.amsgrad());
+bool HasOnePass(const Rule& rule) {
+  return rule.algorithm == v1::ALGORITHM_SGD ||
+         ((rule.algorithm == v1::ALGORITHM_ADAM || rule.algorithm == v1::ALGORITHM_ADAMW) &&
+          !rule.settings->amsgrad());
 }
 
-void ApplyInOnePass(v1::Algorithm algorithm, const v1::Hyperparameters& settings, double lr_factor,
-                    int64_t step, const OnePassSlice& slice) {
-  const v1::Hyperparameters& s = settings;
+void ApplyInOnePass(const Rule& rule, double lr_factor, int64_t step, const OnePassSlice& slice) {
+  const v1::Hyperparameters& s = *rule.settings;
   const double lr = s.lr() * lr_factor;
-  const bool decoupled = algorithm == v1::ALGORITHM_ADAMW;
+  const bool decoupled = rule.algorithm == v1::ALGORITHM_ADAMW;
   const Coupling coupling = {F(s.maximize() ? -1 : 1), F(decoupled ? 0 : s.weight_decay())};
-  if (algorithm == v1::ALGORITHM_SGD) {
+  if (rule.algorithm == v1::ALGORITHM_SGD) {
     return FastestLoops().sgd({.coupling = coupling,
                                .lr = F(lr),
                                .has_momentum = s.momentum() != 0,

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "gradsum/v1/job.pb.h"
+#include "common/job/parameter_groups.h"
 
 // The usual optimizers for the CPU, as one pass from one version to the next. ATen's work in place,
 // so they need a copy first, which takes longer than they do.
@@ -10,7 +10,7 @@
 namespace gradsum {
 
 // True for SGD, and for Adam and AdamW without amsgrad.
-bool HasOnePass(v1::Algorithm algorithm, const v1::Hyperparameters& settings);
+bool HasOnePass(const Rule& rule);
 
 // Some weights and, each `stride` floats further on, their state arrays in StateNames' order.
 struct OnePassSlice {
@@ -22,7 +22,6 @@ struct OnePassSlice {
 };
 
 // As ApplyOptimizer. It gives the same bits on every processor.
-void ApplyInOnePass(v1::Algorithm algorithm, const v1::Hyperparameters& settings, double lr_factor,
-                    int64_t step, const OnePassSlice& slice);
+void ApplyInOnePass(const Rule& rule, double lr_factor, int64_t step, const OnePassSlice& slice);
 
 }  // namespace gradsum

@@ -11,7 +11,9 @@
 #include "common/step/protocol.h"
 #include "common/step/wire_formats.h"
 #include "common/tensor/guard.h"
+#include "server/shard/past_versions.h"
 #include "server/shard/shard_store.h"
+#include "server/shard/table_store.h"
 
 namespace gradsum {
 namespace {
@@ -27,6 +29,7 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup
   if (setup.index() < 0 || setup.index() >= layout.shards()) {
     return absl::OutOfRangeError("the shard's index is out of range");
   }
+  if (setup.defers() && gpu >= 0) return absl::InternalError("an async shard can't be on a GPU");
   std::shared_ptr<Shard> shard;
   const c10::Device device = gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu);
   const int threads = gpu < 0 ? std::min(UsableCpus(), kMostThreads) : 1;
@@ -35,6 +38,9 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup
     shard =
         std::shared_ptr<Shard>(new Shard(setup, std::move(layout), threads, std::move(reporter)));
     shard->store_ = std::move(store);
+    if (shard->layout_.HasRowsOn(setup.index())) {
+      shard->tables_ = std::make_unique<TableStore>(setup, shard->layout_);
+    }
   }));
   return shard;
 }
@@ -49,8 +55,12 @@ Shard::Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter r
       incarnation_(setup.incarnation()),
       reporter_(std::move(reporter)),
       sums_(layout_.ChunksOn(index_)),
-      made_by_(sums_.size()) {
+      places_(sums_.size() + (layout_.HasRowsOn(index_) ? 1 : 0)),
+      made_by_(places_) {
   if (setup.trace()) timeline_.Enable(Timeline::Mode::kJoinRuns);
+  if (!setup.defers()) return;
+  backlog_ = std::make_unique<Backlog>(layout_, index_, wire_);
+  past_versions_ = std::make_unique<PastVersions>(sums_.size());
 }
 
 Shard::~Shard() = default;
@@ -70,24 +80,34 @@ absl::Status Shard::Push(const v1::PushHeader& header, Bytes values) {
       header.used().size() != layout_.Segments(layout_.Chunk(header.chunk())).size()) {
     return absl::OutOfRangeError("a push doesn't have the size of its chunk");
   }
-  if (header.attempt() == 0 || header.rank() < 0 || header.rank() >= header.shares() ||
-      header.shares() > (header.base() == 0 ? 1 : kMaxMembers) ||
-      !std::isfinite(header.lr_factor())) {
-    return absl::OutOfRangeError("a push has an impossible attempt, rank or learning rate");
+  GRADSUM_RETURN_IF_ERROR(CheckHeader(header));
+  if (backlog_ && header.base() != 0) {
+    return Defer(header.attempt(), [&] { return backlog_->Add(header, values); });
   }
-  GRADSUM_ASSIGN_OR_RETURN(const std::optional<Attempt> attempt, Admit(header));
+  GRADSUM_ASSIGN_OR_RETURN(const std::optional<Attempt> attempt,
+                           Admit(header, layout_.PlaceInShard(header.chunk())));
   if (attempt) ReportIfError(Guard([&] { AddShare(*attempt, header, values); }));
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<Shard::Attempt>> Shard::Admit(const v1::PushHeader& header) {
+absl::Status Shard::CheckHeader(const v1::PushHeader& header) const {
+  if (header.attempt() == 0 || header.rank() < 0 || header.rank() >= header.shares() ||
+      header.shares() > (header.base() == 0 || backlog_ ? 1 : kMaxMembers) ||
+      !std::isfinite(header.lr_factor())) {
+    return absl::OutOfRangeError("a push has an impossible attempt, rank or learning rate");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Shard::Attempt>> Shard::Admit(const v1::PushHeader& header,
+                                                           size_t place) {
   absl::MutexLock lock(&mutex_);
   if (header.attempt() <= dropped_ || header.attempt() < attempt_.id) return std::nullopt;
   if (header.attempt() > attempt_.id) GRADSUM_RETURN_IF_ERROR(Begin(header));
   if (header.base() != attempt_.base || header.shares() != attempt_.shares) {
     return absl::FailedPreconditionError("a push disagrees with the others of its attempt");
   }
-  auto pushed = pushed_[header.rank() * sums_.size() + layout_.PlaceInShard(header.chunk())];
+  auto pushed = pushed_[header.rank() * places_ + place];
   if (pushed) return std::nullopt;
   pushed = true;
   return attempt_;
@@ -95,14 +115,14 @@ absl::StatusOr<std::optional<Shard::Attempt>> Shard::Admit(const v1::PushHeader&
 
 absl::Status Shard::Begin(const v1::PushHeader& header) {
   int slot = attempt_.slot;
-  if (header.base() == attempt_.id && updated_ == sums_.size()) {
+  if (header.base() == attempt_.id && updated_ == places_) {
     current_ = attempt_.id;
     slot = 1 - slot;
   } else if (header.base() != current_) {
     return absl::FailedPreconditionError("a push is based on a version that this shard lacks");
   }
   attempt_ = {header.attempt(), header.base(), header.shares(), header.lr_factor(), slot};
-  pushed_.assign(header.shares() * sums_.size(), false);
+  pushed_.assign(header.shares() * places_, false);
   summed_ = updated_ = 0;
   return absl::OkStatus();
 }
@@ -127,7 +147,7 @@ void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header, Bytes
   }
   if (attempt.base == 0) {
     store_->Initialize(attempt.slot, chunk, values);
-    return NoteUpdated(attempt, chunk);
+    return NoteWritten(attempt, chunk);
   }
 
   for (size_t i = 0; i < sum.used.size(); ++i) sum.used[i] |= header.used()[i];
@@ -147,14 +167,14 @@ void Shard::Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum, Bytes g
     sum.set_aside = store_->State(attempt.slot, chunk);
   }
   store_->Update(attempt.slot, chunk, gradient, sum.used, attempt.lr_factor);
-  NoteUpdated(attempt, chunk);
+  NoteWritten(attempt, chunk);
 }
 
 void Shard::Clip(const v1::Clip& clip) {
   Attempt attempt;
   {
     absl::MutexLock lock(&mutex_);
-    if (clip.attempt() != attempt_.id || summed_ != sums_.size()) return;
+    if (clip.attempt() != attempt_.id || summed_ != places_ || places_ == 0) return;
     summed_ = 0;  // A second Clip must not scale the gradient again.
     attempt = attempt_;
   }
@@ -168,30 +188,50 @@ void Shard::Clip(const v1::Clip& clip) {
       FaultPoint("clip");
       Update(attempt, chunk, sum, store_->Gradient(chunk));
     }
+    if (!tables_) return;
+    tables_->Scale(attempt.id, clip.scale());
+    NoteUpdated(attempt, sums_.size());
   }));
 }
 
 void Shard::NoteSummed(const Attempt& attempt) {
   {
     absl::MutexLock lock(&mutex_);
-    if (attempt.id != attempt_.id || ++summed_ < sums_.size()) return;
+    if (attempt.id != attempt_.id || ++summed_ < places_) return;
   }
+  ReportSummed(attempt.id, SquaredNorm());
+}
+
+double Shard::SquaredNorm() const {
+  return store_->SquaredNorm() + (tables_ ? tables_->SquaredNorm() : 0);
+}
+
+void Shard::ReportSummed(uint64_t attempt, double squared_norm) {
   v1::ServeRequest report;
-  report.mutable_summed()->set_attempt(attempt.id);
-  report.mutable_summed()->set_squared_norm(store_->SquaredNorm());
+  report.mutable_summed()->set_attempt(attempt);
+  report.mutable_summed()->set_squared_norm(squared_norm);
   Report(std::move(report));
 }
 
-void Shard::NoteUpdated(const Attempt& attempt, int64_t chunk) {
+void Shard::NoteWritten(const Attempt& attempt, int64_t chunk) {
+  const int64_t place = layout_.PlaceInShard(chunk);
+  if (past_versions_) {
+    past_versions_->Store(attempt.id, place,
+                          store_->Weights(attempt.slot, chunk, v1::PullRequest::FORM_REPLICA));
+  }
+  NoteUpdated(attempt, place);
+}
+
+void Shard::NoteUpdated(const Attempt& attempt, size_t place) {
   {
     absl::MutexLock lock(&mutex_);
     if (attempt.id != attempt_.id) return;
-    made_by_[layout_.PlaceInShard(chunk)] = attempt.id;
-    if (++updated_ < sums_.size()) return;
+    made_by_[place] = attempt.id;
+    if (++updated_ < places_) return;
   }
   v1::ServeRequest report;
   report.mutable_updated()->set_attempt(attempt.id);
-  report.mutable_updated()->set_squared_norm(store_->SquaredNorm());
+  report.mutable_updated()->set_squared_norm(SquaredNorm());
   Report(std::move(report));
 }
 
@@ -223,21 +263,22 @@ std::optional<int> Shard::SlotOf(uint64_t version, int64_t place) const {
   return std::nullopt;
 }
 
-std::optional<int> Shard::AwaitChunk(uint64_t version, int64_t chunk,
-                                     absl::FunctionRef<bool()> cancelled) {
+std::optional<Bytes> Shard::AwaitChunk(uint64_t version, int64_t chunk, v1::PullRequest::Form form,
+                                       absl::FunctionRef<bool()> cancelled) {
   const int64_t place = layout_.PlaceInShard(chunk);
+  if (past_versions_ && form == v1::PullRequest::FORM_REPLICA) {
+    return past_versions_->Find(version, place);
+  }
   const auto decided = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return Decided(version, place); };
   do {
     absl::MutexLock lock(&mutex_);
     if (mutex_.AwaitWithTimeout(absl::Condition(&decided), absl::Milliseconds(200))) {
-      return closed_ ? std::nullopt : SlotOf(version, place);
+      const std::optional<int> slot = SlotOf(version, place);
+      if (closed_ || !slot) return std::nullopt;
+      return store_->Weights(*slot, chunk, form);
     }
   } while (!cancelled());
   return std::nullopt;
-}
-
-Bytes Shard::Weights(int slot, int64_t chunk, v1::PullRequest::Form form) const {
-  return store_->Weights(slot, chunk, form);
 }
 
 absl::Status Shard::Copy(Bytes weights, MutableBytes destination, bool on_host) const {

@@ -18,10 +18,13 @@
 #include "common/step/timeline.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/shard.pb.h"
+#include "server/shard/backlog.h"
 
 namespace gradsum {
 
+class PastVersions;
 class ShardStore;
+class TableStore;
 
 // One slice of the parameters, in two versions: the current one, and the one that the newest
 // attempt is making. Pushes drive it, with no word of a commit from the coordinator:
@@ -30,8 +33,9 @@ class ShardStore;
 //   a push for a newer attempt, based on the attempt under way makes that one current
 //   a push for an older or dropped attempt, or a repeated one  is ignored
 //
-// Chunks may come in any order. Each is updated on the thread that brings its last share.
-// Thread-safe.
+// Chunks may come in any order. Each is updated on the thread that brings its last share. Its
+// rows of all tables count as one more chunk. In async mode a push waits in the backlog, and all of
+// this happens when the coordinator says Apply. Thread-safe.
 class Shard {
  public:
   // Gets Summed, Updated and failures, on the thread that caused them.
@@ -57,7 +61,10 @@ class Shard {
   // until the lower ranks have pushed this chunk, or the attempt is dropped.
   absl::Status Push(const v1::PushHeader& header, Bytes values);
 
-  // Takes a chunk of a checkpoint, as an upload with the optimizer's state.
+  // An error means a malformed request. In shard_rows.cc.
+  absl::StatusOr<v1::ServeRowsResponse> ServeRows(v1::ServeRowsRequest request);
+
+  // Takes a chunk or block of a checkpoint, as an upload with the optimizer's state.
   absl::Status Restore(uint64_t attempt, int64_t chunk, const v1::ChunkState& state);
 
   // Releases whatever waits on this attempt or an earlier one that is incomplete.
@@ -66,16 +73,19 @@ class Shard {
   // With clipping: scales the summed gradient and updates every chunk.
   void Clip(const v1::Clip& clip);
 
-  // Waits for a chunk of `version`, and returns the slot that holds it. Returns nothing if the
-  // version is gone, the shard is closed, or `cancelled`, which is asked now and then, says so.
-  std::optional<int> AwaitChunk(uint64_t version, int64_t chunk,
-                                absl::FunctionRef<bool()> cancelled);
+  // In shard_async.cc.
+  void Apply(const v1::Apply& order);
+  void Keep(const v1::Keep& keep);
+
+  // Waits for a chunk of `version`. Returns nothing if the version is gone, the shard is closed, or
+  // `cancelled`, which is asked now and then, says so. The bytes are overwritten only once that
+  // version can no longer be the base of a step.
+  std::optional<Bytes> AwaitChunk(uint64_t version, int64_t chunk, v1::PullRequest::Form form,
+                                  absl::FunctionRef<bool()> cancelled);
 
   // Whether AwaitChunk would return at once.
   bool IsDecided(uint64_t version, int64_t chunk);
 
-  // A slot is overwritten only once the version in it can no longer be the base of a step.
-  Bytes Weights(int slot, int64_t chunk, v1::PullRequest::Form form = {}) const;
   absl::Status Copy(Bytes weights, MutableBytes destination, bool on_host) const;
 
   // Keeps a committed version, or for 0 none, until each chunk of it has been read. A chunk that is
@@ -107,8 +117,11 @@ class Shard {
 
   Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter reporter);
 
+  absl::Status CheckHeader(const v1::PushHeader& header) const;
+  absl::Status PushRows(v1::RowPush push);
+  absl::Status Defer(uint64_t attempt, absl::FunctionRef<Backlog::Norm()> add);
   // The attempt that a push belongs to, or nothing if it is to be ignored.
-  absl::StatusOr<std::optional<Attempt>> Admit(const v1::PushHeader& header);
+  absl::StatusOr<std::optional<Attempt>> Admit(const v1::PushHeader& header, size_t place);
   absl::Status Begin(const v1::PushHeader& header) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AddShare(const Attempt& attempt, const v1::PushHeader& header, Bytes values);
   void Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum, Bytes gradient)
@@ -117,7 +130,10 @@ class Shard {
   std::optional<int> SlotOf(uint64_t version, int64_t place) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void NoteSummed(const Attempt& attempt);
-  void NoteUpdated(const Attempt& attempt, int64_t chunk);
+  void NoteWritten(const Attempt& attempt, int64_t chunk);
+  void NoteUpdated(const Attempt& attempt, size_t place);
+  double SquaredNorm() const;
+  void ReportSummed(uint64_t attempt, double squared_norm);
   void Report(v1::ServeRequest report);
   void ReportIfError(const absl::Status& status);
 
@@ -130,10 +146,18 @@ class Shard {
   const uint64_t incarnation_;
   const Reporter reporter_;
   const std::string lane_ = "shard";
+  const std::string rows_lane_ = "rows";
   Timeline timeline_;
   std::unique_ptr<ShardStore> store_;
+  // Null if it has no rows.
+  std::unique_ptr<TableStore> tables_;
+  // Both null outside async mode.
+  std::unique_ptr<Backlog> backlog_;
+  std::unique_ptr<PastVersions> past_versions_;
   // By place in this shard, as is `made_by_`. A chunk's lock is taken before `mutex_`.
   std::vector<ChunkSum> sums_;
+  // The chunks', and one more for any rows.
+  const size_t places_;
 
   // No attempt up to this one will get another push. Set under `mutex_`.
   std::atomic<uint64_t> dropped_ = 0;
@@ -141,7 +165,7 @@ class Shard {
   absl::Mutex mutex_;
   uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;
   Attempt attempt_ ABSL_GUARDED_BY(mutex_);
-  // For each share in turn, which chunks it has pushed.
+  // For each share in turn, which places it has pushed.
   std::vector<bool> pushed_ ABSL_GUARDED_BY(mutex_);
   std::vector<uint64_t> made_by_ ABSL_GUARDED_BY(mutex_);
   size_t summed_ ABSL_GUARDED_BY(mutex_) = 0;

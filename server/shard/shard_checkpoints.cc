@@ -5,18 +5,24 @@
 #include "common/tensor/guard.h"
 #include "server/shard/shard.h"
 #include "server/shard/shard_store.h"
+#include "server/shard/table_store.h"
 
 namespace gradsum {
 
 absl::Status Shard::Restore(uint64_t attempt, int64_t chunk, const v1::ChunkState& state) {
+  v1::RowPush push;
+  v1::PushHeader& upload = *push.mutable_header();
+  upload.set_attempt(attempt);
+  upload.set_shares(1);
+  if (tables_ && chunk >= layout_.chunks()) {
+    GRADSUM_ASSIGN_OR_RETURN(const bool was_last, tables_->Restore(attempt, chunk, state));
+    return was_last ? PushRows(std::move(push)) : absl::OkStatus();
+  }
   if (!Owns(chunk) || !store_->Fits(chunk, state)) {
     return absl::OutOfRangeError("a checkpoint's chunk doesn't fit this shard");
   }
-  v1::PushHeader upload;
-  upload.set_attempt(attempt);
-  upload.set_chunk(chunk);
-  upload.set_shares(1);
-  GRADSUM_ASSIGN_OR_RETURN(const std::optional<Attempt> admitted, Admit(upload));
+  GRADSUM_ASSIGN_OR_RETURN(const std::optional<Attempt> admitted,
+                           Admit(upload, layout_.PlaceInShard(chunk)));
   if (!admitted) return absl::UnavailableError("the shard has stopped taking the checkpoint");
   FaultPoint("restore");
   ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];
@@ -25,7 +31,7 @@ absl::Status Shard::Restore(uint64_t attempt, int64_t chunk, const v1::ChunkStat
   sum.attempt = attempt;
   return Guard([&] {
     store_->SetState(admitted->slot, chunk, state);
-    NoteUpdated(*admitted, chunk);
+    NoteWritten(*admitted, chunk);
   });
 }
 
@@ -43,12 +49,13 @@ absl::Status Shard::Hold(uint64_t version) {
     sum.held_slot = *slot;
     sum.set_aside.reset();
   }
-  return absl::OkStatus();
+  return tables_ ? tables_->Hold(version) : absl::OkStatus();
 }
 
 absl::StatusOr<v1::ChunkState> Shard::ReadHeld(uint64_t version, int64_t chunk) {
-  if (!Owns(chunk)) return absl::OutOfRangeError("a read names another shard's chunk");
   FaultPoint("read_state");
+  if (tables_ && chunk >= layout_.chunks()) return tables_->ReadHeld(version, chunk);
+  if (!Owns(chunk)) return absl::OutOfRangeError("a read names another shard's chunk");
   ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];
   absl::MutexLock lock(&sum.mutex);
   if (version == 0 || sum.held != version) {

@@ -10,11 +10,11 @@
 #include <ATen/ops/zeros.h>
 
 #include "common/base/huge_pages.h"
-#include "common/job/parameter_groups.h"
+#include "common/job/optimizer_state.h"
+#include "common/optimizer/optimizer.h"
 #include "common/step/wire_formats.h"
 #include "common/tensor/wrap.h"
 #include "server/shard/one_pass_optimizer.h"
-#include "server/shard/optimizer.h"
 
 namespace gradsum {
 namespace {
@@ -33,7 +33,7 @@ at::Tensor AsFloats(Bytes bytes, c10::Device device) {
 
 ShardStore::ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::Device device)
     : optimizer_(setup.optimizer()),
-      state_names_(StateNames(optimizer_)),
+      state_names_(StateNames(optimizer_, setup.partition().schema())),
       device_(device),
       shards_(layout.shards()),
       wire_(FormatOf(setup.wire())),
@@ -57,14 +57,12 @@ ShardStore::ShardStore(const v1::ShardSetup& setup, const Layout& layout, c10::D
     chunk.gradient = gradients[place].narrow(0, 0, extent.size);
     chunk.squared_norm = squared_norms_[place];
     for (const Segment& segment : chunk.segments) {
-      chunk.settings.push_back(
-          &SettingsFor(optimizer_, setup.partition().schema().parameters(segment.tensor)));
+      chunk.rules.push_back(
+          RuleFor(optimizer_, setup.partition().schema().parameters(segment.tensor)));
     }
-    chunk.one_pass =
-        device.is_cpu() && std::ranges::all_of(chunk.settings, [&](const auto* settings) {
-          return HasOnePass(optimizer_.algorithm(), *settings) &&
-                 StateNames(optimizer_.algorithm(), *settings) == state_names_;
-        });
+    chunk.one_pass = device.is_cpu() && std::ranges::all_of(chunk.rules, [&](const Rule& rule) {
+                       return HasOnePass(rule) && StateNames(rule) == state_names_;
+                     });
     for (int slot = 0; slot < 2; ++slot) {
       Version& version = chunk.versions[slot];
       version.block = blocks[slot][place].narrow(1, 0, extent.size);
@@ -87,7 +85,7 @@ void ShardStore::Initialize(int slot, int64_t chunk, Bytes weights) {
   version.steps.assign(version.views.size(), 0);
   for (size_t i = 0; i < version.views.size(); ++i) {
     for (size_t row = 1; row < version.views[i].size(); ++row) {
-      version.views[i][row].fill_(InitialState(*At(chunk).settings[i]));
+      version.views[i][row].fill_(InitialState(At(chunk).rules[i]));
     }
   }
 }
@@ -163,7 +161,7 @@ void ShardStore::UpdateInOnePass(const Chunk& chunk, const Version& current, Ver
       next.block.narrow(1, begin, segment.size).copy_(current.block.narrow(1, begin, segment.size));
       continue;
     }
-    ApplyInOnePass(optimizer_.algorithm(), *chunk.settings[i], lr_factor, ++next.steps[i],
+    ApplyInOnePass(chunk.rules[i], lr_factor, ++next.steps[i],
                    {.gradient = reinterpret_cast<const float*>(gradient.data()) + begin,
                     .current = current.block.const_data_ptr<float>() + begin,
                     .next = next.block.mutable_data_ptr<float>() + begin,
@@ -176,11 +174,11 @@ void ShardStore::CopyAndUpdate(const Chunk& chunk, const Version& current, Versi
                                Bytes gradient, const std::string& used, double lr_factor) const {
   next.block.copy_(current.block);
   const at::Tensor values = AsFloats(gradient, device_);
-  std::map<std::pair<const v1::Hyperparameters*, int64_t>, Slices> calls;
+  std::map<std::pair<Rule, int64_t>, Slices> calls;
   for (size_t i = 0; i < chunk.segments.size(); ++i) {
     if (used[i] == 0) continue;
     const Segment& segment = chunk.segments[i];
-    Slices& slices = calls[{chunk.settings[i], ++next.steps[i]}];
+    Slices& slices = calls[{chunk.rules[i], ++next.steps[i]}];
     slices.weights.push_back(next.views[i][0]);
     slices.gradients.push_back(values.narrow(0, segment.offset_in_extent, segment.size));
     for (size_t row = 0; row < state_names_.size(); ++row) {
@@ -188,7 +186,7 @@ void ShardStore::CopyAndUpdate(const Chunk& chunk, const Version& current, Versi
     }
   }
   for (const auto& [key, slices] : calls) {
-    ApplyOptimizer(optimizer_.algorithm(), *key.first, lr_factor, key.second, slices);
+    ApplyOptimizer(key.first, lr_factor, key.second, slices);
   }
 }
 

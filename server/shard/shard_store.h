@@ -9,6 +9,7 @@
 
 #include "common/base/bytes.h"
 #include "common/codec/codec.h"
+#include "common/job/parameter_groups.h"
 #include "common/layout/layout.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/shard.pb.h"
@@ -63,7 +64,7 @@ class ShardStore {
   };
   struct Chunk {
     std::vector<Segment> segments;
-    std::vector<const v1::Hyperparameters*> settings;
+    std::vector<Rule> rules;
     bool one_pass = false;
     std::array<Version, 2> versions;
     at::Tensor gradient;

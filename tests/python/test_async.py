@@ -21,8 +21,9 @@ OPTIMIZER = {
         {"match": "dense.*", "name": "sgd", "lr": 0.05, "momentum": 0.5},
     ],
 }
-# Batch 1 arrives just at the bound of 2. Batch 5's worker stalls until another has redone it.
-HOLDS = {1: "committed 3", 2: "started 1", 4: "committed 1", 5: "committed 5", 6: "started 5"}
+# Two workers start on batches 1 and 3, and prefetch 2 and 4. Batch 1 then arrives just at the bound
+# of 2, and batch 2's worker stalls until the other has redone it.
+HOLDS = {1: "committed 4", 5: "started 2", 2: "committed 2"}
 
 
 def async_job(folder, **args):
@@ -88,13 +89,13 @@ def test_steps_and_evaluations_equal_a_replay_of_the_records(stalled):
 
 def test_a_gradient_at_the_bound_is_applied_when_it_arrives(stalled):
     order = order_of(stalled[0])
-    assert [batch for batch, _ in order[:2]] == [2, 3]
+    assert [batch for batch, _ in order[:2]] == [3, 4]
     assert order[2] == (1, 2)
 
 
 def test_a_stragglers_batch_is_given_out_again_once_it_is_too_old(stalled):
     batches = [batch for batch, _ in order_of(stalled[0])]
-    assert batches.index(5) > batches.index(7)
+    assert batches[3:7] == [5, 6, 8, 2]
 
 
 def test_the_run_says_that_it_gives_up_the_promise(stalled):

@@ -5,14 +5,15 @@
 
 namespace gradsum::simulation {
 
-Cluster::Cluster(const v1::Job& job, Schedule& schedule, Disk& disk)
-    : schedule_(schedule),
+Cluster::Cluster(const Problem& problem, Schedule& schedule, Disk& disk)
+    : problem_(problem),
+      schedule_(schedule),
       disk_(disk),
       options_{.shards = 1 + schedule.Below(4),
                .min_workers = 1 + schedule.Below(3),
                .max_chunk_size = 1,
                .restarted = !disk.log.empty()},
-      coordinator_(job, options_, disk.checkpoint) {
+      coordinator_(problem.job, options_, disk.checkpoint) {
   for (int port = 0; port < options_.shards; ++port) {
     ShardSide& side = shards_[++last_member_] = {.speed = schedule_.AnySpeed()};
     v1::ShardHello& hello = *side.outbox.emplace_back().mutable_hello();
@@ -24,7 +25,7 @@ Cluster::Cluster(const v1::Job& job, Schedule& schedule, Disk& disk)
 
 void Cluster::AddWorker() {
   workers_[++last_member_] = {
-      std::make_unique<Worker>(schedule_, [this](const auto& at) { return ShardAt(at); }),
+      std::make_unique<Worker>(problem_, schedule_, [this](const auto& at) { return ShardAt(at); }),
       schedule_.AnySpeed()};
 }
 
@@ -98,7 +99,8 @@ void Cluster::OfferActions() {
     if (!side.inbox.empty()) {
       schedule_.Offer(side.speed, [this, &side] {
         const v1::ServeResponse& next = side.inbox.front();
-        Obey(side, schedule_.Deliver(side.inbox, next.has_clip() || next.has_drop()));
+        Obey(side,
+             schedule_.Deliver(side.inbox, next.has_clip() || next.has_apply() || next.has_drop()));
       });
     }
     if (side.outbox.empty()) continue;
@@ -118,6 +120,10 @@ void Cluster::Obey(ShardSide& side, const v1::ServeResponse& order) {
     side.outbox.emplace_back().mutable_done();
   } else if (order.has_clip()) {
     side.shard->Clip(order.clip());
+  } else if (order.has_apply()) {
+    side.shard->Apply(order.apply());
+  } else if (order.has_keep()) {
+    side.shard->Keep(order.keep());
   } else if (order.has_drop()) {
     side.shard->Drop(order.drop().attempt());
   } else if (order.has_hold()) {
@@ -140,6 +146,7 @@ void Cluster::Execute(Commands commands) {
     } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
       const v1::Position& at = begins->position;
       begun_ = true;
+      if (!at.owed_batches().empty()) schedule_.Note("resumes that owe batches");
       std::erase_if(disk_.log, [&](const Record& r) {
         return r.step > at.steps() || (r.step == at.steps() && r.evaluation && at.evaluation_due());
       });
@@ -156,6 +163,20 @@ void Cluster::Execute(Commands commands) {
   }
 }
 
+void Cluster::Save(Shard& shard, uint64_t version, int part) {
+  if (part < kDense) {
+    const std::optional<Bytes> chunk = shard.AwaitChunk(version, part, {}, [] { return true; });
+    Require(chunk.has_value(), "the shards have the final weights");
+    std::memcpy(&saved_[part], chunk.value_or(Bytes()).data(), sizeof(float));
+    return;
+  }
+  v1::ServeRowsRequest request;
+  request.mutable_fetch()->set_version(version);
+  request.mutable_fetch()->mutable_rows()->add_ids(part - kDense);
+  std::memcpy(&saved_[part], shard.ServeRows(request).value().rows().values().data(),
+              sizeof(float));
+}
+
 void Cluster::FinishSaving() {
   if (next_chunk_ != 0) return;
   disk_.model = saved_;
@@ -166,7 +187,7 @@ void Cluster::FinishSaving() {
 void Cluster::DoSomeOfTheChore() {
   const Chore chore = chores_.front();
   const int chunk = next_chunk_;
-  next_chunk_ = (next_chunk_ + 1) % kWeights;
+  next_chunk_ = (next_chunk_ + 1) % problem_.parts();
   if (next_chunk_ == 0) chores_.pop_front();
   if (std::holds_alternative<SaveModelFromCheckpoint>(chore)) {
     std::memcpy(&saved_[chunk], disk_.checkpoint_chunks.at(chunk).values().data(), sizeof(float));
@@ -185,12 +206,10 @@ void Cluster::DoSomeOfTheChore() {
     return Require(shard.Restore(version, chunk, disk_.checkpoint_chunks.at(chunk)));
   }
   if (std::holds_alternative<SaveModel>(chore)) {
-    const auto slot = shard.AwaitChunk(version, chunk, [] { return true; });
-    Require(slot.has_value(), "the shards have the final weights");
-    std::memcpy(&saved_[chunk], shard.Weights(slot.value_or(0), chunk).data(), sizeof(float));
+    Save(shard, version, chunk);
     return FinishSaving();
   }
-  chunks_read_.resize(kWeights);
+  chunks_read_.resize(problem_.parts());
   chunks_read_[chunk] = shard.ReadHeld(version, chunk).value();
   if (next_chunk_ != 0) return;
   if (schedule_.Fault("full disks", 5)) {

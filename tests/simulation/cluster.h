@@ -23,7 +23,7 @@ struct Disk {
 // that are as slow as the schedule likes.
 class Cluster {
  public:
-  Cluster(const v1::Job& job, Schedule& schedule, Disk& disk);
+  Cluster(const Problem& problem, Schedule& schedule, Disk& disk);
 
   // Returns when the model is written, or the job has to start over.
   void Run();
@@ -49,9 +49,11 @@ class Cluster {
   void Obey(ShardSide& side, const v1::ServeResponse& order);
   void Execute(Commands commands);
   void DoSomeOfTheChore();
+  void Save(Shard& shard, uint64_t version, int part);
   void FinishSaving();
   std::shared_ptr<Shard> ShardAt(const v1::Endpoint& endpoint) const;
 
+  const Problem& problem_;
   Schedule& schedule_;
   Disk& disk_;
   const Coordinator::Options options_;
@@ -65,7 +67,7 @@ class Cluster {
   const int chore_speed_ = schedule_.AnySpeed();
   int next_chunk_ = 0;
   std::vector<v1::ChunkState> chunks_read_;
-  Weights saved_ = {};
+  Weights saved_ = kStartingWeights;
   absl::Duration now_;
   bool begun_ = false;
   bool saving_ = false;

@@ -1,48 +1,54 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <vector>
+
+#include "gradsum/v1/job.pb.h"
 
 // A job whose arithmetic is exact in floats, so that any order of sums must give the same bits.
 // Each gradient depends on every weight, so a mix of two versions shows in the result.
 namespace gradsum::simulation {
 
-inline constexpr int kWeights = 3;
+inline constexpr int kDense = 3;
+inline constexpr int kRows = 4;
 inline constexpr int64_t kSamples = 11;
 inline constexpr int64_t kEvalSamples = 5;
-inline constexpr int64_t kBatchSize = 7;
-inline constexpr int64_t kSteps = 4;
 
-using Weights = std::array<float, kWeights>;
-inline constexpr Weights kStartingWeights = {5, -3, 8};
-
-inline void AddGradient(const Weights& weights, int64_t epoch, int64_t position, Weights& sum) {
-  int64_t mixed = 1000 + 31 * epoch + 7 * position;
-  for (const float weight : weights) mixed = 3 * mixed + static_cast<int64_t>(weight);
-  for (int i = 0; i < kWeights; ++i) sum[i] += static_cast<float>(mixed * (i + 2) % 23 - 11);
-}
+// The dense ones, then a table's rows. Each is a chunk or a block of its own.
+using Weights = std::array<float, kDense + kRows>;
+inline constexpr Weights kStartingWeights = {5, -3, 8, 2, -7, 4, 1};
 
 // Bit p is set for each position p in [begin, end). Such masks add up only if none overlap.
 inline double Mask(int64_t begin, int64_t end) { return (1 << end) - (1 << begin); }
 
-// Batches of 7 and 4, in turn.
-inline int64_t BatchBegin(int64_t step) { return step % 2 * kBatchSize; }
-inline int64_t BatchEnd(int64_t step) { return step % 2 == 0 ? kBatchSize : kSamples; }
+struct Problem {
+  enum class Table : uint8_t { kNone, kCopies, kRemote };
+  struct Step {
+    int64_t batch = 0;
+    int64_t staleness = 0;
+  };
 
-// The weights after 0 to kSteps steps of SGD with a learning rate and a momentum of 1.
-inline std::vector<Weights> TrainOnOneDevice() {
-  std::vector<Weights> history = {kStartingWeights};
-  Weights velocity = {};
-  for (int64_t step = 0; step < kSteps; ++step) {
-    Weights weights = history.back();
-    for (int64_t position = BatchBegin(step); position < BatchEnd(step); ++position) {
-      AddGradient(weights, step / 2, position, velocity);
-    }
-    for (int i = 0; i < kWeights; ++i) weights[i] -= velocity[i];
-    history.push_back(weights);
+  int parts() const { return table == Table::kNone ? kDense : kDense + kRows; }
+
+  int64_t batches_in_epoch() const { return (kSamples - 1) / job.batch_size() + 1; }
+  int64_t Begin(int64_t batch) const { return batch % batches_in_epoch() * job.batch_size(); }
+  int64_t End(int64_t batch) const { return std::min(Begin(batch) + job.batch_size(), kSamples); }
+  bool EvaluatesAfter(int64_t steps) const {
+    return steps % batches_in_epoch() == 0 || steps == job.steps();
   }
-  return history;
-}
+
+  static int RowOf(int64_t epoch, int64_t position) { return (position / 2 + epoch) % kRows; }
+  void AddGradient(const Weights& weights, int64_t epoch, int64_t position, Weights& sum) const;
+
+  // The weights at the start and after each step of SGD with a learning rate of 1, and for the
+  // dense ones a momentum of 1. In local mode a round's gradients make one step, with Nesterov's.
+  std::vector<Weights> Train(const std::vector<Step>& steps) const;
+  std::vector<Weights> TrainInOrder() const;
+
+  v1::Job job;
+  Table table = Table::kNone;
+};
 
 }  // namespace gradsum::simulation

@@ -1,3 +1,5 @@
+#include <numeric>
+#include <set>
 #include <tuple>
 
 #include <gmock/gmock.h>
@@ -12,10 +14,14 @@ namespace {
 constexpr int kParts = 4;
 constexpr int kSchedulesInPart = 2500;
 
-v1::Job AnyJob(Schedule& schedule) {
-  v1::Job job;
-  job.set_batch_size(kBatchSize);
-  job.set_steps(kSteps);
+using Mode = v1::Consistency::Mode;
+
+Problem AnyProblem(Schedule& schedule, Mode mode) {
+  Problem problem;
+  v1::Job& job = problem.job;
+  const bool sync = mode == v1::Consistency::MODE_UNSPECIFIED;
+  job.set_batch_size(sync ? 7 : 3);
+  job.set_steps(sync ? 4 : 7);
   job.mutable_optimizer()->set_algorithm(v1::ALGORITHM_SGD);
   job.mutable_optimizer()->mutable_defaults()->set_lr(1);
   job.mutable_optimizer()->mutable_defaults()->set_momentum(1);
@@ -24,46 +30,102 @@ v1::Job AnyJob(Schedule& schedule) {
   job.mutable_checkpoint()->set_enabled(schedule.Below(8) != 0);
   job.mutable_checkpoint()->set_every_steps(schedule.Below(3));
   job.mutable_checkpoint()->set_every_minutes(0.1 * schedule.Below(2));
-  return job;
-}
 
-// Whether it is an evaluation, its step, and the samples that it counted.
-using Line = std::tuple<bool, int64_t, double>;
-
-std::vector<Line> ExpectedLog() {
-  std::vector<Line> lines;
-  for (int64_t step = 0; step < kSteps; ++step) {
-    lines.emplace_back(false, step + 1, Mask(BatchBegin(step), BatchEnd(step)));
-    if (BatchEnd(step) == kSamples) lines.emplace_back(true, step + 1, Mask(0, kEvalSamples));
+  v1::Consistency& consistency = *job.mutable_consistency();
+  consistency.set_mode(mode);
+  if (mode == v1::Consistency::MODE_ASYNC) consistency.set_max_staleness(schedule.Below(4));
+  if (mode == v1::Consistency::MODE_LOCAL) {
+    consistency.set_steps(1 + schedule.Below(5));
+    consistency.set_outer_lr(1);
+    consistency.set_outer_momentum(1);
+    return problem;
   }
-  return lines;
+  problem.table = static_cast<Problem::Table>(schedule.Below(3));
+  v1::ParameterGroup& group = *job.mutable_optimizer()->add_groups();
+  group.set_match("table");
+  group.mutable_settings()->set_lr(1);
+  return problem;
 }
 
-class SimulationTest : public testing::TestWithParam<int> {};
+// The order and staleness that the log claims, as far as the job allows them.
+std::vector<Problem::Step> StepsIn(const std::vector<Record>& log, const Problem& problem,
+                                   Schedule& schedule) {
+  const int64_t most = problem.job.consistency().max_staleness();
+  std::vector<Problem::Step> steps;
+  std::set<int64_t> batches;
+  for (const Record& record : log) {
+    if (record.evaluation) continue;
+    const int64_t batch = (most > 0 ? record.batch : record.step) - 1;
+    Require(batch >= 0 && batch < problem.job.steps() && batches.insert(batch).second,
+            "each batch is applied once");
+    Require(batch / problem.batches_in_epoch() == record.epoch - 1, "epochs don't mix");
+    Require(record.staleness <= most, "no gradient is too stale");
+    if (most > 0 && record.staleness == most) schedule.Note("gradients as stale as allowed");
+    steps.push_back({batch, record.staleness});
+  }
+  return steps;
+}
+
+// Its step, the samples that it counted, and for an evaluation the sum of the weights.
+using Line = std::tuple<int64_t, double, std::optional<double>>;
+
+void CheckResult(const Disk& disk, const Problem& problem, Schedule& schedule) {
+  const std::vector<Problem::Step> steps = StepsIn(disk.log, problem, schedule);
+  ASSERT_EQ(std::ssize(steps), problem.job.steps());
+  const std::vector<Weights> history = problem.Train(steps);
+  std::vector<Line> expected;
+  for (int64_t step = 1; step <= problem.job.steps(); ++step) {
+    const int64_t batch = steps[step - 1].batch;
+    expected.emplace_back(step, Mask(problem.Begin(batch), problem.End(batch)), std::nullopt);
+    if (!problem.EvaluatesAfter(step)) continue;
+    expected.emplace_back(step, Mask(0, kEvalSamples),
+                          std::accumulate(history[step].begin(), history[step].end(), 0.0));
+  }
+  std::vector<Line> log;
+  log.reserve(disk.log.size());
+  for (const Record& r : disk.log) {
+    log.emplace_back(r.step, r.metrics.at("seen"),
+                     r.evaluation ? std::optional(r.metrics.at("weights")) : std::nullopt);
+  }
+  ASSERT_EQ(log, expected);
+  ASSERT_EQ(disk.model, history.back());
+}
+
+class SimulationTest : public testing::TestWithParam<int> {
+ protected:
+  static void RunSchedules(Mode mode, std::vector<const char*> events) {
+    SetUpProcess();
+    UseComputeThreads(1);
+    Tally tally;
+    for (int seed = GetParam() * kSchedulesInPart; seed < (GetParam() + 1) * kSchedulesInPart;
+         ++seed) {
+      SCOPED_TRACE(testing::Message() << "seed " << seed);
+      Schedule schedule(seed, tally);
+      const Problem problem = AnyProblem(schedule, mode);
+      Disk disk;
+      while (!disk.model) ASSERT_NO_THROW(Cluster(problem, schedule, disk).Run());
+      ASSERT_NO_THROW(CheckResult(disk, problem, schedule));
+      if (HasFailure()) return;
+    }
+    events.insert(events.end(),
+                  {"drops", "duplicates", "frozen workers that wake", "full devices", "full disks",
+                   "joins", "leaving workers", "resumes", "server crashes", "shard crashes",
+                   "stop signals", "superseded pulls", "waits for a worker", "worker crashes"});
+    for (const char* event : events) EXPECT_GT(tally[event], 0) << "no schedule had " << event;
+  }
+};
 
 TEST_P(SimulationTest, AnyScheduleEndsWithTheOneDeviceResult) {
-  SetUpProcess();
-  UseComputeThreads(1);
-  Tally tally;
-  for (int seed = GetParam() * kSchedulesInPart; seed < (GetParam() + 1) * kSchedulesInPart;
-       ++seed) {
-    Schedule schedule(seed, tally);
-    const v1::Job job = AnyJob(schedule);
-    Disk disk;
-    while (!disk.model) ASSERT_NO_THROW(Cluster(job, schedule, disk).Run()) << "seed " << seed;
+  RunSchedules(v1::Consistency::MODE_UNSPECIFIED, {});
+}
 
-    std::vector<Line> log;
-    log.reserve(disk.log.size());
-    for (const Record& r : disk.log) log.emplace_back(r.evaluation, r.step, r.metrics.at("seen"));
-    ASSERT_EQ(log, ExpectedLog()) << "seed " << seed;
-    ASSERT_EQ(disk.model, TrainOnOneDevice().back()) << "seed " << seed;
-  }
-  for (const char* event :
-       {"duplicates", "frozen workers that wake", "full devices", "full disks", "joins",
-        "leaving workers", "resumes", "server crashes", "shard crashes", "stop signals",
-        "superseded pulls", "waits for a worker", "worker crashes"}) {
-    EXPECT_GT(tally[event], 0) << "no schedule had " << event;
-  }
+TEST_P(SimulationTest, AnyAsyncScheduleEndsAsItsLogSays) {
+  RunSchedules(v1::Consistency::MODE_ASYNC,
+               {"gradients as stale as allowed", "resumes that owe batches"});
+}
+
+TEST_P(SimulationTest, AnyScheduleOfLocalStepsCountsEachRoundOnce) {
+  RunSchedules(v1::Consistency::MODE_LOCAL, {});
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, SimulationTest, testing::Range(0, kParts));

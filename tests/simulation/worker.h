@@ -17,7 +17,7 @@ class Worker {
  public:
   using FindShard = std::function<std::shared_ptr<Shard>(const v1::Endpoint&)>;
 
-  Worker(Schedule& schedule, FindShard find_shard);
+  Worker(const Problem& problem, Schedule& schedule, FindShard find_shard);
 
   void OfferActions();
 
@@ -37,20 +37,34 @@ class Worker {
     std::deque<Push> pushes;
     std::deque<uint64_t> pulls;
     int64_t next_chunk = 0;
+    std::deque<v1::ServeRowsRequest> row_pushes;
+    // The version that the copies of its rows have, and whether they are needed of a newer one.
+    uint64_t rows_held = 0;
+    bool rows_wanted = false;
   };
   struct PullProgress {
     size_t answers = 0;
     bool whole = true;
   };
-  enum class Stage : uint8_t { kIdle, kStaging, kExchanging };
+  enum class Stage : uint8_t { kIdle, kStaging, kExchanging, kComputing };
 
   void Obey(const v1::WorkResponse& order);
+  void Begin(const v1::Assignment& assignment);
+  bool IsStaged();
   void Forward();
   void Backward();
+  void GiveUp();
   void PushAll(v1::PushHeader header, const Weights& values);
   void Pull(uint64_t version);
   void PullOneChunk(Lane& lane);
 
+  // In worker_rows.cc.
+  void UploadRows(uint64_t attempt);
+  void GetRows(Lane& lane);
+  void PushRows(const v1::PushHeader& header, const Weights& gradient);
+
+  const Problem& problem_;
+  const std::vector<Weights> in_order_ = problem_.TrainInOrder();
   Schedule& schedule_;
   const FindShard find_shard_;
   const int speed_ = schedule_.AnySpeed();

@@ -9,9 +9,11 @@
 #include "common/base/periodic.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
+#include "common/job/consistency.h"
 #include "common/step/agreement.h"
 #include "common/step/protocol.h"
 #include "common/step/wire_formats.h"
+#include "common/tensor/guard.h"
 #include "common/wire/grpc_shard_link.h"
 #include "common/wire/shared_shard_link.h"
 
@@ -133,6 +135,7 @@ absl::StatusOr<std::vector<v1::DeviceEvent>> Hub::Ask(
 }
 
 absl::Status Hub::Load(v1::Job job) {
+  job_ = job;
   wire_ = FormatOf(job.wire());
   if (options_.root) job.set_folder(options_.root->string());
   const auto order = [&](int rank) {
@@ -175,16 +178,24 @@ absl::Status Hub::SetUp(const v1::WorkerSetup& setup) {
   if (setup.trace()) timeline_.Enable(Timeline::Mode::kJoinRuns);
   GRADSUM_RETURN_IF_ERROR(Ask([&](int /*rank*/) { return order; }).status());
 
+  const std::vector<Extent> buckets = layout.Buckets(options_.bucket_size);
+  if (IsLocal(job_)) {
+    GRADSUM_RETURN_IF_ERROR(Guard([&] {
+      local_ = MakeLocalReplica(job_, setup.partition().schema(), layout, buckets, port_);
+    }));
+    port_ = local_->port();
+  }
+  GRADSUM_RETURN_IF_ERROR(ConnectRows(setup, layout));
+
   std::vector<std::unique_ptr<ShardLink>> links;
-  links.reserve(layout.ShardsInUse());
-  for (int shard = 0; shard < layout.ShardsInUse(); ++shard) {
+  links.reserve(layout.ShardsWithChunks());
+  for (int shard = 0; shard < layout.ShardsWithChunks(); ++shard) {
     links.push_back(LinkTo(setup, layout, shard));
   }
   // Before the first assignment, so that a shard that is out of reach holds up no step.
-  transfers_ = std::make_unique<Transfers>(layout, layout.Buckets(options_.bucket_size), wire_,
-                                           port_, std::move(links), options_.connect_timeout,
-                                           team_.inbox(), timeline_);
-  while (links_connected_ < layout.ShardsInUse()) GRADSUM_RETURN_IF_ERROR(Pump().status());
+  transfers_ = std::make_unique<Transfers>(layout, buckets, wire_, port_, std::move(links),
+                                           options_.connect_timeout, team_.inbox(), timeline_);
+  while (links_connected_ < layout.ShardsWithChunks()) GRADSUM_RETURN_IF_ERROR(Pump().status());
   v1::WorkRequest request;
   request.mutable_done();
   coordinator_->Write(request);
@@ -200,6 +211,21 @@ std::unique_ptr<ShardLink> Hub::LinkTo(const v1::WorkerSetup& setup, const Layou
   std::unique_ptr<ShardLink> remote = MakeGrpcShardLink(contact, layout, shard, port_);
   if (!options_.shares_memory) return remote;
   return MakeSharedShardLink(contact, layout, shard, port_->memory(), std::move(remote));
+}
+
+absl::Status Hub::ConnectRows(const v1::WorkerSetup& setup, const Layout& layout) {
+  std::map<int, std::unique_ptr<RowLink>> links;
+  for (int shard = 0; shard < layout.shards(); ++shard) {
+    if (!layout.HasRowsOn(shard)) continue;
+    const v1::Endpoint& endpoint = setup.shards(shard);
+    links[shard] = endpoint.port() == 0 && options_.link_to_own_rows
+                       ? options_.link_to_own_rows()
+                       : MakeGrpcRowLink({Resolve(endpoint, options_.server), options_.network,
+                                          setup.incarnation()},
+                                         shard);
+  }
+  rows_ = std::make_unique<RowTransfers>(layout, setup.partition().schema(), std::move(links));
+  return rows_->Connect(options_.connect_timeout);
 }
 
 }  // namespace gradsum

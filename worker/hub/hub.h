@@ -11,9 +11,12 @@
 
 #include <absl/status/statusor.h>
 
+#include "common/step/loss_scale.h"
 #include "common/step/protocol.h"
 #include "common/wire/control_stream.h"
+#include "worker/hub/local_replica.h"
 #include "worker/hub/round.h"
+#include "worker/hub/row_transfers.h"
 #include "worker/hub/team.h"
 #include "worker/hub/transfers.h"
 
@@ -37,8 +40,9 @@ struct HubOptions {
   int64_t bucket_size = 1 << 20;
   // Reach shards on this host through shared memory.
   bool shares_memory = true;
-  // Set where the server is in this process: a link to its shard.
+  // Set where the server is in this process: links to its shard.
   std::function<std::unique_ptr<ShardLink>()> link_to_own_shard;
+  std::function<std::unique_ptr<RowLink>()> link_to_own_rows;
   // That shard is the only one, and is on the worker's only device.
   bool shard_on_device = false;
 };
@@ -64,14 +68,40 @@ class Hub {
   absl::Status SetUp(const v1::WorkerSetup& setup);
   std::unique_ptr<ShardLink> LinkTo(const v1::WorkerSetup& setup, const Layout& layout,
                                     int shard) const;
+  absl::Status ConnectRows(const v1::WorkerSetup& setup, const Layout& layout);
+
+  // In hub_attempts.cc. Here and below, no report means that the attempt was dropped.
   absl::Status Upload(uint64_t attempt);
-  absl::Status Work(const v1::Assignment& assignment);
   absl::Status Score(uint64_t attempt);
-  absl::StatusOr<bool> Stage(uint64_t version);
+  absl::Status Work(const v1::Assignment& assignment);
+  absl::StatusOr<std::optional<v1::Report>> Attempt(const v1::Assignment& assignment);
+  // Gets a committed version ready for the devices to load. Returns false if it is gone.
+  absl::StatusOr<bool> Adopt(uint64_t version);
+  void PullUpdate(uint64_t attempt);
   void LoadEarly();
-  absl::Status Collect(Round round, const v1::PushHeader& header);
+  static int BusyDevices(const v1::Assignment& assignment);
+  static v1::PushHeader HeaderFor(const v1::Assignment& assignment);
+  // `work` has every device's share.
+  void Order(v1::DeviceWork work);
+  void SendReport(v1::Report report);
+
+  // What the devices say: hub_answers.cc.
+  absl::StatusOr<std::optional<v1::Report>> Collect(Round& round, const v1::PushHeader& header);
+  // Notes a user's mistake, which any worker would meet.
+  absl::Status BlameTaskFor(absl::Status status);
+  absl::Status ServeRows(FromDevice& from, const v1::PushHeader& header);
   absl::Status PassOn(FromDevice& from, Round& round, const v1::PushHeader& header);
+  absl::Status PassOn(const v1::BucketReady& bucket, const v1::PushHeader& header);
   void Answer(const Round& round, const v1::DeviceOrder& answer);
+
+  // Local mode: hub_local_steps.cc.
+  absl::StatusOr<std::optional<v1::Report>> TrainLocally(const v1::Assignment& assignment,
+                                                         Round::Traffic traffic);
+  // Adds what it does to the buffers to `work`.
+  absl::StatusOr<std::optional<v1::Report>> TakeLocalStep(uint64_t round_attempt,
+                                                          v1::DeviceWork& work,
+                                                          double waited_seconds);
+  absl::Status PublishLocalWeights(v1::DeviceWork& work);
 
   // Waits for one event and deals with it, unless it is a device's answer, which is returned.
   // Orders are set aside in `orders_`. An error means that the worker must stop.
@@ -92,11 +122,15 @@ class Hub {
   bool troubled_ = false;
   int64_t versions_loaded_ = 0;
 
+  v1::Job job_;
   Format wire_ = Format::kFloat32;
+  const std::string lane_ = "hub";
   Timeline timeline_;
   std::string rendezvous_;
+  // The one that faces the shards.
   std::shared_ptr<GroupPort> port_;
   std::unique_ptr<Transfers> transfers_;
+  std::unique_ptr<RowTransfers> rows_;
   int links_connected_ = 0;
   // The versions that the devices hold (0 for a mix), that was pulled last, and whose pull ended
   // last.
@@ -108,6 +142,12 @@ class Hub {
   // How much of it is staged, and whether the devices are idle and may take that already.
   int64_t staged_ = 0;
   bool may_load_early_ = false;
+
+  // For local mode. Its steps and versions are numbered together, and only the devices know them.
+  std::unique_ptr<LocalReplica> local_;
+  uint64_t local_versions_ = 0;
+  uint64_t last_good_local_step_ = 0;
+  LossScale loss_scale_;
 };
 
 }  // namespace gradsum

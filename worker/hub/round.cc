@@ -16,6 +16,14 @@ std::optional<v1::BucketReady> Round::Add(const v1::BucketReady& bucket) {
   return std::move(buckets_.extract(bucket.bucket()).mapped().joined);
 }
 
+v1::RowGradients Round::TakeRowGradients() {
+  v1::RowGradients all;
+  for (auto& [device, own] : row_gradients_) {
+    for (v1::Rows& rows : *own.mutable_tables()) *all.add_tables() = std::move(rows);
+  }
+  return all;
+}
+
 absl::StatusOr<v1::Report> Round::TotalReport() const {
   v1::Report total;
   for (const auto& [device, share] : reports_) GRADSUM_RETURN_IF_ERROR(AddReport(total, share));
@@ -26,7 +34,9 @@ absl::StatusOr<v1::Report> Round::TotalReport() const {
     total.mutable_seconds()->MergeFrom(share.seconds());
     total.mutable_memory()->MergeFrom(share.memory());
   }
-  for (v1::DeviceSeconds& seconds : *total.mutable_seconds()) seconds.set_network(traffic_.seconds);
+  for (v1::DeviceSeconds& seconds : *total.mutable_seconds()) {
+    seconds.set_network(seconds.network() + traffic_.seconds);
+  }
   total.set_bytes_sent(traffic_.bytes);
   return total;
 }

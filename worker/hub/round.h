@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include <absl/status/statusor.h>
 
@@ -26,12 +27,16 @@ class Round {
   Round(uint64_t attempt, int devices, int busy, Traffic traffic = {})
       : attempt_(attempt), devices_(devices), busy_(busy), traffic_(traffic), exchanges_(busy) {}
 
+  uint64_t attempt() const { return attempt_; }
   int busy() const { return busy_; }
 
   ExchangeTable& exchanges() { return exchanges_; }
 
   // Returns the worker's own once the last device has spoken.
   std::optional<v1::BucketReady> Add(const v1::BucketReady& bucket);
+
+  void Add(int rank, v1::RowGradients rows) { row_gradients_[rank] = std::move(rows); }
+  v1::RowGradients TakeRowGradients();
 
   void Add(int rank, const v1::Report& report) { reports_[rank] = report; }
   bool Finished() const { return std::ssize(reports_) == devices_; }
@@ -49,6 +54,7 @@ class Round {
   Traffic traffic_;
   ExchangeTable exchanges_;
   std::map<int, OpenBucket> buckets_;
+  std::map<int, v1::RowGradients> row_gradients_;
   std::map<int, v1::Report> reports_;
 };
 

@@ -138,6 +138,7 @@ absl::Status Transfers::PushChunk(Lane& lane, PushJob job) {
 }
 
 void Transfers::Pull(uint64_t version, PullForm form) {
+  if (lanes_.empty()) inbox_.Push(PullEnded{version, /*whole=*/true});
   for (Lane& lane : lanes_) lane.pulls.Push({version, form});
 }
 

@@ -23,8 +23,8 @@ namespace gradsum {
 // thread.
 class Transfers {
  public:
-  // `links` has one for each shard in use. Each is connected in the background, and must have given
-  // its LinkConnected before any other call.
+  // `links` has one for each shard with chunks. Each is connected in the background, and must have
+  // given its LinkConnected before any other call.
   Transfers(Layout layout, std::vector<Extent> buckets, Format wire,
             std::shared_ptr<GroupPort> port, std::vector<std::unique_ptr<ShardLink>> links,
             absl::Duration connect_timeout, HubInbox& inbox, Timeline& timeline);

@@ -1,11 +1,13 @@
 #include "worker/step/device_loop.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include <ATen/Context.h>
 
 #include "common/base/process_setup.h"
 #include "common/base/status.h"
+#include "common/job/consistency.h"
 #include "common/step/protocol.h"
 #include "common/step/wire_formats.h"
 #include "common/tensor/compute_threads.h"
@@ -46,6 +48,7 @@ class Device {
     } else {
       // A Drop may come after the attempt has ended.
       if (order.has_load_early()) trainer_->LoadEarly(order.load_early());
+      if (order.has_changed_rows()) trainer_->Receive(order.changed_rows());
       if (order.has_piece()) trainer_->Receive(order.piece());
       if (order.has_predictions()) trainer_->Receive(order.predictions());
       return;
@@ -57,7 +60,8 @@ class Device {
   v1::DeviceLoaded Load(const v1::DeviceLoad& load) {
     spec_.rank = load.rank();
     spec_.devices = load.devices();
-    spec_.wire = FormatOf(load.job().wire());
+    // In local mode the devices' gradients go no further than the hub.
+    spec_.wire = IsLocal(load.job()) ? Format::kFloat32 : FormatOf(load.job().wire());
     backend_ = OpenBackend(load.gpu());
     UseComputeThreads(load.threads());
     if (load.job().deterministic()) UseDeterministicKernels();
@@ -75,7 +79,8 @@ class Device {
   void SetUp(const v1::DeviceSetup& setup) {
     const absl::StatusOr<Layout> layout = Layout::Create(setup.partition());
     ThrowIfError(layout.status());
-    spec_.size = layout->size();
+    // A model may be all tables, but memory can't be shared or pinned if there is none.
+    spec_.size = std::max<int64_t>(layout->size(), 1);
     spec_.buckets = layout->Buckets(setup.bucket_size());
     spec_.rendezvous = setup.rendezvous();
     const std::shared_ptr<DeviceGroup> group =

@@ -50,6 +50,24 @@ bool Exchanger::Sum(const std::string& label, std::vector<double>& values) {
   return true;
 }
 
+v1::Rows Exchanger::Fetch(v1::Rows wanted) {
+  const int64_t start = SteadyNanos();
+  v1::DeviceEvent event;
+  *event.mutable_wanted_rows() = std::move(wanted);
+  hub_.Write(event);
+  v1::DeviceOrder order = Read();
+  while (!order.has_rows()) unread_.push_back(std::exchange(order, Read()));
+  fetch_seconds_ += SecondsBetween(start, SteadyNanos());
+  timeline_.Add("", "wait for rows", start);
+  return std::move(*order.mutable_rows());
+}
+
+v1::DeviceOrder Exchanger::Read() {
+  v1::DeviceOrder order;
+  if (!hub_.Read(order)) ThrowIfError(absl::AbortedError("the worker is stopping"));
+  return order;
+}
+
 void Exchanger::Send(v1::Exchange exchange) {
   if (dropped_) return;
   exchange.set_attempt(attempt_);
@@ -60,10 +78,11 @@ void Exchanger::Send(v1::Exchange exchange) {
 
 std::optional<v1::Exchange> Exchanger::Receive() {
   if (dropped_) return std::nullopt;
-  v1::DeviceOrder order;
   FaultPoint("exchange");
   const int64_t start = SteadyNanos();
-  if (!hub_.Read(order)) ThrowIfError(absl::AbortedError("the worker is stopping"));
+  if (unread_.empty()) unread_.push_back(Read());
+  v1::DeviceOrder order = std::move(unread_.front());
+  unread_.pop_front();
   waited_ += SecondsBetween(start, SteadyNanos());
   timeline_.Add("", "wait for other devices", start);
   dropped_ = !order.has_exchange();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,12 +28,17 @@ class Exchanger {
   // As WholeBatchNorm::Exchange.
   bool Sum(const std::string& label, std::vector<double>& values);
 
+  // From the shards, through the hub. It works in a dropped attempt too.
+  v1::Rows Fetch(v1::Rows wanted);
+  double fetch_seconds() const { return fetch_seconds_; }
+
   bool dropped() const { return dropped_; }
   // The seconds spent on waiting for answers.
   double waited() const { return waited_; }
 
  private:
   void Send(v1::Exchange exchange);
+  v1::DeviceOrder Read();
   // Nothing once the attempt is dropped.
   std::optional<v1::Exchange> Receive();
 
@@ -45,6 +51,9 @@ class Exchanger {
   bool counts_on_their_way_ = false;
   CountsByName counts_;
   double waited_ = 0;
+  double fetch_seconds_ = 0;
+  // What came while it waited for rows.
+  std::deque<v1::DeviceOrder> unread_;
 };
 
 }  // namespace gradsum

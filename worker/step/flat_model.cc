@@ -92,7 +92,7 @@ void FlatModel::Abandon() {
 void FlatModel::ContributeWeights(const OnBucket& on_bucket) {
   Begin(on_bucket);
   const at::NoGradGuard no_grad;
-  at::_foreach_copy_(gradient_views_, parameters_);
+  if (!parameters_.empty()) at::_foreach_copy_(gradient_views_, parameters_);
   first_ungathered_ = layout_.tensors();
   cargo_ = DeviceGroup::Cargo::kWeights;
   HandOver(layout_.tensors());

@@ -27,16 +27,26 @@ class Hook final : public autograd::FunctionPostHook {
   const std::function<void()> call_;
 };
 
+// `visit` gets an edge to each node, and says whether to go on behind it.
 template <typename Visit>
 void ForEachNodeBehind(const at::Tensor& value, Visit visit) {
   std::unordered_set<const autograd::Node*> seen;
-  for (std::vector<const autograd::Node*> open = {value.grad_fn().get()}; !open.empty();) {
-    const autograd::Node* node = open.back();
+  for (autograd::edge_list open = {{value.grad_fn(), 0}}; !open.empty();) {
+    const autograd::Edge edge = std::move(open.back());
     open.pop_back();
-    if (node == nullptr || !seen.insert(node).second) continue;
-    visit(*node);
-    for (const autograd::Edge& edge : node->next_edges()) open.push_back(edge.function.get());
+    if (!edge.function || !seen.insert(edge.function.get()).second || !visit(edge)) continue;
+    const autograd::edge_list& next = edge.function->next_edges();
+    open.insert(open.end(), next.begin(), next.end());
   }
+}
+
+const autograd::AccumulateGrad* AsLeaf(const autograd::Edge& edge) {
+  return dynamic_cast<const autograd::AccumulateGrad*>(edge.function.get());
+}
+
+bool LooksUpAParameter(const autograd::Node& node) {
+  return (node.name() == "EmbeddingBackward0" || node.name() == "EmbeddingBagBackward0") &&
+         AsLeaf(node.next_edge(0)) != nullptr;
 }
 
 }  // namespace
@@ -65,10 +75,12 @@ GradientHooks::~GradientHooks() {
 std::vector<at::Tensor> ParametersBehind(const at::Tensor& value) {
   if (!value.grad_fn()) return {value};
   std::vector<at::Tensor> parameters;
-  ForEachNodeBehind(value, [&](const autograd::Node& node) {
-    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(&node)) {
-      parameters.push_back(leaf->variable);
-    }
+  ForEachNodeBehind(value, [&](const autograd::Edge& edge) {
+    if (const auto* leaf = AsLeaf(edge)) parameters.push_back(leaf->variable);
+    if (!LooksUpAParameter(*edge.function)) return true;
+    parameters.push_back(edge.function->input_metadata(0).zeros_like());
+    autograd::impl::set_gradient_edge(parameters.back(), edge);
+    return false;
   });
   return parameters;
 }
@@ -76,7 +88,10 @@ std::vector<at::Tensor> ParametersBehind(const at::Tensor& value) {
 std::set<uint64_t> NodesBehind(const at::Tensor& value) {
   std::set<uint64_t> nodes;
   if (!value.defined()) return nodes;
-  ForEachNodeBehind(value, [&](const autograd::Node& node) { nodes.insert(node.sequence_nr()); });
+  ForEachNodeBehind(value, [&](const autograd::Edge& edge) {
+    nodes.insert(edge.function->sequence_nr());
+    return true;
+  });
   return nodes;
 }
 

@@ -24,7 +24,8 @@ class GradientHooks {
   std::vector<Installed> installed_;
 };
 
-// The parameters that backward from `value` would give a gradient.
+// The parameters that backward from `value` would give a gradient. In place of an embedding's
+// there are zeros that lead to it as the looked-up rows do, so that its gradient stays sparse.
 std::vector<at::Tensor> ParametersBehind(const at::Tensor& value);
 
 // The sequence numbers of the nodes that backward from `value`, which may be undefined, would run.

@@ -37,7 +37,8 @@ at::Tensor Like(const at::Tensor& tensor, const std::string& bytes) {
 
 }  // namespace
 
-KeptTensors::KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema, bool in_groups)
+KeptTensors::KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema,
+                         bool averages_statistics)
     : tensors_(std::move(tensors)), true_buffers_(schema.buffers()) {
   size_t total = 0;
   for (const at::Tensor& tensor : tensors_) {
@@ -51,8 +52,8 @@ KeptTensors::KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& sche
     const v1::Dtype dtype = schema.kept(i).dtype();
     const bool is_statistic = (name.ends_with("running_mean") || name.ends_with("running_var")) &&
                               (dtype == v1::DTYPE_F32 || dtype == v1::DTYPE_F64);
-    buffers_.push_back({name, bytes, bytes, in_groups && is_statistic,
-                        in_groups && name.ends_with("num_batches_tracked")});
+    buffers_.push_back({name, bytes, bytes, averages_statistics && is_statistic,
+                        averages_statistics && name.ends_with("num_batches_tracked")});
   }
 }
 
@@ -77,11 +78,28 @@ void KeptTensors::Receive(const v1::KeptPiece& piece) {
   }
 }
 
+void KeptTensors::RunAhead(const google::protobuf::RepeatedPtrField<v1::BufferChange>& changes) {
+  for (Buffer& buffer : buffers_) buffer.ahead.reset();
+  for (const v1::BufferChange& change : changes) {
+    if (change.tensor() >= watched()) continue;
+    Buffer& buffer = buffers_[change.tensor()];
+    if (change.weighted_change().empty()) {
+      buffer.ahead = change.data();
+      continue;
+    }
+    const at::Tensor& tensor = tensors_[change.tensor()];
+    const at::Tensor sum = at::from_blob(const_cast<double*>(change.weighted_change().data()),
+                                         tensor.sizes(), at::kDouble)
+                               .add(Like(tensor, buffer.committed));
+    buffer.ahead = ToString(AsBytes(sum.to(tensor.scalar_type())));
+  }
+}
+
 void KeptTensors::Restore() {
   for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (buffers_[i].actual == buffers_[i].committed) continue;
-    Write(static_cast<int>(i), buffers_[i].committed);
-    buffers_[i].actual = buffers_[i].committed;
+    if (buffers_[i].actual == buffers_[i].start()) continue;
+    Write(static_cast<int>(i), buffers_[i].start());
+    buffers_[i].actual = buffers_[i].start();
   }
 }
 
@@ -102,7 +120,7 @@ void KeptTensors::NoteChanges(v1::Report& report) {
     Buffer& buffer = buffers_[i];
     buffer.actual.assign(all, offset, buffer.committed.size());
     offset += buffer.committed.size();
-    if (buffer.actual == buffer.committed) continue;
+    if (buffer.actual == buffer.start()) continue;
     if (std::cmp_greater_equal(i, true_buffers_)) frozen_changed_ = true;
     v1::BufferChange& change = *report.add_buffers();
     change.set_tensor(static_cast<int>(i));
@@ -110,7 +128,7 @@ void KeptTensors::NoteChanges(v1::Report& report) {
     if (buffer.is_statistic) {
       const at::Tensor weighted = Like(tensors_[i], buffer.actual)
                                       .to(at::kDouble)
-                                      .sub(Like(tensors_[i], buffer.committed))
+                                      .sub(Like(tensors_[i], buffer.start()))
                                       .mul(report.samples());
       const auto* values = weighted.const_data_ptr<double>();
       change.mutable_weighted_change()->Assign(values, values + weighted.numel());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +20,7 @@ namespace gradsum {
 class KeptTensors {
  public:
   // `tensors` are those of `schema.kept`.
-  KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema, bool in_groups);
+  KeptTensors(std::vector<at::Tensor> tensors, const v1::Schema& schema, bool averages_statistics);
 
   // How many of the first tensors are treated as buffers.
   int watched() const { return static_cast<int>(buffers_.size()); }
@@ -30,6 +31,9 @@ class KeptTensors {
 
   // Takes the next piece of a committed value.
   void Receive(const v1::KeptPiece& piece);
+
+  // Makes the committed values with these changes count as committed, until the next call.
+  void RunAhead(const google::protobuf::RepeatedPtrField<v1::BufferChange>& changes);
 
   // Gives the buffers their committed values. Call it before each forward.
   void Restore();
@@ -51,9 +55,12 @@ class KeptTensors {
     std::string name;
     std::string committed;
     std::string actual;
-    // In groups, these are combined instead of compared.
+    // In groups or local steps, these are combined instead of compared.
     bool is_statistic = false;
     bool counts_batches = false;
+    std::optional<std::string> ahead;
+
+    const std::string& start() const { return ahead ? *ahead : committed; }
   };
 
   void Write(int tensor, const std::string& bytes);

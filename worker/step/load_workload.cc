@@ -1,5 +1,9 @@
 #include "worker/step/load_workload.h"
 
+#include <map>
+
+#include <ATen/ops/empty.h>
+
 #include "common/base/input_error.h"
 #include "common/base/status.h"
 #include "common/job/home.h"
@@ -17,12 +21,22 @@ std::string Origin(const v1::Job& job, const std::string& key) {
   return origin != job.origins().end() ? origin->second : key;
 }
 
-StateDict StateOf(Workload& workload) {
+std::string LoadInto(Workload& workload, const std::filesystem::path& path, bool strict) {
+  const std::vector<Workload::Entry> entries = workload.State();
+  std::map<const RemoteTable*, at::Tensor> shapes;
   StateDict state;
-  for (const Workload::Entry& entry : workload.State()) {
+  for (const Workload::Entry& entry : entries) {
     state.emplace_back(entry.name, entry.tensor);
+    if (!entry.remote) continue;
+    const at::Tensor shape =
+        at::empty({entry.remote->rows(), entry.remote->start().width}, at::kMeta);
+    state.back().second = shapes.emplace(entry.remote.get(), shape).first->second;
   }
-  return state;
+  std::string unmatched = LoadWeights(path, state, strict);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (entries[i].remote && !state[i].second.is_meta()) entries[i].remote->Load(state[i].second);
+  }
+  return unmatched;
 }
 
 }  // namespace
@@ -46,15 +60,14 @@ std::string LoadStartingWeights(const v1::Job& job, Workload& workload) {
   if (job.init().empty()) return "";
   std::string unmatched;
   const absl::Status status = Guard([&] {
-    unmatched =
-        LoadWeights(job.folder() / ExpandHome(job.init()), StateOf(workload), /*strict=*/false);
+    unmatched = LoadInto(workload, job.folder() / ExpandHome(job.init()), /*strict=*/false);
   });
   ThrowIfError(WithContext(status, Origin(job, "init")));
   return unmatched;
 }
 
 void LoadAllWeights(const std::filesystem::path& path, Workload& workload) {
-  LoadWeights(path, StateOf(workload), /*strict=*/true);
+  LoadInto(workload, path, /*strict=*/true);
 }
 
 }  // namespace gradsum

@@ -25,7 +25,7 @@ ParameterWatch::ParameterWatch(const std::vector<Workload::Entry>& state) {
   std::set<const c10::TensorImpl*> seen;
   for (const Workload::Entry& entry : state) {
     if (entry.is_buffer || !seen.insert(entry.tensor.unsafeGetTensorImpl()).second) continue;
-    watched_.push_back({.name = entry.name, .tensor = entry.tensor});
+    watched_.push_back({.name = entry.name, .tensor = entry.tensor, .is_sparse = entry.is_sparse});
   }
 }
 
@@ -36,7 +36,8 @@ void ParameterWatch::BeginStep(bool with_frozen) {
     if (!Covers(watched)) continue;
     watched.version = watched.tensor._version();
     // A frozen one's checksum holds for good, and so also shows changes in the steps between.
-    if (!watched.checksum.defined() || (watched.tensor.requires_grad() && ComparesValues())) {
+    if (!watched.checksum.defined() ||
+        (watched.tensor.requires_grad() && ComparesValues(watched))) {
       watched.checksum = Checksum(watched.tensor);
     }
   }
@@ -47,7 +48,7 @@ std::vector<std::string> ParameterWatch::EndStep() const {
   for (const Watched& watched : watched_) {
     if (!Covers(watched)) continue;
     if (watched.version != watched.tensor._version() ||
-        (ComparesValues() && !watched.checksum.equal(Checksum(watched.tensor)))) {
+        (ComparesValues(watched) && !watched.checksum.equal(Checksum(watched.tensor)))) {
       names.push_back(watched.name);
     }
   }
@@ -58,8 +59,8 @@ bool ParameterWatch::Covers(const Watched& watched) const {
   return with_frozen_ || watched.tensor.requires_grad();
 }
 
-bool ParameterWatch::ComparesValues() const {
-  return steps_ <= kFirstSteps || steps_ % kPeriod == 0;
+bool ParameterWatch::ComparesValues(const Watched& watched) const {
+  return steps_ <= kFirstSteps || (steps_ % kPeriod == 0 && !watched.is_sparse);
 }
 
 }  // namespace gradsum

@@ -13,7 +13,7 @@ namespace gradsum {
 // Notices that forward changes a parameter, which the servers would not see. Throws.
 //
 // Version counters are compared in every step. Writes through `.data` don't move them, so values
-// are compared too, in the first steps and then now and then.
+// are compared too, in the first steps and then now and then, except a table's.
 class ParameterWatch {
  public:
   explicit ParameterWatch(const std::vector<Workload::Entry>& state);
@@ -27,12 +27,13 @@ class ParameterWatch {
   struct Watched {
     std::string name;
     at::Tensor tensor;
+    bool is_sparse = false;
     int64_t version = 0;
     at::Tensor checksum;
   };
 
   bool Covers(const Watched& watched) const;
-  bool ComparesValues() const;
+  bool ComparesValues(const Watched& watched) const;
 
   std::vector<Watched> watched_;
   int64_t steps_ = 0;

@@ -13,43 +13,73 @@ namespace {
 
 using Specs = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
 
-// Lists a tensor, or for one that is listed already, its further name.
-void List(const std::string& name, const at::Tensor& tensor, Specs& specs,
-          std::vector<at::Tensor>& tensors) {
-  const auto same = std::ranges::find_if(tensors, [&](const auto& t) { return t.is_same(tensor); });
-  if (same != tensors.end()) {
-    specs.Mutable(static_cast<int>(same - tensors.begin()))->add_names(name);
-    return;
-  }
+v1::TensorSpec SpecOf(const Workload::Entry& entry) {
+  const at::Tensor& tensor = entry.tensor;
   const v1::Dtype dtype = ToDtype(tensor.scalar_type());
   if (dtype == v1::DTYPE_UNSPECIFIED || tensor.layout() != at::kStrided) {
-    throw InputError("the model's \"" + name + "\" is a " + tensor.toString() +
+    throw InputError("the model's \"" + entry.name + "\" is a " + tensor.toString() +
                      "; only dense tensors of real, integer or bool types can be stored");
   }
-  v1::TensorSpec& spec = *specs.Add();
-  spec.add_names(name);
+  v1::TensorSpec spec;
+  spec.add_names(entry.name);
   spec.mutable_shape()->Assign(tensor.sizes().begin(), tensor.sizes().end());
   spec.set_dtype(dtype);
-  tensors.push_back(tensor);
+  return spec;
+}
+
+// Lists a tensor, or for one that is listed already, its further name.
+void List(const Workload::Entry& entry, Specs& specs, std::vector<at::Tensor>& tensors) {
+  const auto same =
+      std::ranges::find_if(tensors, [&](const auto& t) { return t.is_same(entry.tensor); });
+  if (same != tensors.end()) {
+    specs.Mutable(static_cast<int>(same - tensors.begin()))->add_names(entry.name);
+    return;
+  }
+  *specs.Add() = SpecOf(entry);
+  tensors.push_back(entry.tensor);
 }
 
 }  // namespace
 
-Replica::Replica(const std::vector<Workload::Entry>& state) {
-  for (const auto& [name, tensor, is_buffer] : state) {
-    if (is_buffer) List(name, tensor, *schema_.mutable_kept(), kept_);
+Replica::Replica(const std::vector<Workload::Entry>& state, bool whole_gradients) {
+  for (const Workload::Entry& entry : state) {
+    if (entry.is_buffer) List(entry, *schema_.mutable_kept(), kept_);
   }
   schema_.set_buffers(schema_.kept_size());
-  for (const auto& [name, tensor, is_buffer] : state) {
-    names_.emplace(tensor.unsafeGetTensorImpl(), name);
-    if (is_buffer) continue;
-    if (tensor.requires_grad()) {
-      List(name, tensor, *schema_.mutable_parameters(), parameters_);
+  for (const Workload::Entry& entry : state) {
+    names_.emplace(entry.tensor.unsafeGetTensorImpl(), entry.name);
+    if (entry.is_buffer) continue;
+    const bool trained = entry.tensor.requires_grad();
+    if (entry.remote ||
+        (trained && entry.is_sparse && !whole_gradients && entry.tensor.numel() > 0)) {
+      ListTable(entry);
+    } else if (trained) {
+      List(entry, *schema_.mutable_parameters(), parameters_);
     } else {
-      List(name, tensor, *schema_.mutable_kept(), kept_);
+      List(entry, *schema_.mutable_kept(), kept_);
     }
   }
   CheckNoOverlap(state);
+}
+
+void Replica::ListTable(const Workload::Entry& entry) {
+  for (int i = 0; i < schema_.tables_size(); ++i) {
+    if (!tables_[i].tensor.is_same(entry.tensor)) continue;
+    return schema_.mutable_tables(i)->mutable_tensor()->add_names(entry.name);
+  }
+  tables_.push_back(entry);
+  v1::Table& table = *schema_.add_tables();
+  *table.mutable_tensor() = SpecOf(entry);
+  if (!entry.remote) return;
+  const StartingRows& start = entry.remote->start();
+  table.mutable_tensor()->clear_shape();
+  table.mutable_tensor()->add_shape(entry.remote->rows());
+  table.mutable_tensor()->add_shape(start.width);
+  table.set_remote(true);
+  table.set_frozen(!entry.tensor.requires_grad());
+  table.set_seed(start.seed);
+  table.set_std(start.std);
+  table.set_padding_row(start.padding_row);
 }
 
 void Replica::Reorder(const Specs& specs) {

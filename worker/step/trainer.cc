@@ -3,7 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include <absl/cleanup/cleanup.h>
+#include <absl/functional/bind_front.h>
+
 #include "common/base/fault_point.h"
+#include "common/base/input_error.h"
+#include "common/job/consistency.h"
 #include "common/step/protocol.h"
 #include "common/step/shares.h"
 #include "common/tensor/guard.h"
@@ -32,8 +37,8 @@ Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const B
       train_size_(workload_->Describe(Split::kTrain).size),
       eval_size_(workload_->Describe(Split::kEval).size),
       loader_(job_, *workload_, train_size_),
-      replica_(workload_->State()),
-      kept_(replica_.kept(), replica_.schema(), job.group_size() > 0),
+      replica_(workload_->State(), /*whole_gradients=*/IsLocal(job)),
+      kept_(replica_.kept(), replica_.schema(), job.group_size() > 0 || IsLocal(job)),
       watch_(workload_->State()) {}
 
 v1::Description Trainer::Describe() {
@@ -70,6 +75,8 @@ void Trainer::Attach(const v1::Partition& partition, const Layout& layout, const
   replica_.Reorder(partition.schema().parameters());
   flat_ =
       std::make_unique<FlatModel>(replica_.parameters(), layout, spec.buckets, std::move(group));
+  tables_ = std::make_unique<Tables>(replica_, job_.optimizer(), layout,
+                                     absl::bind_front(&Trainer::FetchRows, this));
 }
 
 void Trainer::Upload(bool first) {
@@ -80,6 +87,14 @@ void Trainer::Upload(bool first) {
   flat_->ContributeWeights(BucketSender(0));
   FaultPoint("upload");
   v1::DeviceEvent event;
+  tables_->Upload([&](v1::RowBlock block) {
+    *event.mutable_row_block() = std::move(block);
+    hub_.Write(event);
+    // One at a time, as a table may be larger than this host's memory.
+    if (v1::DeviceOrder taken; !hub_.Read(taken)) {
+      ThrowIfError(absl::AbortedError("the worker is stopping"));
+    }
+  });
   for (int i = 0; i < replica_.schema().kept_size(); ++i) {
     for (v1::KeptPiece& piece : CutIntoPieces(i, kept_.Bytes(i))) {
       *event.mutable_piece() = std::move(piece);
@@ -126,10 +141,13 @@ v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
     const Timeline::Scope span = Span("load weights");
     flat_->LoadWeights(assignment.base());
   }
+  kept_.RunAhead(work.buffers_ahead());
   kept_.Restore();
-  workload_->CommitLocalBuffers(assignment.base());
+  workload_->CommitLocalBuffers(assignment.last_counted());
 
   Exchanger exchanger(hub_, work, timeline_);
+  exchanger_ = &exchanger;
+  const absl::Cleanup forget_exchanger = [this] { exchanger_ = nullptr; };
   v1::DeviceEvent answer;
   redo_.reset();
   const absl::Status status = Guard([&] {
@@ -143,8 +161,9 @@ v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
     seconds.set_data(data_seconds_);
     seconds.set_data_ahead(data_ahead);
     seconds.set_wait(exchanger.waited());
+    seconds.set_network(exchanger.fetch_seconds());
     seconds.set_compute(SecondsBetween(work.sent_at(), SteadyNanos()) - seconds.data() -
-                        seconds.wait());
+                        seconds.wait() - seconds.network());
     *answer.mutable_report()->add_memory() = memory_.Read();
     return answer;
   }
@@ -159,6 +178,7 @@ v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
     redo.set_samples(std::max(redo.samples(), SizeOf(pass)));
   }
   if (!assignment.evaluate()) flat_->Abandon();
+  tables_->ClearGradients();
   UndoBuffers();
   return answer;
 }
@@ -205,6 +225,22 @@ v1::Report Trainer::UndoBuffers() {
   ReportBuffers(undone);
   kept_.Restore();
   return undone;
+}
+
+v1::Rows Trainer::FetchRows(v1::Rows wanted) {
+  if (exchanger_ == nullptr) {
+    throw InputError("the table \"" + replica_.tables()[wanted.table()].name +
+                     "\" is on the shards, and can be read only in the task's step");
+  }
+  return exchanger_->Fetch(std::move(wanted));
+}
+
+void Trainer::SendRowGradients(double loss_scale) {
+  if (replica_.tables().empty()) return;
+  const Timeline::Scope span = Span("gather rows");
+  v1::DeviceEvent event;
+  *event.mutable_row_gradients() = tables_->TakeGradients(loss_scale);
+  hub_.Write(event);
 }
 
 FlatModel::OnBucket Trainer::BucketSender(double lr_factor) {

@@ -17,6 +17,7 @@
 #include "worker/step/parameter_watch.h"
 #include "worker/step/pass_loader.h"
 #include "worker/step/replica.h"
+#include "worker/step/tables.h"
 #include "worker/task/workload.h"
 
 namespace gradsum {
@@ -39,6 +40,7 @@ class Trainer {
 
   void Receive(const v1::KeptPiece& piece) { kept_.Receive(piece); }
   void Receive(const v1::Predictions& predictions);
+  void Receive(const v1::Rows& rows) { tables_->Receive(rows); }
 
   void LoadEarly(const v1::LoadEarly& order);
 
@@ -70,6 +72,8 @@ class Trainer {
   void ReportBuffers(v1::Report& report);
   // Returns the changes that it has undone.
   v1::Report UndoBuffers();
+  v1::Rows FetchRows(v1::Rows wanted);
+  void SendRowGradients(double loss_scale);
   FlatModel::OnBucket BucketSender(double lr_factor);
 
   const v1::Job job_;
@@ -84,6 +88,9 @@ class Trainer {
   KeptTensors kept_;
   ParameterWatch watch_;
   std::unique_ptr<FlatModel> flat_;
+  std::unique_ptr<Tables> tables_;
+  // That of the attempt under way.
+  Exchanger* exchanger_ = nullptr;
   bool scalars_checked_ = false;
   ModelWarnings warnings_;
   // Why the attempt under way must be redone.

@@ -43,6 +43,7 @@ v1::Report Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   workload_->SetMode(Workload::Mode::kTrain);
   watch_.BeginStep(/*with_frozen=*/!kept_.watches_frozen());
   v1::Report report = TrainOn(std::move(passes), work, exchanger, lr_factor);
+  SendRowGradients(assignment.loss_scale());
   report.set_lr_factor(lr_factor);
   kept_.CheckSize(report);
   kept_.EndStep();
@@ -93,6 +94,7 @@ v1::Report Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work
       if (&pass == &passes.front()) {
         // A pass that only counted may have called backward too.
         flat_->ClearGradients();
+        tables_->ClearGradients();
         if (!announced && !exchanger.assumes_counts()) {
           pass.counts = ReadCounts(result);
           send_counts();
@@ -152,12 +154,11 @@ v1::Report Trainer::LoadAheadAndRead(const StepResult& result) {
 // The task may call backward or zero_grad itself, which must not touch the loss's gradient.
 StepResult Trainer::Forward(Pass& pass) {
   const Timeline::Scope span = Span("forward");
-  const std::vector<at::Tensor>& parameters = replica_.parameters();
-  std::vector<at::Tensor> earlier(parameters.size());
+  std::vector<at::Tensor> earlier(replica_.parameters().size() + replica_.tables().size());
   const auto swap_gradients = [&] {
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      std::swap(earlier[i], parameters[i].mutable_grad());
-    }
+    auto next = earlier.begin();
+    for (const at::Tensor& own : replica_.parameters()) std::swap(*next++, own.mutable_grad());
+    for (const auto& table : replica_.tables()) std::swap(*next++, table.tensor.mutable_grad());
   };
   swap_gradients();
   StepResult result = RunForward(*workload_, job_, device_, Split::kTrain, pass.range,

@@ -4,10 +4,23 @@
 #include <utility>
 
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/embedding.h>
+
+#include "worker/task/embedding.h"
 
 namespace gradsum {
 
 namespace nn = torch::nn;
+
+namespace {
+
+bool HasSparseGradients(const nn::Module& module) {
+  if (const auto* bag = module.as<nn::EmbeddingBag>()) return bag->options.sparse();
+  const auto* embedding = module.as<nn::Embedding>();
+  return embedding != nullptr && embedding->options.sparse();
+}
+
+}  // namespace
 
 NativeModel::NativeModel(std::shared_ptr<nn::Module> model, c10::Device device)
     : model_(std::move(model)) {
@@ -40,8 +53,23 @@ bool NativeModel::NoteIfBatchNorm(const Part& part) {
 }
 
 std::vector<Workload::Entry> NativeModel::State() const {
+  std::map<const c10::TensorImpl*, Workload::Entry> kinds;
+  for (const Part& part : parts_) {
+    for (const at::Tensor& own : part.module->parameters(/*recurse=*/false)) {
+      Workload::Entry& kind =
+          kinds.try_emplace(own.unsafeGetTensorImpl(), Workload::Entry{.is_sparse = true})
+              .first->second;
+      kind.is_sparse = kind.is_sparse && HasSparseGradients(*part.module);
+      if (const auto* embedding = part.module->as<Embedding>()) kind.remote = embedding->table();
+    }
+  }
   std::vector<Workload::Entry> state;
-  for (const auto& item : model_->named_parameters()) state.push_back({item.key(), item.value()});
+  for (const auto& item : model_->named_parameters()) {
+    Workload::Entry& entry = state.emplace_back(kinds[item.value().unsafeGetTensorImpl()]);
+    entry.name = item.key();
+    entry.tensor = item.value();
+    if (entry.remote) entry.remote->set_name(entry.name);
+  }
   for (const auto& item : model_->named_buffers()) {
     state.push_back({item.key(), item.value(), true});
   }

@@ -12,6 +12,7 @@
 
 #include "worker/task/data.h"
 #include "worker/task/output.h"
+#include "worker/task/remote_table.h"
 
 namespace gradsum {
 
@@ -47,6 +48,10 @@ class Workload {
     std::string name;
     at::Tensor tensor;
     bool is_buffer = false;
+    // Every module that has it is an embedding with sparse gradients.
+    bool is_sparse = false;
+    // Set if `tensor` is the stand-in of this table.
+    std::shared_ptr<RemoteTable> remote;
   };
   struct DatasetFacts {
     int64_t size = 0;

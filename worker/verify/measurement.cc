@@ -11,11 +11,15 @@ namespace gradsum {
 namespace {
 
 double Norm(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.to(at::kDouble).norm().item<double>() : 0;
+  if (!tensor.defined()) return 0;
+  const at::Tensor precise = tensor.to(at::kDouble);
+  return (tensor.is_sparse() ? precise.coalesce()._values() : precise).norm().item<double>();
 }
 
 double Distance(const at::Tensor& a, const at::Tensor& b) {
-  return a.defined() && b.defined() ? Norm(a.sub(b)) : Norm(a) + Norm(b);
+  if (!a.defined() || !b.defined()) return Norm(a) + Norm(b);
+  // A sparse tensor can be taken from a dense one, but not the other way round.
+  return Norm(a.is_sparse() ? b.sub(a) : a.sub(b));
 }
 
 // What the term's value would be if no call's total cancelled another's.

@@ -14,12 +14,13 @@ namespace gradsum {
 Probe::Probe(Workload& workload, const v1::Job& job, c10::Device device)
     : workload_(workload), device_(device), job_precision_(job.precision()) {
   std::set<const c10::TensorImpl*> seen;
-  for (const auto& [name, tensor, is_buffer] : workload.State()) {
+  for (const Workload::Entry& entry : workload.State()) {
+    const at::Tensor& tensor = entry.tensor;
     if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
-    if (is_buffer) {
+    if (entry.is_buffer) {
       buffers_.emplace_back(tensor, tensor.detach().clone());
     } else if (tensor.requires_grad()) {
-      parameter_names_.push_back(name);
+      parameter_names_.push_back(entry.name);
       parameters_.push_back(tensor);
     }
   }
@@ -62,7 +63,7 @@ Measurement Probe::Gradients(const Parts& parts, const NameSet& left_out, uint64
   });
   for (const at::Tensor& parameter : parameters_) {
     const at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
-    measured.gradients.push_back(gradient.defined() ? gradient.detach().to_dense() : gradient);
+    measured.gradients.push_back(gradient.defined() ? gradient.detach() : gradient);
   }
   return measured;
 }

@@ -24,15 +24,15 @@ v1::TensorSpec Named(const std::vector<std::string>& names) {
 
 TEST(ParameterGroupsTest, FirstGlobToMatchTheWholeNameWins) {
   const v1::Optimizer optimizer = WithGroups({"*.bias", "layer[12].*", "fc"});
-  EXPECT_EQ(SettingsFor(optimizer, Named({"layer1.conv.bias"})).lr(), 1);
-  EXPECT_EQ(SettingsFor(optimizer, Named({"layer2.conv.weight"})).lr(), 2);
-  EXPECT_EQ(SettingsFor(optimizer, Named({"layer3.conv.weight"})).lr(), 0);
-  EXPECT_EQ(SettingsFor(optimizer, Named({"fc.weight"})).lr(), 0);
+  EXPECT_EQ(RuleFor(optimizer, Named({"layer1.conv.bias"})).settings->lr(), 1);
+  EXPECT_EQ(RuleFor(optimizer, Named({"layer2.conv.weight"})).settings->lr(), 2);
+  EXPECT_EQ(RuleFor(optimizer, Named({"layer3.conv.weight"})).settings->lr(), 0);
+  EXPECT_EQ(RuleFor(optimizer, Named({"fc.weight"})).settings->lr(), 0);
 }
 
 TEST(ParameterGroupsTest, TiedParameterTakesTheFirstGroupOfAnyName) {
   const v1::Optimizer optimizer = WithGroups({"head.*", "embed.*"});
-  EXPECT_EQ(SettingsFor(optimizer, Named({"embed.weight", "head.weight"})).lr(), 1);
+  EXPECT_EQ(RuleFor(optimizer, Named({"embed.weight", "head.weight"})).settings->lr(), 1);
 }
 
 TEST(ParameterGroupsTest, ShadowedAndUnmatchedGroupsAreUnused) {

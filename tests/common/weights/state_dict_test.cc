@@ -58,7 +58,7 @@ TEST_F(WeightFile, ThatIsCutShortIsRefused) {
 }
 
 TEST_F(WeightFile, LoadsIntoParametersOfAnotherDtype) {
-  const StateDict model = {{"w", Pair(0).requires_grad_()}};
+  StateDict model = {{"w", Pair(0).requires_grad_()}};
   EXPECT_EQ(LoadWeights(Save({{"w", Pair(1.5, at::kHalf)}}), model, true), "");
   EXPECT_EQ(ValueOf(model, 0), 1.5);
   EXPECT_TRUE(model[0].second.is_leaf());
@@ -68,7 +68,7 @@ TEST_F(WeightFile, LoadsWhateverWrappersEitherSideHas) {
   const auto prefixes = {"", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."};
   for (const std::string in_file : prefixes) {
     for (const std::string in_model : prefixes) {
-      const StateDict model = {{in_model + "w", Pair(0)}};
+      StateDict model = {{in_model + "w", Pair(0)}};
       LoadWeights(Save({{in_file + "w", Pair(3)}}), model, true);
       EXPECT_EQ(ValueOf(model, 0), 3) << in_file << " into " << in_model;
     }
@@ -76,7 +76,7 @@ TEST_F(WeightFile, LoadsWhateverWrappersEitherSideHas) {
 }
 
 TEST_F(WeightFile, KeepsAChildCalledModuleApartFromThePrefix) {
-  const StateDict model = {{"w", Pair(0)}, {"module.w", Pair(0)}};
+  StateDict model = {{"w", Pair(0)}, {"module.w", Pair(0)}};
   LoadWeights(Save({{"module.w", Pair(1)}, {"module.module.w", Pair(2)}}), model, true);
   EXPECT_EQ(ValueOf(model, 0), 1);
   EXPECT_EQ(ValueOf(model, 1), 2);
@@ -84,7 +84,7 @@ TEST_F(WeightFile, KeepsAChildCalledModuleApartFromThePrefix) {
 
 TEST_F(WeightFile, NeedsOneNameOfATiedTensorAndNoBatchCounter) {
   const at::Tensor tied = Pair(0);
-  const StateDict model = {{"head", tied}, {"embed", tied}, {"bn.num_batches_tracked", Pair(0)}};
+  StateDict model = {{"head", tied}, {"embed", tied}, {"bn.num_batches_tracked", Pair(0)}};
   EXPECT_EQ(LoadWeights(Save({{"embed", Pair(4)}}), model, true), "");
   EXPECT_EQ(ValueOf(model, 0), 4);
 }
@@ -103,7 +103,7 @@ TEST_F(WeightFile, ReportsUnmatchedKeysBriefly) {
 }
 
 TEST_F(WeightFile, WithAnotherShapeOrNoMatchingKeyIsAnError) {
-  const StateDict model = {{"w", Pair(0)}};
+  StateDict model = {{"w", Pair(0)}};
   const auto loading = [&](const StateDict& file) {
     return [&model, path = Save(file)] { LoadWeights(path, model, false); };
   };

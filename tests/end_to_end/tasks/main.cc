@@ -8,5 +8,6 @@ int main(int argc, char** argv) {
   gradsum::TaskRegistry tasks;
   gradsum::test::AddTestTasks(tasks);
   gradsum::test::AddNormedTask(tasks);
+  gradsum::test::AddRatingsTask(tasks);
   return gradsum::GradsumMain(argc, argv, tasks);
 }

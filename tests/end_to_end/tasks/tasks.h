@@ -13,4 +13,7 @@ void AddTestTasks(TaskRegistry& tasks);
 inline constexpr char kDieBetweenLayers[] = "GRADSUM_TEST_DIE_BETWEEN_LAYERS";
 void AddNormedTask(TaskRegistry& tasks);
 
+// Adds `ratings`, which has a table on the shards and a sparse one.
+void AddRatingsTask(TaskRegistry& tasks);
+
 }  // namespace gradsum::test

@@ -86,7 +86,7 @@ std::vector<float> TrainOnAShard(const v1::Optimizer& optimizer, const json& tri
   for (int64_t chunk = 0; chunk < shard->layout().chunks() && !testing::Test::HasFailure();
        ++chunk) {
     const auto part = test::FloatsIn(
-        shard->Weights(shard->AwaitChunk(version, chunk, [] { return true; }).value_or(0), chunk));
+        shard->AwaitChunk(version, chunk, {}, [] { return true; }).value_or(Bytes()));
     weights.insert(weights.end(), part.begin(), part.end());
   }
   return weights;

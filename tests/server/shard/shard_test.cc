@@ -56,9 +56,8 @@ TEST_F(ShardTest, SumsTheSharesIntoTheNextVersionAndKeepsTheCurrentOne) {
 TEST_F(ShardTest, AChunkCanBePulledBeforeTheRestIsPushed) {
   Start();
   Push(2, 1, {4});
-  EXPECT_THAT(
-      test::FloatsIn(shard->Weights(shard->AwaitChunk(2, 0, [] { return true; }).value_or(0), 0)),
-      ElementsAre(6));
+  EXPECT_THAT(test::FloatsIn(shard->AwaitChunk(2, 0, {}, [] { return true; }).value_or(Bytes())),
+              ElementsAre(6));
 }
 
 TEST_F(ShardTest, NamingAVersionAsTheBaseCommitsIt) {

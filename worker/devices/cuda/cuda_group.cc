@@ -76,7 +76,8 @@ class CudaGroup final : public DeviceGroup {
     // NCCL connects on first use, in a call that blocks and can't be aborted. Here every device is
     // sure to make that call.
     Follow(collectives_, Compute());
-    nccl_->Reduce(gradient_.mutable_data_ptr<float>(), buckets_[0].size, collectives_);
+    nccl_->Reduce(gradient_.mutable_data_ptr<float>(), buckets_.empty() ? 1 : buckets_[0].size,
+                  collectives_);
     nccl_->Broadcast(weights_.mutable_data_ptr<float>(), spec.size, collectives_);
     Follow(to_device_, collectives_);
   }

@@ -1,6 +1,5 @@
-#include "server/shard/optimizer.h"
+#include "common/optimizer/optimizer.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 #include <ATen/ops/_fused_adagrad.h>
@@ -59,37 +58,10 @@ void RmsProp(const v1::Hyperparameters& s, double lr, const Slices& slices) {
 
 }  // namespace
 
-std::vector<std::string> StateNames(v1::Algorithm algorithm, const v1::Hyperparameters& settings) {
-  std::vector<std::string> names;
-  if (algorithm == v1::ALGORITHM_ADAM || algorithm == v1::ALGORITHM_ADAMW) {
-    names = {"exp_avg", "exp_avg_sq"};
-  }
-  if (algorithm == v1::ALGORITHM_RMSPROP) names = {"square_avg"};
-  if (algorithm == v1::ALGORITHM_ADAGRAD) names = {"sum"};
-  if (settings.amsgrad()) names.emplace_back("max_exp_avg_sq");
-  if (settings.momentum() != 0) names.emplace_back("momentum_buffer");
-  if (settings.centered()) names.emplace_back("grad_avg");
-  return names;
-}
-
-std::vector<std::string> StateNames(const v1::Optimizer& optimizer) {
-  std::vector<std::string> names = StateNames(optimizer.algorithm(), optimizer.defaults());
-  for (const v1::ParameterGroup& group : optimizer.groups()) {
-    for (const std::string& name : StateNames(optimizer.algorithm(), group.settings())) {
-      if (std::ranges::count(names, name) == 0) names.push_back(name);
-    }
-  }
-  return names;
-}
-
-double InitialState(const v1::Hyperparameters& settings) {
-  return settings.initial_accumulator_value();
-}
-
-void ApplyOptimizer(v1::Algorithm algorithm, const v1::Hyperparameters& settings, double lr_factor,
-                    int64_t step, const Slices& slices) {
+void ApplyOptimizer(const Rule& rule, double lr_factor, int64_t step, const Slices& slices) {
+  const v1::Hyperparameters& settings = *rule.settings;
   const double lr = settings.lr() * lr_factor;
-  switch (algorithm) {
+  switch (rule.algorithm) {
     case v1::ALGORITHM_SGD:
       return at::_fused_sgd_(slices.weights, slices.gradients,
                              StateIf(settings.momentum() != 0, slices, "momentum_buffer"),
@@ -98,7 +70,7 @@ void ApplyOptimizer(v1::Algorithm algorithm, const v1::Hyperparameters& settings
                              /*is_first_step=*/step == 1 && settings.momentum() != 0);
     case v1::ALGORITHM_ADAM:
     case v1::ALGORITHM_ADAMW:
-      return Adam(algorithm == v1::ALGORITHM_ADAMW, settings, lr, step, slices);
+      return Adam(rule.algorithm == v1::ALGORITHM_ADAMW, settings, lr, step, slices);
     case v1::ALGORITHM_RMSPROP:
       return RmsProp(settings, lr, slices);
     case v1::ALGORITHM_ADAGRAD:
@@ -106,7 +78,7 @@ void ApplyOptimizer(v1::Algorithm algorithm, const v1::Hyperparameters& settings
                                  StepTensors(step, slices), lr, settings.lr_decay(),
                                  settings.weight_decay(), settings.eps(), settings.maximize());
     default:
-      throw std::invalid_argument("the job names no known optimizer");
+      throw std::invalid_argument("the job names no optimizer for dense gradients");
   }
 }
 

@@ -1,0 +1,59 @@
+#include "common/wire/row_link.h"
+
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include "common/base/status.h"
+#include "common/wire/channel.h"
+#include "common/wire/client_stream.h"
+
+namespace gradsum {
+namespace {
+
+class GrpcRowLink final : public RowLink {
+ public:
+  GrpcRowLink(const ShardContact& contact, int shard)
+      : contact_(contact),
+        shard_(shard),
+        stream_(MakeChannel(contact.address, contact.network), contact.network.credentials) {}
+
+  absl::Status Connect(absl::Duration timeout) override {
+    GRADSUM_RETURN_IF_ERROR(
+        Named(AwaitShard(stream_.channel(), contact_, timeout, [] { return false; })));
+    stream_.Start(kServeRowsMethod);
+    GRADSUM_RETURN_IF_ERROR(Send({}));
+    return Receive().status();
+  }
+
+  absl::Status Send(v1::ServeRowsRequest request) override {
+    request.set_incarnation(contact_.incarnation);
+    if (status_.ok() && !stream_.Write(request)) status_ = Named(stream_.Ending());
+    return status_;
+  }
+
+  absl::StatusOr<v1::ServeRowsResponse> Receive() override {
+    v1::ServeRowsResponse response;
+    if (status_.ok() && !stream_.Read(response)) status_ = Named(stream_.Ending());
+    GRADSUM_RETURN_IF_ERROR(status_);
+    return response;
+  }
+
+  bool uses_network() const override { return true; }
+
+ private:
+  absl::Status Named(const absl::Status& status) const {
+    return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
+  }
+
+  const ShardContact contact_;
+  const int shard_;
+  ClientStream<v1::ServeRowsResponse, v1::ServeRowsRequest> stream_;
+  absl::Status status_;
+};
+
+}  // namespace
+
+std::unique_ptr<RowLink> MakeGrpcRowLink(const ShardContact& contact, int shard) {
+  return std::make_unique<GrpcRowLink>(contact, shard);
+}
+
+}  // namespace gradsum

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/job/consistency.h"
+#include "common/job/optimizer_state.h"
+
+namespace gradsum {
+
+// How the shards hold the trained parameters now. A checkpoint's files don't depend on it.
+struct ShardedState {
+  static ShardedState Of(const v1::Job& job, const v1::Partition& partition) {
+    const v1::Optimizer optimizer = ShardOptimizer(job);
+    ShardedState state = {partition, StateNames(optimizer, partition.schema())};
+    for (const v1::Table& table : partition.schema().tables()) {
+      state.table_array_names.push_back(StateNames(optimizer, table));
+    }
+    return state;
+  }
+
+  // For one of ShardedTensors.
+  const std::vector<std::string>& ArraysOf(int tensor) const {
+    const int table = tensor - partition.schema().parameters_size();
+    return table < 0 ? array_names : table_array_names[table];
+  }
+
+  v1::Partition partition;
+  // The optimizer's arrays, in the order that they follow the weights in a ChunkState.
+  std::vector<std::string> array_names;
+  std::vector<std::vector<std::string>> table_array_names;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "common/job/parameter_groups.h"
+#include "common/layout/table_layout.h"
+#include "gradsum/v1/coordinator.pb.h"
+#include "gradsum/v1/shard.pb.h"
+#include "server/shard/change_log.h"
+#include "server/shard/row_sum.h"
+
+namespace gradsum {
+
+// One shard's rows of one table, with their optimizer state, in one version and in host memory.
+// All rows and blocks that are passed in must be its own.
+class TableSlice {
+ public:
+  // `optimizer` must outlive it.
+  TableSlice(const v1::ShardSetup& setup, const v1::Optimizer& optimizer, int index,
+             const TableLayout& layout);
+
+  bool frozen() const { return frozen_; }
+  bool Owns(int64_t row) const {
+    return row >= 0 && row < layout_.rows && layout_.ShardOf(row) == shard_;
+  }
+  // The weights and each state array.
+  int64_t arrays() const { return arrays_; }
+
+  // `values` has the block's weights, and then none or all of its state arrays.
+  void SetBlock(int64_t block, const std::string& values, int64_t steps);
+
+  void Update(uint64_t version, RowSum::OfTable gradient, double lr_factor, double scale);
+
+  std::string Weights(absl::Span<const int64_t> rows) const;
+  // Up to `most` of the rows from `first` on that have changed after version `since`, in order.
+  std::vector<int64_t> Changed(uint64_t since, int64_t first, int64_t most) const;
+
+  // While a block is held, a row of it is copied aside before it changes. So a checkpoint costs the
+  // memory of the rows that are touched before it has read them.
+  void Hold(bool held);
+  // Once for each block. Nothing if it isn't held.
+  std::optional<v1::ChunkState> ReadHeld(int64_t block);
+
+ private:
+  float* At(int64_t row) const { return &values_[layout_.PlaceInShard(row) * stride_]; }
+  size_t BlockPlaceOf(int64_t row) const { return row / layout_.block_rows / layout_.shards; }
+  void Prefetch(absl::Span<const int64_t> rows, size_t current) const;
+
+  const TableLayout layout_;
+  const int shard_;
+  const Rule rule_;
+  const bool frozen_;
+  const int64_t arrays_;
+  const int64_t stride_;
+  // Each row's weights lie next to its state, so that an update misses the cache once.
+  const std::unique_ptr<float[]> values_;
+  int64_t steps_ = 0;
+  // Only if workers have copies.
+  std::optional<ChangeLog> changes_;
+
+  std::vector<bool> held_;
+  int64_t held_steps_ = 0;
+  absl::flat_hash_map<int64_t, std::vector<float>> set_aside_;
+};
+
+}  // namespace gradsum
