@@ -82,8 +82,11 @@ def make_job(
     }
 
 
-def train(job: Job, seed: int, launch: Launch, flags: argparse.Namespace) -> Outcome:
-    run = TrainingRun("relaxed", flags.bin, job | {"epochs": flags.epochs, "seed": seed})
+def train(
+    job: Job, seed: int, launch: Launch, flags: argparse.Namespace, *server_flags: str
+) -> Outcome:
+    job = job | {"epochs": flags.epochs, "seed": seed}
+    run = TrainingRun("relaxed", flags.bin, job, *server_flags)
 
     def reached_at() -> float:
         good = (each["time"] for each in run.evaluations() if each["metric/accuracy"] >= ACCURACY)
@@ -105,14 +108,19 @@ def train(job: Job, seed: int, launch: Launch, flags: argparse.Namespace) -> Out
 
 
 def race(
-    jobs: Mapping[str, Job], target: float, seeds: int, launch: Launch, flags: argparse.Namespace
+    jobs: Mapping[str, Job],
+    target: float,
+    seeds: int,
+    launch: Launch,
+    flags: argparse.Namespace,
+    *server_flags: str,
 ) -> bool:
     """Whether the last job gets there `target` times sooner than the best of the others."""
     print(f"  {'':20}seed  s to {ACCURACY}  s an epoch  accuracy after each epoch", flush=True)
     outcomes: dict[str, list[Outcome]] = {name: [] for name in jobs}
     for seed in range(seeds):
         for name, job in jobs.items():
-            outcome = train(job, seed, launch, flags)
+            outcome = train(job, seed, launch, flags, *server_flags)
             outcomes[name].append(outcome)
             print(
                 f"  {name:20}{seed:4}{outcome.seconds:11.1f}{outcome.epoch_seconds:12.1f} ",
@@ -177,7 +185,8 @@ def check_slow_links(flags: argparse.Namespace) -> bool:
             for host in workers:
                 processes.start(host.name, host.command(*run.worker_command(coordinator)))
 
-        return race(jobs, LOCAL_TARGET, flags.link_seeds, launch, flags)
+        # By default each shard would have one chunk, and sync's pull could not overlap its push.
+        return race(jobs, LOCAL_TARGET, flags.link_seeds, launch, flags, "--chunk-size=8192")
 
 
 def main() -> bool:

@@ -1,5 +1,7 @@
 #include "common/wire/row_link.h"
 
+#include <utility>
+
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "common/base/status.h"
@@ -32,8 +34,12 @@ class GrpcRowLink final : public RowLink {
 
   absl::StatusOr<v1::ServeRowsResponse> Receive() override {
     v1::ServeRowsResponse response;
-    if (status_.ok() && !stream_.Read(response)) status_ = Named(stream_.Ending());
+    for (int left = std::exchange(sent_receipt_, false) ? 2 : 1; left > 0; --left) {
+      if (status_.ok() && !stream_.Read(response)) status_ = Named(stream_.Ending());
+    }
     GRADSUM_RETURN_IF_ERROR(status_);
+    sent_receipt_ = IsLargeFetch(response);
+    if (sent_receipt_) GRADSUM_RETURN_IF_ERROR(Send({}));
     return response;
   }
 
@@ -48,6 +54,8 @@ class GrpcRowLink final : public RowLink {
   const int shard_;
   ClientStream<v1::ServeRowsResponse, v1::ServeRowsRequest> stream_;
   absl::Status status_;
+  // Its response is still to be read.
+  bool sent_receipt_ = false;
 };
 
 }  // namespace

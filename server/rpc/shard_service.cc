@@ -1,6 +1,8 @@
 #include "server/rpc/shard_service.h"
 
 #include <algorithm>
+#include <functional>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -15,6 +17,7 @@
 #include "common/wire/row_link.h"
 #include "common/wire/rpc_status.h"
 #include "common/wire/shared_shard_link.h"
+#include "server/rpc/fetch_turns.h"
 #include "server/rpc/shared_service.h"
 #include "server/shard/shard.h"
 
@@ -78,12 +81,15 @@ absl::Status ServeSharing(const std::shared_ptr<Shard>& shard, const grpc::Serve
       [&] { return call.IsCancelled(); });
 }
 
-absl::Status ServeRows(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& /*call*/,
-                       RowStream& stream) {
+absl::Status ServeRows(const std::shared_ptr<Shard>& shard, FetchTurns& turns, RowStream& stream) {
+  std::unique_ptr<FetchTurns::Turn> turn;
   for (v1::ServeRowsRequest request; stream.Read(&request);) {
+    turn.reset();
     GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard, request.incarnation()));
     GRADSUM_ASSIGN_OR_RETURN(const v1::ServeRowsResponse response,
                              shard->ServeRows(std::exchange(request, {})));
+    if (IsLargeFetch(response))
+      turn = std::make_unique<FetchTurns::Turn>(turns, shard->layout().shards());
     if (!stream.Write(response)) break;
   }
   return absl::OkStatus();
@@ -93,17 +99,21 @@ absl::Status ServeRows(const std::shared_ptr<Shard>& shard, const grpc::ServerCo
 class ShardService final : public grpc::Service {
  public:
   explicit ShardService(ShardGate gate) : gate_(std::move(gate)) {
-    Add(kPushMethod, ServePushes);
-    Add(kPullMethod, ServePulls);
-    Add(kShareMethod, ServeSharing);
-    Add(kServeRowsMethod, ServeRows);
+    Add(kPushMethod, std::function(ServePushes));
+    Add(kPullMethod, std::function(ServePulls));
+    Add(kShareMethod, std::function(ServeSharing));
+    Add(kServeRowsMethod,
+        std::function([this](const std::shared_ptr<Shard>& shard,
+                             const grpc::ServerContext& /*call*/,
+                             RowStream& stream) { return ServeRows(shard, turns_, stream); }));
   }
 
  private:
   template <typename Out, typename In>
   void Add(const char* method,
-           absl::Status (*serve)(const std::shared_ptr<Shard>&, const grpc::ServerContext&,
-                                 grpc::ServerReaderWriter<Out, In>&)) {
+           std::function<absl::Status(const std::shared_ptr<Shard>&, const grpc::ServerContext&,
+                                      grpc::ServerReaderWriter<Out, In>&)>
+               serve) {
     const auto handle = [serve](ShardService* service, grpc::ServerContext* call,
                                 grpc::ServerReaderWriter<Out, In>* stream) {
       const absl::StatusOr<std::shared_ptr<Shard>> shard = service->gate_.Enter(*call);
@@ -115,6 +125,7 @@ class ShardService final : public grpc::Service {
   }
 
   const ShardGate gate_;
+  FetchTurns turns_;
 };
 
 }  // namespace

@@ -75,8 +75,8 @@ TEST_P(TableFaultTest, TheResultIsTheUndisturbedOne) {
   const auto start_worker = [&](const Environment& variables) {
     return &bed.StartWorker({"--cpus", "2"}, variables);
   };
-  Process& server = bed.StartServer(RatingsJob(fault.async),
-                                    {"--shards", "2", "--peer-timeout", "3"});
+  Process& server =
+      bed.StartServer(RatingsJob(fault.async), {"--shards", "2", "--peer-timeout", "3"});
   Process* shard = start_shard(fault.in_shard ? planted : Environment());
   Process* worker = start_worker(fault.in_shard ? Environment() : planted);
 
