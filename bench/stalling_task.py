@@ -39,11 +39,12 @@ class StallingClassifier(gradsum.Task):
         return [images.sub_(_PIXEL_MEAN).div_(_PIXEL_STD), self._labels[chosen]]
 
     def step(self, model: nn.Module, batch: list[torch.Tensor]) -> gradsum.Output:
-        if model.training:
+        images, labels = batch
+        # A worker's trial call, while it loads, has two samples.
+        if model.training and len(labels) > 2:
             self._note_first_step()
             if self._stalls.random() < self._stall_chance:
                 time.sleep(self._stall_seconds)
-        images, labels = batch
         logits = model(images)
         loss = nn.functional.cross_entropy(logits, labels, reduction="sum")
         return gradsum.Output(

@@ -35,6 +35,8 @@ void BindRemoteTable(py::module_& module) {
   py::class_<RemoteTable, std::shared_ptr<RemoteTable>>(module, "RemoteTable")
       .def(py::init<int64_t, int64_t, std::optional<int64_t>, double>())
       .def("look_up", &RemoteTable::LookUp, py::call_guard<py::gil_scoped_release>())
+      .def("__deepcopy__",
+           [](const RemoteTable& table, const py::dict& /*memo*/) { return table.Twin(); })
       .def("load", &RemoteTable::Load);
 }
 

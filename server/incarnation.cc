@@ -32,8 +32,9 @@ absl::Status FetchBlock(RowLink& link, uint64_t version, const Layout& layout, i
   GRADSUM_ASSIGN_OR_RETURN(const v1::ServeRowsResponse response, link.Receive());
   const std::string& values = response.rows().values();
   const MutableBytes place = sink.PlaceFor(block);
-  if (values.size() != place.size())
+  if (values.size() != place.size()) {
     return absl::DataLossError("a shard sent too few or many rows");
+  }
   std::memcpy(place.data(), values.data(), place.size());
   return sink.Filled(block);
 }

@@ -59,6 +59,13 @@ class Embedding(nn.Module):
             )
         return stand_in
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        stand_in = self._stand_in() if keep_vars else self._stand_in().detach()
+        vars(stand_in)["_gradsum_table"] = self._table
+        destination[prefix + "weight"] = stand_in
+
     def _load_from_state_dict(
         self,
         state_dict: Mapping[str, Any],
@@ -68,7 +75,14 @@ class Embedding(nn.Module):
         missing_keys: list[str],
         *_others: object,
     ) -> None:
-        if prefix + "weight" in state_dict:
-            self._table.load(state_dict[prefix + "weight"])
-        else:
+        weight = state_dict.get(prefix + "weight")
+        stands_for = getattr(weight, "_gradsum_table", None)
+        if weight is None:
             missing_keys.append(prefix + "weight")
+        elif stands_for is None:
+            self._table.load(weight)
+        elif stands_for is not self._table:
+            raise InputError(
+                f'"{prefix}weight" comes from another gradsum.Embedding, whose rows are not in its '
+                "state_dict; use copy.deepcopy for one that starts the same"
+            )

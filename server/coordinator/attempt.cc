@@ -21,7 +21,7 @@ Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<
                  Basis basis)
     : id_(id),
       first_id_(id),
-      basis_(basis),
+      basis_(std::move(basis)),
       kind_(kind),
       shares_(std::move(shares)),
       shards_(std::move(shards)),

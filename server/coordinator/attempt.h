@@ -43,6 +43,8 @@ class Attempt {
     double loss_scale = 0;
     // In a round of local mode, how many batches there are.
     int local_steps = 0;
+    // Only in async mode.
+    KeptBytes kept;
   };
 
   struct Awaited {

@@ -124,6 +124,10 @@ class Coordinator {
   std::string WhyTooLittleMemory(int64_t capacity) const;
   void OnTooLittleMemory(int64_t capacity);
 
+  // Local mode: coordinator_rounds.cc.
+  void StartRound(const std::vector<MemberId>& workers);
+  Deal DealLocalStep(const std::vector<MemberId>& workers, int64_t step);
+
   // Async mode: coordinator_flights.cc.
   void DropStaleFlights();
   void StartFlights(std::vector<MemberId> workers);
@@ -192,7 +196,9 @@ class Coordinator {
   // When the job last moved on, and how long it may now take before that is reported.
   absl::Duration moved_at_;
   absl::Duration stall_after_;
+  // What the last attempt of each kind took for a step, and so what the newest may take in all.
   std::map<Attempt::Kind, absl::Duration> usual_time_;
+  absl::Duration expected_time_;
 
   Roster roster_;
   int workers_seen_ = 0;

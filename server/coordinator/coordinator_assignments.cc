@@ -26,16 +26,12 @@ void Coordinator::StartEvaluation(const std::vector<MemberId>& workers) {
 
 void Coordinator::StartStep(const std::vector<MemberId>& workers) {
   const Sharing sharing(roster_.DevicesOf(workers), one_pass_);
-  if (SizeOf(plan_.Batch(steps_)) > sharing.Capacity())
+  if (SizeOf(plan_.Batch(steps_)) > sharing.Capacity()) {
     return OnTooLittleMemory(sharing.Capacity());
-  // A round ends with its epoch, so that its first batch is its largest.
-  const int64_t count =
-      IsLocal(job_) ? std::min(job_.consistency().steps(), plan_.EndOfEpoch(steps_) - steps_) : 1;
-  std::vector<Deal> deals;
-  for (int64_t step = steps_; step < steps_ + count; ++step) {
-    deals.push_back(sharing.ForStep(plan_.Batch(step), plan_.Batch(step + 1)));
   }
-  attempt_ = Assign(workers, steps_, deals);
+  if (IsLocal(job_)) return StartRound(workers);
+  attempt_ =
+      Assign(workers, steps_, {sharing.ForStep(plan_.Batch(steps_), plan_.Batch(steps_ + 1))});
 }
 
 // The devices without samples, and so the workers that sit out, are at the end.
@@ -104,7 +100,8 @@ Attempt Coordinator::Assign(const std::vector<MemberId>& workers, int64_t batch,
             .version = version_,
             .steps = steps_,
             .loss_scale = common.loss_scale(),
-            .local_steps = is_round ? static_cast<int>(deals.size()) : 0});
+            .local_steps = is_round ? static_cast<int>(deals.size()) : 0,
+            .kept = IsAsync(job_) ? kept_.Snapshot() : KeptBytes()});
   if (!common.assumed_counts().empty()) attempt.NoteCountsAssumed();
   return attempt;
 }

@@ -14,7 +14,8 @@ void Coordinator::DropStaleFlights() {
     const auto& [worker, attempt] = *flight++;
     if (steps_ - attempt.basis().steps <= job_.consistency().max_staleness()) continue;
     DropFlight(worker);
-    if (++flights_too_stale_ >= kFewestToMention && 4 * flights_too_stale_ > flights_started_) {
+    ++flights_too_stale_;
+    if (flights_too_stale_ >= kFewestToMention && 4 * flights_too_stale_ > flights_started_) {
       WarnOnce(
           "over a quarter of the gradients come too late and are computed again; raise "
           "consistency.max_staleness, to twice the number of workers or more");

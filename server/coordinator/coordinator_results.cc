@@ -23,8 +23,9 @@ std::string WhatIsNotFinite(const Record& record) {
 // From the report of a step in which the devices had the samples that `share` names.
 void NoteTimes(const Attempt::Share& share, const v1::Report& step,
                std::vector<DeviceSeat>& devices) {
-  if (step.seconds_size() != std::ssize(devices) || step.samples() != share.end - share.begin)
+  if (step.seconds_size() != std::ssize(devices) || step.samples() != share.end - share.begin) {
     return;
+  }
   for (int i = 0; i < std::ssize(devices); ++i) {
     // Only a device that finishes early can load ahead, which must not make it seem faster still.
     const v1::DeviceSeconds& own = step.seconds(i);
@@ -176,7 +177,7 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
   }
   evaluation_due_ = evaluation_size_ > 0 && plan_.EvaluatesAfter(steps_);
   if (commits) {
-    kept_.Commit(report);
+    kept_.Commit(report, attempt.basis().kept);
     version_ = attempt.id();
     for (const Attempt::Share& share : attempt.shares()) {
       roster_.workers.at(share.worker).last_counted = attempt.first_id();

@@ -29,8 +29,9 @@ v1::JobStatus::State Coordinator::JobState() const {
   if (phase_ == Phase::kEnded) return finished_ ? Job::STATE_FINISHED : Job::STATE_STOPPED;
   if (phase_ == Phase::kSaving || winding_down_) return Job::STATE_SAVING;
   if (phase_ == Phase::kGathering) return Job::STATE_WAITING;
-  if (attempt_ || !flights_.empty())
+  if (attempt_ || !flights_.empty()) {
     return evaluation_due_ ? Job::STATE_EVALUATING : Job::STATE_TRAINING;
+  }
   return checkpoint_ && !roster_.ReadyWorkers().empty() ? Job::STATE_SAVING : Job::STATE_WAITING;
 }
 
@@ -54,12 +55,9 @@ v1::JobStatus Coordinator::Status() const {
   if (status.state() == v1::JobStatus::STATE_WAITING) {
     const std::string missing = WhoIsMissing();
     status.set_waiting_for(missing.empty() ? Holdup() : missing);
-  } else if (attempt_ || !flights_.empty()) {
-    const auto usual = usual_time_.find(attempt_ ? attempt_->kind() : Attempt::Kind::kTrain);
-    const absl::Duration expected = usual == usual_time_.end() ? absl::Duration() : usual->second;
-    if (now_ - moved_at_ > std::max(options_.patience, 3 * expected)) {
-      status.set_waiting_for(Holdup());
-    }
+  } else if ((attempt_ || !flights_.empty()) &&
+             now_ - moved_at_ > std::max(options_.patience, 3 * expected_time_)) {
+    status.set_waiting_for(Holdup());
   }
   return status;
 }

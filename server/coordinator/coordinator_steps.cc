@@ -19,7 +19,8 @@ void Coordinator::Advance() {
   if (phase_ < Phase::kSaving && attempt_ && attempt_->Complete()) {
     Attempt attempt = *std::move(attempt_);
     attempt_.reset();
-    usual_time_[attempt.kind()] = now_ - std::exchange(moved_at_, now_);
+    usual_time_[attempt.kind()] =
+        (now_ - std::exchange(moved_at_, now_)) / std::max(attempt.basis().local_steps, 1);
     if (absl::Status status = FinishAttempt(attempt); !status.ok()) {
       WindDown({std::move(status)});
     }
@@ -109,9 +110,13 @@ void Coordinator::Finish() {
 Attempt Coordinator::Open(Kind kind, std::vector<Attempt::Share> shares, Attempt::Basis basis) {
   const bool changes_weights = kind != Kind::kEvaluate && kind != Kind::kScore;
   if (flights_.empty()) moved_at_ = now_;
-  stall_after_ = std::max(2 * options_.patience, 3 * usual_time_[kind]);
+  // Nothing says how long a first round takes, but it may well be minutes.
+  const auto usual = usual_time_.find(kind);
+  expected_time_ = usual != usual_time_.end() ? usual->second * std::max(basis.local_steps, 1)
+                                              : absl::Seconds(basis.local_steps);
+  stall_after_ = std::max(2 * options_.patience, 3 * expected_time_);
   return {++last_attempt_, kind, std::move(shares),
-          roster_.FirstShards(changes_weights ? shards_in_use_ : 0), basis};
+          roster_.FirstShards(changes_weights ? shards_in_use_ : 0), std::move(basis)};
 }
 
 void Coordinator::StartUpload(MemberId source) {

@@ -90,14 +90,14 @@ absl::Status KeptStore::Check(const v1::Report& report) const {
   return absl::OkStatus();
 }
 
-void KeptStore::Commit(const v1::Report& report) {
+void KeptStore::Commit(const v1::Report& report, const KeptBytes& base) {
   for (const v1::BufferChange& buffer : report.buffers()) {
     Tensor& tensor = tensors_[buffer.tensor()];
     const auto add = tensor.dtype == v1::DTYPE_F32 ? AddMeanChange<float> : AddMeanChange<double>;
+    const std::string& start = base.empty() ? *tensor.bytes : *base[buffer.tensor()];
     tensor.set_by = report.attempt();
-    tensor.bytes =
-        Share(buffer.weighted_change().empty() ? buffer.data()
-                                               : add(buffer, report.samples(), *tensor.bytes));
+    tensor.bytes = Share(buffer.weighted_change().empty() ? buffer.data()
+                                                          : add(buffer, report.samples(), start));
   }
 }
 

@@ -32,8 +32,10 @@ class KeptStore {
 
   // Whether each of a share's buffers is the model's and has its size.
   absl::Status Check(const v1::Report& report) const;
-  // Stores the buffers of a sum of checked reports.
-  void Commit(const v1::Report& report);
+  // Stores the buffers of a sum of checked reports. `base` has the values that their forward
+  // started from, if there have been commits since: added to newer ones, its changes would
+  // overshoot.
+  void Commit(const v1::Report& report, const KeptBytes& base = {});
 
   // What a newly loaded worker holds already, judging by its hashes.
   Holdings HoldingsOf(const v1::Description& worker) const;

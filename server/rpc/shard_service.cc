@@ -64,8 +64,9 @@ absl::Status ServePulls(const std::shared_ptr<Shard>& shard, const grpc::ServerC
           shard->AwaitChunk(request.version(), chunk, request.form(), cancelled);
       header.set_chunk(chunk);
       header.set_superseded(!values);
-      if (!stream.Write(MakeFrame(header, values.value_or(Bytes()), shard)))
+      if (!stream.Write(MakeFrame(header, values.value_or(Bytes()), shard))) {
         return absl::OkStatus();
+      }
     }
   }
   return absl::OkStatus();
@@ -88,8 +89,9 @@ absl::Status ServeRows(const std::shared_ptr<Shard>& shard, FetchTurns& turns, R
     GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard, request.incarnation()));
     GRADSUM_ASSIGN_OR_RETURN(const v1::ServeRowsResponse response,
                              shard->ServeRows(std::exchange(request, {})));
-    if (IsLargeFetch(response))
+    if (IsLargeFetch(response)) {
       turn = std::make_unique<FetchTurns::Turn>(turns, shard->layout().shards());
+    }
     if (!stream.Write(response)) break;
   }
   return absl::OkStatus();
@@ -114,8 +116,8 @@ class ShardService final : public grpc::Service {
            std::function<absl::Status(const std::shared_ptr<Shard>&, const grpc::ServerContext&,
                                       grpc::ServerReaderWriter<Out, In>&)>
                serve) {
-    const auto handle = [serve](ShardService* service, grpc::ServerContext* call,
-                                grpc::ServerReaderWriter<Out, In>* stream) {
+    const auto handle = [serve = std::move(serve)](ShardService* service, grpc::ServerContext* call,
+                                                   grpc::ServerReaderWriter<Out, In>* stream) {
       const absl::StatusOr<std::shared_ptr<Shard>> shard = service->gate_.Enter(*call);
       return ToRpc(shard.ok() ? serve(*shard, *call, *stream) : shard.status());
     };

@@ -33,17 +33,19 @@ void RowOptimizer::Update(float* row, const float* gradient, int64_t width) cons
       const float square = row[2 * width + i] += square_gain_ * (g * g - row[2 * width + i]);
       row[i] -= step_size_ * (mean / (std::sqrt(square) + eps_));
     }
-  } else if (algorithm_ == v1::ALGORITHM_ADAGRAD) {
+    return;
+  }
+  if (algorithm_ == v1::ALGORITHM_ADAGRAD) {
 #pragma omp simd
     for (int64_t i = 0; i < width; ++i) {
       const float g = scale_ * gradient[i];
       const float sum = row[width + i] += g * g;
       row[i] -= step_size_ * (g / (std::sqrt(sum) + eps_));
     }
-  } else {
-#pragma omp simd
-    for (int64_t i = 0; i < width; ++i) row[i] -= step_size_ * (scale_ * gradient[i]);
+    return;
   }
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) row[i] -= step_size_ * (scale_ * gradient[i]);
 }
 
 }  // namespace gradsum

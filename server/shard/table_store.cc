@@ -1,10 +1,13 @@
 #include "server/shard/table_store.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/job/optimizer_state.h"
 #include "common/step/limits.h"
+#include "common/tensor/guard.h"
 
 namespace gradsum {
 namespace {
@@ -17,7 +20,17 @@ constexpr int64_t kPageBytes = 16 << 20;
 TableStore::TableStore(const v1::ShardSetup& setup, const Layout& layout)
     : layout_(layout), shard_(setup.index()), optimizer_(setup.optimizer()) {
   for (int i = 0; i < std::ssize(layout.tables()); ++i) {
-    slices_.emplace_back(setup, optimizer_, i, layout.tables()[i]);
+    const TableLayout& table = layout.tables()[i];
+    try {
+      slices_.emplace_back(setup, optimizer_, i, table);
+    } catch (const std::bad_alloc&) {
+      const v1::Table& spec = setup.partition().schema().tables(i);
+      const int64_t bytes = table.BlocksOn(shard_) * table.block_rows * table.row_bytes() *
+                            (1 + std::ssize(StateNames(optimizer_, spec)));
+      ThrowIfError(absl::ResourceExhaustedError(absl::StrCat(
+          "it has no room for its ", bytes >> 20, " MiB of the table \"", spec.tensor().names(0),
+          "\" and its optimizer state; run more shards, on more hosts")));
+    }
   }
 }
 

@@ -15,7 +15,7 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 gradsum_program(end_to_end_test "${sources}" gradsum_test_reference GTest::gmock_main)
 set_source_files_properties(usage_test.cc PROPERTIES
   COMPILE_DEFINITIONS EXPECTED_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(resume_test.cc PROPERTIES
+set_source_files_properties(resume_test.cc table_test.cc PROPERTIES
   COMPILE_DEFINITIONS STORED_RUNS="${CMAKE_CURRENT_SOURCE_DIR}/stored_runs")
 set_target_properties(end_to_end_test PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

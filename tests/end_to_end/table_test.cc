@@ -55,6 +55,17 @@ TEST(TableTest, ACppTasksTablesTrainAsOnOneDevice) {
   }
 }
 
+// Every later release must pass this with the stored files as they are.
+TEST(TableTest, OpensAnAsyncRunWithTablesOfFormatVersion1) {
+  Testbed bed;
+  std::filesystem::copy(STORED_RUNS "/version_1_tables", bed.out(),
+                        std::filesystem::copy_options::recursive);
+  Process& train = bed.StartTrain(RatingsJob(/*async=*/true), Layout{.shards = 2});
+  ASSERT_EQ(train.Wait(), 0);
+  EXPECT_THAT(train.Stderr(), testing::HasSubstr("resuming from"));
+  ExpectTheResultOfPlainSgd(ReadResults(bed.out()));
+}
+
 struct TableFault {
   const char* point;
   int count;

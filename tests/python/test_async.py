@@ -1,6 +1,8 @@
 """Async runs, against a replay of their records on one device."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from plain_tables import (
     assert_equals,
@@ -9,6 +11,7 @@ from plain_tables import (
     train_on_one_device,
 )
 from processes import Job
+from tasks.tables import DIM, waves
 
 NOTICE = "gives up the one-device result"
 BATCH_SIZE, BATCHES_PER_EPOCH = 6, 10
@@ -26,10 +29,10 @@ OPTIMIZER = {
 HOLDS = {1: "committed 4", 5: "started 2", 2: "committed 2"}
 
 
-def async_job(folder, **args):
+def async_job(folder, task="Ordered", **args):
     return Job(
         folder,
-        "tables.py:Ordered",
+        f"tables.py:{task}",
         args={"batch_size": BATCH_SIZE, **args},
         batch_size=BATCH_SIZE,
         epochs=2,
@@ -113,6 +116,24 @@ def test_a_resume_with_another_bound_does_the_batch_that_was_overtaken(stalled, 
 def test_a_resume_in_another_mode_is_refused(stalled, tmp_path):
     job = stalled[0].copy_as_of(2, tmp_path)
     assert "consistency" in job.train("--cpus 1 consistency=sync", exit_code=2).log
+
+
+def test_a_device_sees_the_same_rows_throughout_its_batch(tmp_path):
+    job = async_job(tmp_path, "Rereads", holds={1: "committed 4", 5: "committed 1"})
+    job.train("--workers 2 --cpus 1 steps=5")
+    assert (1, 2) in order_of(job)
+    assert {record["metric/drift"] for record in job.records("train")} == {0}
+
+
+def test_a_stale_groups_statistics_replace_the_newer_ones(tmp_path):
+    job = async_job(tmp_path, "Overtaken", holds={1: "committed 4", 5: "committed 1"})
+    overrides = f"steps=5 optimizer=sgd group_size={BATCH_SIZE} checkpoint.every_steps=3"
+    job.train(f"--workers 2 --cpus 1 {overrides}")
+    assert order_of(job)[2] == (1, 2)
+    # With a momentum of 1 they are just batch 1's.
+    saved = load_file(job.out / "checkpoints/step-00000003/model.safetensors")
+    variance = (waves(torch.arange(BATCH_SIZE), DIM) / 4).var(0)
+    torch.testing.assert_close(saved["norm.running_var"], variance)
 
 
 def test_a_killed_workers_batch_is_redone(tmp_path):

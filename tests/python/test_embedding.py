@@ -1,5 +1,6 @@
 """gradsum.Embedding, against an nn.Embedding that starts from the documented rows."""
 
+import copy
 import json
 
 import pytest
@@ -50,6 +51,15 @@ def test_outside_a_job_it_loads_an_embeddings_state():
     model.load_state_dict(plain.state_dict(), strict=True)
     ids = torch.tensor([[5, 0], [5, 2]])
     assert torch.equal(model(ids), plain(ids))
+
+
+def test_a_copy_starts_the_same_and_a_state_dict_fits_only_its_own_table():
+    table, ids = gradsum.Embedding(6, 3), torch.arange(6)
+    twin = copy.deepcopy(table)
+    table.load_state_dict(table.state_dict())
+    assert torch.equal(twin(ids), table(ids))
+    with pytest.raises(gradsum.InputError, match="deepcopy"):
+        gradsum.Embedding(6, 3).load_state_dict(table.state_dict())
 
 
 def test_reading_the_weight_is_explained():
@@ -121,6 +131,18 @@ def test_a_killed_workers_step_leaves_no_trace_in_the_rows(tmp_path):
     job = Job(tmp_path, "tables.py:Remote", args={"fatal": 33}, **SETTINGS)
     job.train_and_lose_a_worker()
     assert_equals_one_device(job)
+
+
+def test_a_loss_whose_count_is_zero_gives_only_the_looked_up_rows_a_gradient(tmp_path):
+    job = Job(tmp_path, "tables.py:SometimesOff", **SETTINGS)
+    job.train("--cpus 2")
+    assert 0 in [record["grad_norm"] for record in job.records("train")]
+    assert_equals_one_device(job)
+
+
+def test_a_penalty_on_all_parameters_is_explained(tmp_path):
+    job = Job(tmp_path, "tables.py:Penalised", epochs=1, **TABLES_ONLY)
+    assert "penalise those rows instead" in job.train("--cpus 1", exit_code=1).log
 
 
 @pytest.mark.parametrize("stray", [13, -4321])

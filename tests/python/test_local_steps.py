@@ -62,6 +62,22 @@ def test_a_workers_devices_step_together_as_one_replica(tmp_path):
     assert_equals(job, train_diloco(job.settings, lambda step: ["first", "second"], devices=2))
 
 
+def test_no_worker_is_left_with_one_sample_for_its_batch_norm(tmp_path):
+    job = local_job(tmp_path, {"steps": 3}, "FlatBatchNorm", epochs=1, batch_size=9)
+    job.train("--workers 2 --cpus 1")
+    shares = [(record["samples"], record["workers"]) for record in job.records("train")]
+    assert shares == [(9, 2)] * 6 + [(3, 1)]
+
+
+def test_fp16_and_an_int8_wire_stay_close_to_diloco(tmp_path):
+    job = local_job(tmp_path, {"steps": 3}, epochs=1, optimizer=SGD)
+    job.train("--workers 2 --cpus 1 precision=fp16 wire=int8")
+    steps = job.records("train")
+    plain = train_diloco(job.settings, lambda step: ["first", "second"])
+    assert [r["loss"] for r in steps] == pytest.approx([r["loss"] for r in plain.steps], rel=0.02)
+    assert steps[-1]["loss_scale"] < 65536
+
+
 def test_a_killed_workers_round_is_redone_and_leaves_no_trace_in_the_other(tmp_path):
     # Sample 36 is in the first share of the second round's last batch.
     consistency = {"steps": 3, "outer": {"lr": 0.5, "momentum": 0.6}}

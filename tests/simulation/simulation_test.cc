@@ -35,6 +35,8 @@ Problem AnyProblem(Schedule& schedule, Mode mode) {
   consistency.set_mode(mode);
   if (mode == v1::Consistency::MODE_ASYNC) consistency.set_max_staleness(schedule.Below(4));
   if (mode == v1::Consistency::MODE_LOCAL) {
+    // Enough for two workers to have two samples each.
+    job.set_batch_size(4);
     consistency.set_steps(1 + schedule.Below(5));
     consistency.set_outer_lr(1);
     consistency.set_outer_momentum(1);

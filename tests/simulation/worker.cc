@@ -137,8 +137,9 @@ void Worker::Begin(const v1::Assignment& assignment) {
 
 void Worker::GiveUp() {
   stage_ = Stage::kIdle;
-  if (IsAsync(problem_.job))
+  if (IsAsync(problem_.job)) {
     outbox.emplace_back().mutable_redo()->set_attempt(assignment_.attempt());
+  }
 }
 
 void Worker::Forward() {
@@ -189,11 +190,13 @@ void Worker::Backward() {
   v1::Report& report = *outbox.emplace_back().mutable_report();
   report.set_attempt(assignment_.attempt());
   std::vector<v1::Range> ranges;
-  if (assignment_.local_steps().empty())
+  if (assignment_.local_steps().empty()) {
     NoteSeen(ranges.emplace_back(Covered(assignment_)), report);
+  }
   int64_t in_round = 0;
   for (int64_t batch = assignment_.step(); const v1::LocalStep& step : assignment_.local_steps()) {
     NoteSeen(ranges.emplace_back(Covered(step)), *report.add_local_steps());
+    Require(SizeOf(ranges.back()) != 1, "no worker's BatchNorm is left with one sample");
     report.set_samples(report.samples() + SizeOf(ranges.back()));
     in_round += problem_.End(batch) - problem_.Begin(batch);
     ++batch;

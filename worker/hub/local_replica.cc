@@ -108,8 +108,9 @@ class HostReplica final : public LocalReplica {
         }
       }
     }
-    for (const auto& [key, slices] : calls)
+    for (const auto& [key, slices] : calls) {
       ApplyOptimizer(key.first, lr_factor, key.second, slices);
+    }
   }
 
   std::vector<v1::BucketReady> EndRound(double part) override {

@@ -40,7 +40,7 @@ absl::StatusOr<v1::ServeRowsResponse> RowTransfers::Receive(int shard) {
 
 absl::Status RowTransfers::CheckSize(int table, int64_t bytes) const {
   if (bytes <= kMaxRowBytes) return absl::OkStatus();
-  return BadInput("with those of \"", schema_.tables(table).tensor().names(0), "\", a step has ",
+  return BadInput("the table \"", schema_.tables(table).tensor().names(0), "\" brings a step to ",
                   bytes >> 20, " MiB of rows for one shard, but the limit is ", kMaxRowBytes >> 20,
                   " MiB from each worker; lower batch_size, or add workers or shards");
 }

@@ -10,6 +10,7 @@
 
 #include "common/base/input_error.h"
 #include "common/job/parameter_groups.h"
+#include "common/step/limits.h"
 
 namespace gradsum {
 namespace {
@@ -44,12 +45,15 @@ Tables::Tables(const Replica& replica, const v1::Optimizer& optimizer, const Lay
     needs_sparse_.push_back(RuleFor(optimizer, replica.schema().tables(i).tensor()).algorithm ==
                             v1::ALGORITHM_SPARSE_ADAM);
     if (!tables_[i].remote) continue;
-    tables_[i].remote->ReadFrom([this, i](const at::Tensor& ids) {
+    const RemoteTable::Source from_shards = [this, i](const at::Tensor& ids) {
       v1::Rows wanted;
       wanted.set_table(i);
       SetIds(wanted, ids);
       return AsMatrix(std::move(*fetch_(std::move(wanted)).mutable_values()), ids.size(0),
                       layouts_[i]);
+    };
+    tables_[i].remote->ReadFrom([this, i, from_shards](const at::Tensor& ids) {
+      return caches_.empty() ? from_shards(ids) : caches_[i].Read(ids, from_shards);
     });
   }
 }
@@ -73,6 +77,13 @@ void Tables::Upload(const std::function<void(v1::RowBlock)>& send) const {
       send(std::move(block));
     }
   }
+}
+
+void Tables::BeginAttempt(bool rows_may_change) {
+  for (const Workload::Entry& table : tables_) {
+    if (table.remote) table.remote->Unload();
+  }
+  caches_.assign(rows_may_change ? tables_.size() : 0, {});
 }
 
 void Tables::Receive(const v1::Rows& rows) const {
@@ -105,6 +116,11 @@ v1::RowGradients Tables::TakeGradients(double loss_scale) const {
     } else if (needs_sparse_[i]) {
       throw InputError("\"" + tables_[i].name + "\" got a dense gradient, which sparse_adam " +
                        "can't take: the step uses that weight outside its embedding too");
+    } else if (RowMessageBytes(layouts_[i].rows, layouts_[i].width) >
+               kMaxRowBytes * layouts_[i].shards) {
+      throw InputError("\"" + tables_[i].name + "\" got a dense gradient, which is too large to " +
+                       "send by rows: the step uses that weight outside its embedding too. Give " +
+                       "the embedding sparse=False");
     } else {
       SetIds(rows, at::arange(gradient.size(0), at::kLong));
     }

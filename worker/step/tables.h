@@ -6,6 +6,7 @@
 #include "common/layout/layout.h"
 #include "gradsum/v1/job.pb.h"
 #include "worker/step/replica.h"
+#include "worker/step/row_cache.h"
 
 namespace gradsum {
 
@@ -25,6 +26,10 @@ class Tables {
   // Gives `send` each block that the shards can't make from a seed.
   void Upload(const std::function<void(v1::RowBlock)>& send) const;
 
+  // Lets go of what there was to upload. With `rows_may_change`, as the shards take other workers'
+  // steps, a row is read only once until the next call, so that all passes see the same model.
+  void BeginAttempt(bool rows_may_change);
+
   // Writes to the device's copy.
   void Receive(const v1::Rows& rows) const;
 
@@ -37,6 +42,8 @@ class Tables {
   const std::vector<TableLayout> layouts_;
   const Fetch fetch_;
   std::vector<bool> needs_sparse_;
+  // One for each table, or none.
+  std::vector<RowCache> caches_;
 };
 
 }  // namespace gradsum

@@ -141,6 +141,7 @@ v1::DeviceEvent Trainer::Attempt(const v1::DeviceWork& work) {
     const Timeline::Scope span = Span("load weights");
     flat_->LoadWeights(assignment.base());
   }
+  tables_->BeginAttempt(!assignment.evaluate() && job_.consistency().max_staleness() > 0);
   kept_.RunAhead(work.buffers_ahead());
   kept_.Restore();
   workload_->CommitLocalBuffers(assignment.last_counted());

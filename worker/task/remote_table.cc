@@ -56,6 +56,13 @@ RemoteTable::RemoteTable(int64_t rows, int64_t width, std::optional<int64_t> pad
   start_.seed = at::randint(std::numeric_limits<int64_t>::max(), {}, at::kLong).item<int64_t>();
 }
 
+RemoteTable RemoteTable::Twin() const {
+  if (source_) throw InputError(Name() + " is on the shards, and can't be copied during training");
+  RemoteTable twin = *this;
+  twin.guards_stand_in_ = false;
+  return twin;
+}
+
 std::string RemoteTable::Name() const {
   return name_.empty() ? "the Embedding" : absl::StrCat("the table \"", name_, "\"");
 }
@@ -79,7 +86,7 @@ at::Tensor RemoteTable::LocalRows(const at::Tensor& ids) const {
   return rows;
 }
 
-at::Tensor RemoteTable::LookUp(const at::Tensor& ids, const at::Tensor& stand_in) const {
+at::Tensor RemoteTable::LookUp(const at::Tensor& ids, const at::Tensor& stand_in) {
   if (ids.scalar_type() != at::kLong && ids.scalar_type() != at::kInt) {
     throw InputError(
         absl::StrCat(Name(), " takes ids of int64 or int32, not ", toString(ids.scalar_type())));
@@ -96,6 +103,13 @@ at::Tensor RemoteTable::LookUp(const at::Tensor& ids, const at::Tensor& stand_in
   const at::Tensor rows = (source_ ? source_(distinct) : LocalRows(distinct))
                               .to(stand_in.device(), stand_in.scalar_type());
   if (at::GradMode::is_enabled() && stand_in.requires_grad()) {
+    if (!std::exchange(guards_stand_in_, true)) {
+      stand_in.register_hook([name = Name()](const at::Tensor& /*gradient*/) {
+        throw InputError("the loss depends on all of " + name + ", as a penalty on every " +
+                         "parameter does, but only looked-up rows can get a gradient. Leave it " +
+                         "out, and penalise those rows instead");
+      });
+    }
     rows.set_requires_grad(true);
     rows.register_hook([stand_in, distinct, count = rows_,
                         padding_row = start_.padding_row](const at::Tensor& values) {

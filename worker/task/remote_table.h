@@ -24,14 +24,18 @@ class RemoteTable {
   // Draws the rows' seed from LibTorch's generator.
   RemoteTable(int64_t rows, int64_t width, std::optional<int64_t> padding_row, double std);
 
+  // Another table that starts as this one does.
+  RemoteTable Twin() const;
+
   int64_t rows() const { return rows_; }
   const StartingRows& start() const { return start_; }
 
   // As at::embedding.
-  at::Tensor LookUp(const at::Tensor& ids, const at::Tensor& stand_in) const;
+  at::Tensor LookUp(const at::Tensor& ids, const at::Tensor& stand_in);
 
   // Takes the place of the starting rows, with no copy.
   void Load(const at::Tensor& weights);
+  void Unload() { loaded_.reset(); }
   // Undefined if nothing was loaded.
   const at::Tensor& loaded() const { return loaded_; }
 
@@ -49,6 +53,7 @@ class RemoteTable {
   at::Tensor loaded_;
   Source source_;
   std::string name_;
+  bool guards_stand_in_ = false;
 };
 
 }  // namespace gradsum

@@ -248,3 +248,56 @@ class Normalised(nn.Module):
 class WithBatchNorm(Sparse):
     def build(self, remote_table):
         return Normalised()
+
+
+class Flat(nn.Module):
+    """Its BatchNorm has one value for each sample, and can't take a single one."""
+
+    def __init__(self, momentum=0.1):
+        super().__init__()
+        self.norm, self.head = nn.BatchNorm1d(DIM, momentum=momentum), nn.Linear(DIM, 1)
+
+    def forward(self, indices):
+        return self.head(self.norm(waves(indices, DIM) / 4))[:, 0]
+
+
+class FlatBatchNorm(Sparse):
+    def build(self, remote_table):
+        return Flat(**self.options)
+
+
+class Overtaken(Ordered):
+    def build(self, remote_table):
+        return Flat(momentum=1.0)
+
+
+class Rereads(Ordered):
+    """Looks up a row that every batch changes, before and after it is held."""
+
+    def step(self, model, indices):
+        before = model.shared[0](indices[:1] % 3)
+        output = super().step(model, indices)
+        drift = (model.shared[0](indices[:1] % 3) - before).abs().sum()
+        return gradsum.Output(losses=output.losses, metrics={"drift": gradsum.Sum(drift)})
+
+
+class Penalised(TablesOnly):
+    def total_and_count(self, model, indices):
+        total, count = super().total_and_count(model, indices)
+        return total + sum(parameter.square().sum() for parameter in model.parameters()), count
+
+
+class SometimesOff(Remote):
+    """Batches with no multiple of 10 have a count of 0, which leaves their rows' gradients zero."""
+
+    def step(self, model, indices):
+        total, count = self.counted(model, indices)
+        return gradsum.Output(losses={"error": gradsum.Mean(total, count)})
+
+    def counted(self, model, indices):
+        weights = (indices % 10 == 0).long()
+        return (weights * (model(indices) - 1).square()).sum(), weights.sum()
+
+    def total_and_count(self, model, indices):
+        total, count = self.counted(model, indices)
+        return total, count.clamp(min=1)
