@@ -22,6 +22,7 @@ class ChangeLog {
       rows_ -= std::ssize(entries_.front().rows);
     }
     rows_ += std::ssize(rows);
+    std::ranges::sort(rows);
     entries_.push_back({version, std::move(rows)});
   }
 
@@ -33,7 +34,8 @@ class ChangeLog {
          ++entry) {
       rows.insert(rows.end(), entry->rows.begin(), entry->rows.end());
     }
-    std::ranges::sort(rows);
+    // Most workers lack only the last version.
+    if (!std::ranges::is_sorted(rows)) std::ranges::sort(rows);
     rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
     return rows;
   }

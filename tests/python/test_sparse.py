@@ -65,6 +65,12 @@ def test_a_group_with_its_own_optimizer_starts_from_that_ones_defaults(tmp_path)
     assert_equals_one_device(job)
 
 
+def test_a_table_of_another_dtype_keeps_it(tmp_path):
+    job = Job(tmp_path, "tables.py:InDoubles", batch_size=6, epochs=1, optimizer=SGD)
+    job.train("--cpus 1")
+    assert_equals_one_device(job)
+
+
 def test_a_killed_workers_step_leaves_no_trace_in_the_rows(tmp_path):
     settings = {"batch_size": 6, "epochs": 2, "optimizer": SPARSE_ADAM | DENSE_HEAD}
     job = Job(tmp_path, "tables.py:Sparse", args={"fatal": 33}, **settings)

@@ -1,5 +1,7 @@
 #include "worker/step/tables.h"
 
+#include <algorithm>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -88,9 +90,23 @@ void Tables::BeginAttempt(bool rows_may_change) {
 
 void Tables::Receive(const v1::Rows& rows) const {
   const at::Tensor& weights = tables_.at(rows.table()).tensor;
+  const TableLayout& table = layouts_[rows.table()];
+  if (std::ssize(rows.values()) != rows.ids_size() * table.row_bytes() ||
+      std::ranges::any_of(rows.ids(), [&](int64_t id) { return id < 0 || id >= table.rows; })) {
+    throw std::out_of_range("a shard sent rows that don't fit their table");
+  }
+  // On a CPU, index_copy_ goes element by element.
+  if (weights.is_cpu() && weights.scalar_type() == at::kFloat && weights.is_contiguous()) {
+    auto* first = weights.mutable_data_ptr<float>();
+    for (int i = 0; i < rows.ids_size(); ++i) {
+      std::memcpy(first + rows.ids(i) * table.width, &rows.values()[i * table.row_bytes()],
+                  table.row_bytes());
+    }
+    return;
+  }
   const at::Tensor ids =
       at::from_blob(const_cast<int64_t*>(rows.ids().data()), {rows.ids_size()}, at::kLong);
-  const at::Tensor values = AsMatrix(rows.values(), rows.ids_size(), layouts_[rows.table()]);
+  const at::Tensor values = AsMatrix(rows.values(), rows.ids_size(), table);
   const at::NoGradGuard no_grad;
   weights.index_copy_(0, ids.to(weights.device()),
                       values.to(weights.device(), weights.scalar_type()));

@@ -147,6 +147,11 @@ class Sparse(Weighted):
         return Ranker(sparse_table, **self.options)
 
 
+class InDoubles(Sparse):
+    def build(self, remote_table):
+        return Ranker(sparse_table).double()
+
+
 class PartlyDense(Sparse):
     def build(self, remote_table):
         return Decoder(sparse_table)
