@@ -45,7 +45,7 @@ class ClickLog:
 
 
 class Dlrm(nn.Module):
-    """An MLP on the dot products of all pairs of features (Naumov et al., 2019)."""
+    """An MLP on the dot products of all pairs of features."""
 
     def __init__(self, table: nn.Module) -> None:
         super().__init__()
