@@ -41,7 +41,7 @@ def build_wheel(
     bundle, settings = _split(config_settings)
     settings = {
         "build-dir": str(_BUILD_FOLDER),
-        "cmake.define.GRADSUM_TORCH_DIR": str(_clear_build_folder() / "torch"),
+        "cmake.define.GRADSUM_TORCH_DIR": str(_libtorch_folder(_clear_build_folder() / "torch")),
         "cmake.define.CMAKE_INSTALL_RPATH_USE_LINK_PATH": "OFF" if bundle else "ON",
         **settings,
     }
@@ -85,6 +85,13 @@ def _clear_build_folder() -> Path:
     link = _BUILD_FOLDER.absolute() / "site-packages"
     link.symlink_to(str(metadata.distribution("torch").locate_file("")))
     return link
+
+
+def _libtorch_folder(package: Path) -> Path:
+    """conda keeps the headers and libraries in its prefix, and the package only links to them."""
+    if (package / "include/ATen").exists():
+        return package
+    return (package / "lib/libc10.so").resolve().parents[1]
 
 
 def _bundle(wheel: Path, folder: str) -> None:
