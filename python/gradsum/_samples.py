@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from gradsum._collate import SampleMismatchError
 from gradsum._errors import InputError, type_name
@@ -45,8 +47,11 @@ class Samples:
     def fetch(self, request: Request) -> list[Any]:
         split, indices, seeds = request
         dataset, samples = self._datasets[split], []
+        # Seeding takes far longer than such a lookup.
+        may_draw = not _is_plain_lookup(dataset)
         for index, seed in zip(indices, seeds, strict=True):
-            seed_cpu(seed)
+            if may_draw:
+                seed_cpu(seed)
             try:
                 samples.append(dataset[index])
             except BaseException as error:
@@ -67,6 +72,15 @@ class Samples:
                 raise  # the task's own collate passed other samples on
             other, first = f"sample {indices[error.position]}", f"sample {indices[0]}"
             raise InputError(error.explain(other, first)) from error
+
+
+def _is_plain_lookup(dataset: Any) -> bool:
+    """Whether indexing it runs none of the user's code. A subclass's may."""
+    if type(dataset) is TensorDataset:
+        return all(map(_is_plain_lookup, dataset.tensors))
+    if type(dataset) is Subset:
+        return _is_plain_lookup(dataset.dataset) and _is_plain_lookup(dataset.indices)
+    return type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor)
 
 
 def _checked(dataset: Any, split: str) -> Any:

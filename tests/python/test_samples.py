@@ -48,6 +48,31 @@ def test_a_sample_depends_on_its_own_seed_alone(make_workload):
     assert len(together.unique()) == 6
 
 
+DRAWING = """
+from torch.utils.data import Subset, TensorDataset
+def drawing(base):
+    return type("Drawing", (base,), {"__getitem__": lambda self, index: random.randrange(10**6)})
+"""
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        "drawing(list)([0] * 3)",
+        "drawing(TensorDataset)(torch.ones(3))",
+        "TensorDataset(torch.ones(3), torch.ones(3).as_subclass(drawing(torch.Tensor)))",
+        "Subset(drawing(list)([0] * 3), [2, 1, 0])",
+        "Subset(range(10**6), drawing(list)([0] * 3))",
+    ],
+)
+def test_a_plain_container_that_hides_a_draw_is_seeded(make_workload, dataset):
+    body = f"def dataset(self, split): return {dataset}\ndef collate(self, samples): return samples"
+    workload = make_workload(body, prelude=DRAWING)
+    together = workload.take(request_for(1, 2)).collated
+    assert together[0] != together[1]
+    assert workload.take(request_for(2)).collated == together[1:]
+
+
 def test_taking_a_batch_leaves_no_trace_in_the_draws_of_the_next_pass(make_workload):
     workload = make_workload(AUGMENTED, prelude=MARKED)
     workload.seed(2**64 - 1)
