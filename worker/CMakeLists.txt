@@ -1,4 +1,5 @@
 gradsum_library(gradsum_task task gradsum_job gradsum_layout gradsum_tensor)
+gradsum_vectorise(task/gather_rows.cc)
 gradsum_library(gradsum_classify tasks/classify
   gradsum_task JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::xxhash)
 gradsum_library(gradsum_devices devices

@@ -6,7 +6,6 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_unique.h>
-#include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 #include <absl/strings/str_cat.h>
@@ -14,6 +13,7 @@
 
 #include "common/base/input_error.h"
 #include "common/layout/layout.h"
+#include "worker/task/gather_rows.h"
 
 namespace gradsum {
 namespace {
@@ -116,7 +116,7 @@ at::Tensor RemoteTable::LookUp(const at::Tensor& ids, const at::Tensor& stand_in
       if (values.defined()) AddGradient(stand_in, count, padding_row, distinct, values.detach());
     });
   }
-  return at::embedding(rows, places.to(rows.device()));
+  return GatherRows(rows, places.to(rows.device()));
 }
 
 }  // namespace gradsum
