@@ -15,6 +15,7 @@
 #include "common/base/text.h"
 #include "common/base/unique_fd.h"
 #include "common/tensor/guard.h"
+#include "common/weights/compiled_names.h"
 #include "common/weights/torch_writer.h"
 
 namespace gradsum {
@@ -71,7 +72,7 @@ absl::Status Export(const ExportOptions& options) {
   GRADSUM_RETURN_IF_ERROR(CheckDestination(options.file, source));
   StateDict tensors;
   GRADSUM_RETURN_IF_ERROR(Guard([&] { tensors = ReadStateDict(source); }));
-  for (auto& [name, tensor] : tensors) name.insert(0, options.prefix);
+  for (auto& [name, tensor] : tensors) name = options.prefix + WithoutCompiledPrefix(name);
   GRADSUM_RETURN_IF_ERROR(WriteAtomically(tensors, options.key, options.file));
   LogInfo(absl::StrCat("wrote ", Counted(std::ssize(tensors), "tensor"), " to ",
                        options.file.string()));

@@ -9,14 +9,13 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/job/job_file.h"
-#include "common/step/shares.h"
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
 #include "server/metrics/metrics_log.h"
 #include "worker/devices/device_choice.h"
 #include "worker/devices/device_group.h"
+#include "worker/step/evaluation.h"
 #include "worker/step/load_workload.h"
-#include "worker/step/passes.h"
 #include "worker/task/python_support.h"
 #include "worker/verify/verify.h"
 
@@ -46,7 +45,8 @@ absl::Status Verify(const OneDeviceFlags& flags, const TaskRegistry& tasks) {
     if (const std::string warning = LoadStartingWeights(job, workload); !warning.empty()) {
       LogWarning(warning);
     }
-    const absl::Status verified = VerifySplitting(workload, job, device, std::cout);
+    TaskRunner runner(job, workload, device);
+    const absl::Status verified = VerifySplitting(runner, std::cout);
     std::cout.flush();
     ThrowIfError(verified);
   });
@@ -57,22 +57,14 @@ absl::Status EvaluateWeights(const OneDeviceFlags& flags, const TaskRegistry& ta
   return WithWorkload(
       flags, tasks, [&](Workload& workload, const v1::Job& job, c10::Device device) {
         LoadAllWeights(weights, workload);
-        v1::Range all;
-        all.set_end(workload.Describe(Split::kEval).size);
-        if (SizeOf(all) == 0) throw InputError("the task has no evaluation set");
-        std::vector<std::string> predictions;
-        Record record = ToRecord(EvaluateShare(
-            workload, job, device, InGroups(all, job.group_size()), job.batch_size(),
-            [&](const v1::Predictions& some) {
-              predictions.insert(predictions.end(), some.values().begin(), some.values().end());
-            }));
+        TaskRunner runner(job, workload, device);
+        if (runner.size(Split::kEval) == 0) throw InputError("the task has no evaluation set");
+        TaskStudy study(runner);
+        study.TryEvaluation();
+        Record record =
+            ToRecord(EvaluateAlone(runner, study, runner.size(Split::kEval), job.batch_size()));
         record.evaluation = true;
         record.workers = 1;
-        if (!predictions.empty()) {
-          for (const auto& [name, value] : workload.Evaluate(predictions)) {
-            record.metrics[name] = value;
-          }
-        }
         std::cout << ToJsonLine(record, absl::Now()) << std::flush;
       });
 }

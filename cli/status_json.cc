@@ -17,7 +17,7 @@ Json ToJson(const v1::Result& result) {
   using Sorted = std::map<std::string, double>;
   return {{"step", result.step()},
           {"time", result.time()},
-          {"loss", result.loss()},
+          {"loss", IfKnown(!result.losses().empty(), result.loss())},
           {"losses", Sorted(result.losses().begin(), result.losses().end())},
           {"metrics", Sorted(result.metrics().begin(), result.metrics().end())}};
 }

@@ -35,7 +35,8 @@ std::string Aligned(const Rows& rows) {
 }
 
 std::string Figures(const v1::Result& result) {
-  std::string text = absl::StrCat("loss ", FormatValue(result.loss()));
+  std::string text =
+      result.losses().empty() ? "no loss" : absl::StrCat("loss ", FormatValue(result.loss()));
   for (const auto& [name, value] :
        std::map<std::string, double>(result.metrics().begin(), result.metrics().end())) {
     absl::StrAppend(&text, "  ", Printable(name), " ", FormatValue(value));

@@ -12,6 +12,7 @@
 #include <c10/core/Device.h>
 
 #include "common/base/child_process.h"
+#include "common/base/launch.h"
 #include "common/base/periodic.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
@@ -118,6 +119,8 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   GRADSUM_ASSIGN_OR_RETURN(ServerOptions options, flags.job.ToOptions(flags.security));
   GRADSUM_RETURN_IF_ERROR(EnsurePythonFor(options.job.task(), tasks, ""));
   CatchStopSignals();
+  // Before CUDA opens its files.
+  const Launch launch = Launch::OfThisProcess();
   GRADSUM_ASSIGN_OR_RETURN(const Devices chosen,
                            ChooseDevices(flags.devices.gpus, flags.devices.cpus, CountVisibleGpus));
   GRADSUM_ASSIGN_OR_RETURN(const UsableDevices usable, LeaveOutFullGpus(chosen, QueryGpuUsage));
@@ -156,23 +159,28 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
                                           static_cast<int>(worker_processes), server->address())));
   }
 
-  absl::Status status;
-  {
-    const Periodic supervisor([&] { Supervise(*server, shards, workers); });
-    std::future<absl::Status> serving =
-        std::async(std::launch::async, [&] { return server->RunToEnd(); });
-    const auto end_job = [&](const absl::Status& reason) {
-      server->Abort(reason);
-      return serving.get();
-    };
-    status = worker_processes > 0 ? serving.get()
-                                  : RunOwnWorker(flags, devices, options, *server, tasks, end_job);
-  }
-  const absl::Time deadline = absl::Now() + (status.ok() ? kTimeToExit : absl::ZeroDuration());
-  for (const Children* children : {&workers, &shards}) {
-    for (const auto& child : *children) child->WaitUntil(deadline);
-  }
-  return status;
+  // Its workers can't rejoin, so a job that has to restart does so as a new run of this command.
+  const auto conclude = [&](const absl::Status& status) {
+    const bool orderly = status.ok() || server->must_restart();
+    const absl::Time deadline = absl::Now() + (orderly ? kTimeToExit : absl::ZeroDuration());
+    for (const Children* children : {&workers, &shards}) {
+      for (const auto& child : *children) child->WaitUntil(deadline);
+    }
+    return server->must_restart() && StopSignal() == 0 ? launch.Exec() : status;
+  };
+  std::optional<Periodic> supervisor(std::in_place, [&] { Supervise(*server, shards, workers); });
+  std::future<absl::Status> serving =
+      std::async(std::launch::async, [&] { return server->RunToEnd(); });
+  const auto await_end = [&] {
+    const absl::Status status = serving.get();
+    supervisor.reset();
+    return conclude(status);
+  };
+  if (worker_processes > 0) return await_end();
+  return RunOwnWorker(flags, devices, options, *server, tasks, [&](const absl::Status& reason) {
+    server->Abort(reason);
+    return await_end();
+  });
 }
 
 }  // namespace gradsum

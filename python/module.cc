@@ -7,6 +7,7 @@
 #include "cli/gradsum_main.h"
 #include "common/base/child_process.h"
 #include "python/python_workload.h"
+#include "python/step_binding.h"
 #include "python/table_binding.h"
 #include "worker/task/python_support.h"
 
@@ -39,4 +40,5 @@ PYBIND11_MODULE(_core, module) {
   module.def("main", Main,
              "Runs the gradsum command, with Python tasks, and returns its exit code.");
   gradsum::BindRemoteTable(module);
+  gradsum::BindStepWatching(module);
 }

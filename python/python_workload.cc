@@ -46,8 +46,8 @@ std::shared_ptr<const py::object> Share(py::object object) {
           }};
 }
 
-const py::object& Open(const AnyBatch& batch) {
-  return *static_cast<const py::object*>(batch.get());
+const py::object& Open(const LoadedBatch& batch) {
+  return *static_cast<const py::object*>(batch.data.get());
 }
 
 const char* NameOf(Split split) { return split == Split::kTrain ? "train" : "eval"; }
@@ -63,20 +63,18 @@ Number ToNumber(const py::handle& number) {
   return number.cast<at::Tensor>();
 }
 
-Terms ToTerms(const py::dict& terms, std::set<std::string>& scalars) {
-  Terms converted;
-  for (const auto& [key, fields] : terms) {
-    const auto name = key.cast<std::string>();
-    const auto [total, count, weight, floor, eps, min_count, is_sum, is_scalar] =
-        fields
-            .cast<std::tuple<py::object, py::object, double, double, double, double, bool, bool>>();
-    if (is_scalar) scalars.insert(name);
-    if (is_sum) {
-      converted.emplace(name, Sum{ToNumber(total), weight});
-    } else {
-      converted.emplace(name,
-                        Mean{ToNumber(total), ToNumber(count), weight, floor, eps, min_count});
-    }
+std::map<std::string, Term> ToTerms(const py::dict& terms) {
+  std::map<std::string, Term> converted;
+  for (const auto& [name, fields] : terms) {
+    const auto [form, total, count, weight, floor, eps, min_count] =
+        fields.cast<std::tuple<int, py::object, py::object, double, double, double, double>>();
+    converted[name.cast<std::string>()] = {static_cast<Term::Form>(form),
+                                           ToNumber(total),
+                                           ToNumber(count),
+                                           weight,
+                                           floor,
+                                           eps,
+                                           min_count};
   }
   return converted;
 }
@@ -115,47 +113,74 @@ class PythonWorkload final : public Workload {
       adapter_->attr("prefetch")(list);
     });
   }
-  AnyBatch Take(const SampleRequest& request) override {
-    return InPython([&] { return Share(adapter_->attr("take")(ToPython(request))); });
+  void Fetch(const SampleRequest& request) override {
+    InPython([&] { adapter_->attr("fetch")(ToPython(request)); });
   }
-  std::optional<CountsByName> Counts(const AnyBatch& batch) override {
+  LoadedBatch Take(const SampleRequest& request) override {
+    return InPython([&] {
+      const py::object batch = adapter_->attr("take")(ToPython(request), request.collate_seed);
+      const auto samples = batch.attr("size").cast<int64_t>();
+      return LoadedBatch{samples > 0 ? Share(batch) : nullptr, samples,
+                         batch.attr("outline").cast<std::map<std::string, std::string>>()};
+    });
+  }
+  std::optional<CountsByName> Counts(const LoadedBatch& batch) override {
     return Call<std::optional<CountsByName>>("counts", Open(batch));
+  }
+  void CheckSeeding(const SampleRequest& request) override {
+    InPython([&] { adapter_->attr("check_seeding")(ToPython(request)); });
   }
 
   void SetMode(Mode mode) override {
     constexpr const char* kNames[] = {"train", "train_without_dropout", "eval"};
-    if (std::exchange(mode_, mode) != mode) Call<void>("set_mode", kNames[static_cast<int>(mode)]);
+    Call<void>("set_mode", kNames[static_cast<int>(mode)]);
   }
   void SetProbing(bool probing) override { Call<void>("set_probing", probing); }
   void Seed(uint64_t seed) override { Call<void>("seed", seed); }
+  uint64_t OtherGenerators() override { return Call<uint64_t>("other_generators"); }
 
-  StepResult Step(const AnyBatch& batch, bool preserve) override {
+  StepResult Step(const LoadedBatch& batch, bool preserve) override {
     return InPython([&] {
       const py::tuple parts = adapter_->attr("step")(Open(batch), preserve);
-      StepResult result;
-      std::set<std::string> scalar_metrics;
-      result.losses = ToTerms(parts[0], result.scalar_losses);
-      result.metrics = ToTerms(parts[1], scalar_metrics);
-      result.predictions = parts[2].cast<std::vector<std::string>>();
-      return result;
+      return StepResult{ToTerms(parts[0]), ToTerms(parts[1]),
+                        parts[2].cast<std::vector<std::string>>()};
     });
   }
+  bool HasReferenceLoss() override { return Call<bool>("has_reference_loss"); }
+  at::Tensor ReferenceLoss(const LoadedBatch& batch) override {
+    return Call<std::optional<at::Tensor>>("reference_loss", Open(batch)).value_or(at::Tensor());
+  }
+  std::string CallSite() override { return Call<std::string>("call_site"); }
   // Through Python, which releases the GIL itself, so that an error in it keeps its traceback.
   void Backward(const at::Tensor& loss) override { Call<void>("backward", loss); }
-  void SettleBuffers() override { Call<void>("settle_buffers"); }
-  std::vector<std::string> StageLocalBuffers(uint64_t attempt) override {
-    return Call<std::vector<std::string>>("stage_local_buffers", attempt);
+
+  void MarkAttributes() override { Call<void>("mark_attributes"); }
+  std::vector<AttributeChange> ChangedAttributes() override {
+    using Fields = std::tuple<std::string, std::string, uint64_t, bool, bool, int>;
+    std::vector<AttributeChange> changes;
+    for (auto& [name, value, identity, is_plain, was_rebuilt, obstacle] :
+         Call<std::vector<Fields>>("changed_attributes")) {
+      changes.push_back({std::move(name), std::move(value), identity, is_plain, was_rebuilt,
+                         static_cast<AttributeChange::Obstacle>(obstacle)});
+    }
+    return changes;
   }
-  void CommitLocalBuffers(uint64_t attempt) override {
-    Call<void>("commit_local_buffers", attempt);
+  void UndoAttributes(const std::set<std::string>& except) override {
+    Call<void>("undo_attributes", except);
   }
-  std::vector<std::string> Warnings() override {
-    return Call<std::vector<std::string>>("warnings");
+  void SetAttribute(const std::string& name, const std::optional<std::string>& value) override {
+    InPython([&] {
+      adapter_->attr("set_attribute")(name, value ? py::object(py::bytes(*value)) : py::none());
+    });
   }
+  void IgnoreAttribute(const std::string& name) override { Call<void>("ignore_attribute", name); }
+  void OnStateWritten() override { Call<void>("on_state_written"); }
+
   void ShareBatchNorm(bool shared) override { Call<void>("share_batch_norm", shared); }
   bool CompilesBatchNorm() override { return Call<bool>("compiles_batch_norm"); }
 
   double LrFactor(int64_t step) override { return Call<double>("lr_factor", step); }
+  bool Evaluates() override { return Call<bool>("evaluates"); }
   std::map<std::string, double> Evaluate(const std::vector<std::string>& predictions) override {
     return InPython([&] {
       py::list list;
@@ -171,7 +196,6 @@ class PythonWorkload final : public Workload {
   }
 
   const std::shared_ptr<const py::object> adapter_;
-  std::optional<Mode> mode_;
 };
 
 }  // namespace

@@ -90,13 +90,17 @@ absl::Status JobServer::RunToEnd() {
   while (true) {
     const std::shared_ptr<Incarnation> incarnation = current();
     Parting parting = incarnation->Run();
+    if (parting.restart && (StopSignal() != 0 || !options_.coordinator.others_may_join)) {
+      must_restart_ = StopSignal() == 0;
+      parting.status = absl::CancelledError(parting.status.message());
+    }
     parting.rejoin = parting.rejoin && options_.coordinator.others_may_join;
     if (parting.rejoin && StopSignal() == 0) {
-      LogWarning(parting.status.message());
+      if (!parting.restart) LogWarning(parting.status.message());
       has_trained_ = has_trained_ || incarnation->host().TrainingHasBegun();
       const absl::Status status = Incarnate();
       if (status.ok()) {
-        ++rollbacks_;
+        if (!parting.restart) ++rollbacks_;
         incarnation->host().SendOff(parting, absl::ZeroDuration());
         continue;
       }

@@ -27,6 +27,10 @@ class JobServer {
   // Saves a checkpoint and ends the job, unless it has ended already. Any thread may call it.
   void Abort(const absl::Status& status) { current()->host().StopEarly({status}); }
 
+  // The job has ended only so as to start again, which members that can't rejoin leave to the
+  // caller of RunToEnd.
+  bool must_restart() const { return must_restart_; }
+
   bool TrainingHasBegun() { return current()->host().TrainingHasBegun(); }
   const Address& address() const { return listener_->address(); }
 
@@ -52,6 +56,7 @@ class JobServer {
   // Members that are to wait for the next server must not find this one.
   std::atomic<bool> going_away_ = false;
   std::atomic<int64_t> rollbacks_ = 0;
+  std::atomic<bool> must_restart_ = false;
   bool has_trained_ = false;
 
   absl::Mutex mutex_;

@@ -21,8 +21,12 @@ std::atomic<bool> server_logs = false;
 
 std::string Printable(absl::string_view text) {
   std::string printable;
-  for (const char c : text) {
-    if (absl::ascii_iscntrl(c)) {
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    // U+0080 to U+009F are control characters too, and U+009B starts an escape sequence.
+    if (c == '\xc2' && i + 1 < text.size() && (text[i + 1] & 0xe0) == 0x80) {
+      absl::StrAppendFormat(&printable, "\\u%04x", static_cast<unsigned char>(text[++i]));
+    } else if (absl::ascii_iscntrl(c)) {
       absl::StrAppendFormat(&printable, "\\x%02x", c);
     } else {
       printable += c;

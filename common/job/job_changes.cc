@@ -27,6 +27,8 @@ v1::Job FixedFields(v1::Job job) {
   job.clear_checkpoint();
   job.clear_deterministic();
   job.clear_wire();
+  job.clear_skips_check();
+  job.clear_unfrozen();
   if (job.has_consistency()) job.mutable_consistency()->clear_max_staleness();
   job.clear_folder();
   job.clear_origins();

@@ -11,6 +11,7 @@
 #include "common/job/args_section.h"
 #include "common/job/checkpoint_section.h"
 #include "common/job/consistency_section.h"
+#include "common/job/foreign_keys.h"
 #include "common/job/home.h"
 #include "common/job/optimizer_section.h"
 #include "common/job/overrides.h"
@@ -27,15 +28,14 @@ namespace {
 constexpr uint64_t kMaxCount = std::numeric_limits<int32_t>::max();
 
 void AllowKeys(Setting& root) {
-  for (const char* key : {"lr", "learning_rate"}) {
-    if (const Setting* misplaced = root.Child(key)) {
-      RefuseAt(misplaced->origin,
-               absl::StrCat("unknown key \"", key, "\"; did you mean \"lr\" under \"optimizer\"?"));
+  for (const Setting& entry : root.children) {
+    if (const char* advice = AdviceOnForeignKey(entry.key)) {
+      RefuseAt(entry.origin, absl::StrCat("unknown key \"", entry.key, "\"; ", advice));
     }
   }
   root.Allow({"task", "args", "batch_size", "epochs", "steps", "seed", "shuffle", "drop_last",
               "optimizer", "schedule", "clip_grad_norm", "group_size", "precision", "init",
-              "checkpoint", "deterministic", "wire", "consistency"});
+              "checkpoint", "deterministic", "wire", "consistency", "verify"});
 }
 
 void ReadLength(const Setting& root, v1::Job& job) {
@@ -104,6 +104,7 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   if (const Setting* init = root.Find("init")) job.set_init(init->Text());
   *job.mutable_checkpoint() = ReadCheckpointing(section("checkpoint"));
   if (const Setting* fixed = root.Find("deterministic")) job.set_deterministic(fixed->Bool());
+  if (const Setting* verify = root.Find("verify")) job.set_skips_check(!verify->Bool());
   if (const Setting* consistency = root.Find("consistency")) ReadConsistency(*consistency, job);
   for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
   return job;
@@ -147,6 +148,7 @@ std::string JobToYaml(const v1::Job& job) {
   add("init", job.init().empty() ? "null" : FormatString(job.init()));
   absl::StrAppend(&yaml, "checkpoint:", CheckpointingToYaml(job.checkpoint()));
   add("deterministic", job.deterministic() ? "true" : "false");
+  add("verify", job.skips_check() ? "false" : "true");
   absl::StrAppend(&yaml, "consistency:", ConsistencyToYaml(job.consistency()));
   return yaml;
 }

@@ -41,6 +41,8 @@ std::vector<std::string> UnusedGroups(const v1::Optimizer& optimizer, const v1::
   for (const v1::TensorSpec& parameter : schema.parameters()) {
     used.insert(GroupOf(optimizer, parameter));
   }
+  // A frozen parameter may be trained later.
+  for (const v1::TensorSpec& kept : schema.kept()) used.insert(GroupOf(optimizer, kept));
   for (const v1::Table& table : schema.tables()) used.insert(GroupOf(optimizer, table.tensor()));
   std::vector<std::string> unused;
   for (const v1::ParameterGroup& group : optimizer.groups()) {

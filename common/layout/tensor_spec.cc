@@ -10,6 +10,7 @@ int64_t ElementBytes(v1::Dtype dtype) {
   switch (dtype) {
     case v1::DTYPE_F64:
     case v1::DTYPE_I64:
+    case v1::DTYPE_C64:
       return 8;
     case v1::DTYPE_F32:
     case v1::DTYPE_I32:

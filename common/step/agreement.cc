@@ -27,8 +27,7 @@ std::map<std::string, std::string> Tensors(const v1::Schema& schema) {
   }
   for (int i = 0; i < schema.kept_size(); ++i) {
     tensors[absl::StrJoin(schema.kept(i).names(), " = ")] =
-        (i < schema.buffers() ? "a buffer of " : "a frozen parameter of ") +
-        ShapeAndType(schema.kept(i));
+        "a buffer or frozen parameter of " + ShapeAndType(schema.kept(i));
   }
   return tensors;
 }

@@ -44,7 +44,6 @@ absl::Status Check(const v1::Description& description) {
   const v1::Schema& schema = description.schema();
   GRADSUM_RETURN_IF_ERROR(CheckCount(description.train().size(), kMaxSamples, "samples"));
   GRADSUM_RETURN_IF_ERROR(CheckCount(description.eval().size(), kMaxSamples, "samples"));
-  GRADSUM_RETURN_IF_ERROR(CheckCount(schema.buffers(), schema.kept_size(), "buffers"));
   std::set<absl::string_view> names;
   for (const auto* specs : {&schema.parameters(), &schema.kept()}) {
     for (const v1::TensorSpec& spec : *specs) GRADSUM_RETURN_IF_ERROR(Check(spec, names));
@@ -66,6 +65,10 @@ absl::Status Check(const v1::Report& report) {
     GRADSUM_RETURN_IF_ERROR(CheckCount(terms->size(), kMaxTerms, "losses or metrics"));
     for (const v1::Term& term : *terms) GRADSUM_RETURN_IF_ERROR(CheckName(term.name()));
   }
+  GRADSUM_RETURN_IF_ERROR(CheckCount(std::ssize(report.divisors()), kMaxTerms, "divisors"));
+  for (const v1::StateChange& change : report.changes()) {
+    GRADSUM_RETURN_IF_ERROR(CheckName(change.attribute()));
+  }
   for (const v1::Report& step : report.local_steps()) GRADSUM_RETURN_IF_ERROR(Check(step));
   return absl::OkStatus();
 }
@@ -77,6 +80,7 @@ absl::Status CheckLimits(const v1::WorkRequest& request) {
   if (request.has_loaded()) return Check(request.loaded());
   if (request.has_exchange()) return Check(request.exchange());
   if (request.has_report()) return Check(request.report());
+  if (request.has_progress()) return CheckName(request.progress().text());
   return CheckCount(request.redo().samples(), kMaxSamples, "samples");
 }
 

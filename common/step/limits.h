@@ -26,6 +26,9 @@ inline constexpr int kMaxDimensions = 64;
 inline constexpr int kMaxWarnings = 64;
 inline constexpr size_t kMaxTextBytes = 64 << 10;
 
+// Of all state outside the state_dict, which a checkpoint keeps in its manifest.
+inline constexpr size_t kMaxAttributeBytes = 16 << 20;
+
 // Of the rows and ids in one lookup or push, for each shard.
 inline constexpr int64_t kMaxRowBytes = 250 << 20;
 constexpr int64_t RowMessageBytes(int64_t rows, int64_t width) { return rows * (8 + 4 * width); }

@@ -11,7 +11,7 @@
 namespace gradsum {
 
 // Raised whenever processes of two builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 3;
+inline constexpr int kProtocolVersion = 4;
 
 inline v1::Outcome ToOutcome(const absl::Status& status) {
   v1::Outcome outcome;
@@ -39,6 +39,8 @@ struct Parting {
   bool rejoin = false;
   // Training was done before the connection was lost.
   bool finishing = false;
+  // Nothing has failed: the job starts again from the checkpoint just saved, with more to train.
+  bool restart = false;
 };
 
 // Cuts a kept tensor into messages that are small enough not to hold up a control stream.

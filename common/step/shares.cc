@@ -16,12 +16,19 @@ v1::Range InGroups(v1::Range range, int64_t group_size) {
   return range;
 }
 
+v1::Range InBatches(v1::Range range, int64_t batch_size) {
+  range.set_group_size(batch_size);
+  return InGroups(range, batch_size);
+}
+
 v1::Range Slice(const v1::Range& range, int64_t begin, int64_t end) {
   v1::Range share = range;
   if (range.groups() > 0) {
     share.set_groups(end - begin);
-    begin = Boundary(SizeOf(range), range.groups(), begin);
-    end = Boundary(SizeOf(range), range.groups(), end);
+    for (int64_t* group : {&begin, &end}) {
+      *group = range.group_size() > 0 ? std::min(*group * range.group_size(), SizeOf(range))
+                                      : Boundary(SizeOf(range), range.groups(), *group);
+    }
   }
   share.set_begin(range.begin() + begin);
   share.set_end(range.begin() + end);

@@ -16,6 +16,9 @@ inline int64_t UnitsOf(const v1::Range& range) {
 // `range` as groups of at most `group_size`, unless that is 0.
 v1::Range InGroups(v1::Range range, int64_t group_size);
 
+// `range` as groups of exactly `batch_size` and a last one with the rest, as a DataLoader cuts it.
+v1::Range InBatches(v1::Range range, int64_t batch_size);
+
 // The units [begin, end) of `range`, counted from its start.
 v1::Range Slice(const v1::Range& range, int64_t begin, int64_t end);
 

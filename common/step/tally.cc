@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <string>
 
 #include <absl/strings/str_format.h>
 
 #include "common/base/status.h"
-#include "common/step/limits.h"
+#include "common/step/state_changes.h"
 
 namespace gradsum {
 namespace {
@@ -35,6 +34,7 @@ absl::Status AddTerms(const char* kind, TermList& sum, const TermList& share) {
     } else if (SameSettings(*same, term)) {
       same->set_total(same->total() + term.total());
       same->set_count(same->count() + term.count());
+      for (const auto& [key, part] : term.parts()) (*same->mutable_parts())[key] += part;
     } else {
       return BadInput(kind, " \"", term.name(), "\" is ", Settings(*same),
                       " in one call of step and ", Settings(term),
@@ -44,33 +44,17 @@ absl::Status AddTerms(const char* kind, TermList& sum, const TermList& share) {
   return absl::OkStatus();
 }
 
-bool MustAgree(const v1::BufferChange& change) {
-  return change.weighted_change().empty() && !change.counts_batches();
-}
-
-void AddBuffers(v1::Report& sum, const v1::Report& share) {
-  std::set<int> divergent(sum.divergent_buffers().begin(), sum.divergent_buffers().end());
-  divergent.insert(share.divergent_buffers().begin(), share.divergent_buffers().end());
-  std::map<int, v1::BufferChange*> unmatched;
-  for (v1::BufferChange& change : *sum.mutable_buffers()) unmatched[change.tensor()] = &change;
-  for (const v1::BufferChange& change : share.buffers()) {
-    const auto found = unmatched.extract(change.tensor());
-    v1::BufferChange* earlier = found.empty() ? nullptr : found.mapped();
-    if (MustAgree(change)) {
-      if (earlier == nullptr || earlier->data() != change.data()) divergent.insert(change.tensor());
-    } else if (earlier == nullptr) {
-      *sum.add_buffers() = change;
-    } else {
-      for (int i = 0; i < std::min(change.weighted_change_size(), earlier->weighted_change_size());
-           ++i) {
-        earlier->set_weighted_change(i, earlier->weighted_change(i) + change.weighted_change(i));
-      }
-    }
+absl::Status CheckStackable(const v1::SampleOutline& first, const v1::SampleOutline& other) {
+  // In order, so that a container is named before its entries.
+  const std::map<std::string, std::string> fields(first.fields().begin(), first.fields().end());
+  for (const auto& [field, outline] : fields) {
+    const auto found = other.fields().find(field);
+    if (found == other.fields().end() || found->second == outline) continue;
+    return BadInput("can't collate: ", field, " is ", found->second, " in sample ", other.sample(),
+                    " but ", outline, " in sample ", first.sample(),
+                    "; mend the sample, add the field to the task's ragged, or define its collate");
   }
-  for (const auto& [tensor, change] : unmatched) {
-    if (MustAgree(*change)) divergent.insert(tensor);
-  }
-  sum.mutable_divergent_buffers()->Assign(divergent.begin(), divergent.end());
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -81,16 +65,23 @@ double TermScale(const v1::Term& term, double count) {
   return divisor == 0 || count < term.min_count() ? 0 : 1 / divisor;
 }
 
-double TermValue(const v1::Term& term) {
+double TermValue(const v1::Term& term, const v1::Report& report) {
   if (term.is_sum()) return term.total();
   if (TermScale(term, term.count()) == 0) return 0;
   // A division, so that 7 of 10 is logged as 0.7 exactly.
-  return term.total() / (std::max(term.count(), term.floor()) + term.eps());
+  double value = term.total() / (std::max(term.count(), term.floor()) + term.eps());
+  // In order, so that the same reports give the same bits.
+  for (const auto& [key, part] :
+       std::map<std::string, double>(term.parts().begin(), term.parts().end())) {
+    const auto divisor = report.divisors().find(key);
+    if (divisor != report.divisors().end() && divisor->second != 0) value += part / divisor->second;
+  }
+  return value;
 }
 
 double TotalLoss(const v1::Report& report) {
   double loss = 0;
-  for (const v1::Term& term : report.losses()) loss += term.weight() * TermValue(term);
+  for (const v1::Term& term : report.losses()) loss += term.weight() * TermValue(term, report);
   return loss;
 }
 
@@ -101,11 +92,12 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   }
   if (share.samples() == 0) return absl::OkStatus();
   sum.set_samples(sum.samples() + share.samples());
-  AddBuffers(sum, share);
-  for (const std::string& warning : share.warnings()) {
-    if (sum.warnings_size() == kMaxWarnings) break;
-    if (std::ranges::count(sum.warnings(), warning) == 0) sum.add_warnings(warning);
-  }
+  AddChanges(*sum.mutable_changes(), share.changes());
+  for (const auto& [key, divisor] : share.divisors()) (*sum.mutable_divisors())[key] += divisor;
+  if (share.ran_uncompiled()) sum.set_ran_uncompiled(true);
+  GRADSUM_RETURN_IF_ERROR(CheckStackable(sum.outline(), share.outline()));
+  if (sum.outline().fields().empty() && share.has_outline())
+    *sum.mutable_outline() = share.outline();
   GRADSUM_RETURN_IF_ERROR(AddTerms("loss", *sum.mutable_losses(), share.losses()));
   return AddTerms("metric", *sum.mutable_metrics(), share.metrics());
 }

@@ -12,15 +12,14 @@ namespace gradsum {
 // What a term's total is multiplied by when the whole batch's count is `count`.
 double TermScale(const v1::Term& term, double count);
 
-// The unweighted value of a term that has been added up over the whole batch.
-double TermValue(const v1::Term& term);
+// The unweighted value of one of the terms of a report that covers the whole batch.
+double TermValue(const v1::Term& term, const v1::Report& report);
 
 // The weighted sum of the losses' values.
 double TotalLoss(const v1::Report& report);
 
-// Adds the next share to `sum`. Groups' running statistics are averaged, and any other buffer keeps
-// the value of the first share that has samples.
-// Fails if the two disagree on a term's settings.
+// Adds the next share to `sum`. Fails if the two disagree on a term's settings, or have samples
+// that can't be stacked.
 absl::Status AddReport(v1::Report& sum, const v1::Report& share);
 
 }  // namespace gradsum

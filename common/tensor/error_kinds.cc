@@ -21,6 +21,10 @@ constexpr Kind kKinds[] = {
     {"does not have a deterministic implementation", kInvalidArgument,
      "\nWith this operation, runs on this device can't be repeated bit for bit. Replace it, or "
      "take `deterministic: true` out of the job"},
+    {"Default process group has not been initialized", kInvalidArgument,
+     "\ngradsum has no process group. Remove the calls of torch.distributed, and write the loss as "
+     "for one device. For a divisor that was summed over the ranks, return gradsum.Mean(total, "
+     "count)"},
     // Any other GPU would fail on the same samples.
     {"device-side assert triggered", kUnknown,
      "\nThat is usually an index or a label out of range. With --cpus 1 the error names it"},

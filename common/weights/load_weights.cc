@@ -3,11 +3,11 @@
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_replace.h>
 #include <c10/core/GradMode.h>
 
 #include "common/base/input_error.h"
 #include "common/base/text.h"
+#include "common/weights/compiled_names.h"
 #include "common/weights/name_list.h"
 #include "common/weights/state_dict.h"
 
@@ -22,7 +22,7 @@ std::map<std::string, size_t> Unwrapped(const StateDict& tensors, int prefixes) 
   constexpr std::string_view kPrefix = "module.";
   std::map<std::string, size_t> positions;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    std::string name = absl::StrReplaceAll(tensors[i].first, {{"_orig_mod.", ""}});
+    std::string name = WithoutCompiledPrefix(tensors[i].first);
     for (int n = 0; n < prefixes && name.starts_with(kPrefix); ++n) name.erase(0, kPrefix.size());
     positions.emplace(name, i);
   }

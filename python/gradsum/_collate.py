@@ -12,6 +12,9 @@ from gradsum._errors import InputError, type_name
 
 FieldPath = tuple[Any, ...]
 
+# Of a list's entries, which may be thousands of tokens.
+_MOST_OUTLINED = 32
+
 
 class SampleMismatchError(InputError):
     """One of `size` samples, at `position`, differs from the first in the field at `path`."""
@@ -29,11 +32,54 @@ class SampleMismatchError(InputError):
 
 
 def collate(samples: list[Any], ragged: Collection[str | int]) -> Any:
-    return _collate(samples, (ragged,) if isinstance(ragged, str | int) else ragged, ())
+    readable = [sample for sample in samples if sample is not None]
+    return _collate(readable, _as_collection(ragged), ()) if readable else None
+
+
+def outline_fields(
+    sample: Any, ragged: Collection[str | int], path: FieldPath = ()
+) -> dict[str, str]:
+    """What other samples must have in common with this one to be collated with it."""
+    ragged = _as_collection(ragged)
+    if _is_ragged(path, ragged):
+        return {}
+    layout = _layout(sample)
+    if layout is None:
+        shape = getattr(sample, "shape", None) if not getattr(sample, "is_nested", False) else None
+        return {} if shape is None else {_field(path): f"of shape {list(shape)}"}
+    if isinstance(layout, set):
+        fields, entries = (
+            {_field(path): f"a dict with the keys {sorted(layout, key=str)!a}"},
+            sample.items(),
+        )
+    else:
+        fields = {_field(path): f"a sequence of {layout}"}
+        entries = zip(
+            _entry_names(sample, ragged, path),
+            sample[:_MOST_OUTLINED] if isinstance(sample, list) else sample,
+            strict=False,
+        )
+    for name, entry in entries:
+        fields |= outline_fields(entry, ragged, (*path, name))
+    return fields
+
+
+def _as_collection(ragged: Collection[str | int]) -> Collection[str | int]:
+    return (ragged,) if isinstance(ragged, str | int) else ragged
+
+
+def _is_ragged(path: FieldPath, ragged: Collection[str | int]) -> bool:
+    return bool(path) and path[-1] in ragged and (len(path) == 1 or isinstance(path[-1], str))
+
+
+def _entry_names(sequence: Any, ragged: Collection[str | int], path: FieldPath) -> Sequence[Any]:
+    if not is_namedtuple(sequence):
+        return range(len(sequence))
+    return [i if not path and i in ragged else name for i, name in enumerate(sequence._fields)]
 
 
 def _collate(column: list[Any], ragged: Collection[str | int], path: FieldPath) -> Any:
-    if path and path[-1] in ragged and (len(path) == 1 or isinstance(path[-1], str)):
+    if _is_ragged(path, ragged):
         return column
     first = column[0]
     layout = _layout(first)
@@ -48,10 +94,8 @@ def _collate(column: list[Any], ragged: Collection[str | int], path: FieldPath) 
 
     if isinstance(first, Mapping):
         return with_items(first, {key: field(key, key) for key in first})
-    if is_namedtuple(first):
-        names = [i if not path and i in ragged else name for i, name in enumerate(first._fields)]
-        return type(first)(*(field(i, name) for i, name in enumerate(names)))
-    return [field(i, i) for i in range(len(first))]
+    entries = [field(i, name) for i, name in enumerate(_entry_names(first, ragged, path))]
+    return type(first)(*entries) if is_namedtuple(first) else entries
 
 
 def _layout(value: object) -> set[Any] | int | None:
@@ -97,7 +141,8 @@ def _field(path: FieldPath) -> str:
     if not path:
         return "the sample"
     head = f'"{path[0]}"' if isinstance(path[0], str) else path[0]
-    return f"field {head}" + "".join(f"[{key!r}]" for key in path[1:])
+    field = f"field {head}" + "".join(f"[{key!r}]" for key in path[1:])
+    return field.encode(errors="backslashreplace").decode()
 
 
 def _advice(path: FieldPath) -> str:

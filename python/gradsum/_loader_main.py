@@ -43,7 +43,7 @@ def _serve(pipe: socket.socket) -> None:
 
     spec = receive(pipe)
     try:
-        source = Samples(load_task(spec)[0], spec.seed)
+        source = Samples(load_task(spec)[0], spec.seed, spec.folder)
     except BaseException as error:
         error.add_note("in a loader process, which builds the task's datasets but not its model")
         failure = encode(_portable(error))

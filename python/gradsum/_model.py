@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from gradsum._errors import InputError, type_name
-from gradsum._local_buffers import LocalBuffers
 
 _DROPOUT_CLASS = re.compile("Drop|StochasticDepth|RReLU")
+
+_EXTRA_STATE = "_extra_state"
 
 # The name, the tensor, and whether it is a buffer.
 Entry = tuple[str, torch.Tensor, bool]
@@ -19,19 +20,17 @@ Entry = tuple[str, torch.Tensor, bool]
 class Model:
     def __init__(self, module: object, device: torch.device) -> None:
         self.module = _checked(module).to(device)
-        self.state = _state_of(self.module)
-        self.local_buffers = LocalBuffers(self.module, (tensor for _, tensor, _ in self.state))
+        self.state = _state_of(self.module, device)
         modules = dict(self.module.named_modules())
-        any_trains = any(module.training for module in modules.values())
-        in_eval = [name for name, m in modules.items() if name and any_trains and not m.training]
-        self._left_in_eval = [modules[name] for name in in_eval]
-        self.warnings: list[str] = []
-        if in_eval and not self.module.training:
-            self.warnings.append(
-                "model() returned a model in eval mode with some parts in train mode, as after "
-                f'from_pretrained and a new head. The others, such as "{in_eval[0]}", stay in eval '
-                "mode; for their dropout and BatchNorm to train, return model.train()"
-            )
+        self._modes = dict.fromkeys(_left_in_eval(self.module), False)
+        self._evaluating = False
+        self._extra_state = [
+            (name, module, tensor, module.get_extra_state().device)
+            for name, tensor, _ in self.state
+            for prefix, module in modules.items()
+            if name.endswith(_EXTRA_STATE)
+            if name == _own_name(f"{prefix}.{_EXTRA_STATE}".lstrip("."))
+        ]
         self._zeroed_rates: list[tuple[nn.Module, str, float]] = []
         in_state = {id(tensor) for _, tensor, _ in self.state}
         self._parameters = [
@@ -47,27 +46,48 @@ class Model:
             if id(buffer) in in_state
         ]
 
-    def set_mode(self, mode: str) -> None:
+    def set_mode(self, mode: str) -> set[str]:
+        """Return the names of the attributes that this sets, as opposed to the model's train()."""
+        rates = {name for _, name, _ in self._zeroed_rates}
         while self._zeroed_rates:
             setattr(*self._zeroed_rates.pop())
-        if mode == "eval":
+        self._evaluating = mode == "eval"
+        if self._evaluating:
             self.module.eval()
-            return
-        self.module.train()
-        for module in self._left_in_eval:
-            module.training = False
+        else:
+            self.module.train()
+            for module, training in self._modes.items():
+                module.training = training
         if mode == "train_without_dropout":
             self._switch_off_dropout()
+        return {"training", *rates, *(name for _, name, _ in self._zeroed_rates)}
+
+    def keep_mode(self, module: nn.Module) -> None:
+        """Give `module` the mode that it now has whenever the model trains."""
+        self._modes[module] = module.training
+        module.training &= not self._evaluating
+
+    def load_extra_state(self) -> None:
+        for _, module, tensor, device in self._extra_state:
+            module.set_extra_state(tensor.to(device, copy=True))
+
+    def settle_extra_state(self) -> None:
+        for name, module, tensor, _ in self._extra_state:
+            value = module.get_extra_state()
+            _check_replacement(name, tensor, value)
+            if not torch.equal(value := value.to(tensor), tensor):
+                tensor.copy_(value.detach())
 
     def settle_buffers(self) -> None:
         """Move the value of each buffer that forward replaced into the tensor in `state`."""
         for path, owner, name, parameter in self._parameters:
             if name not in owner._parameters or owner._parameters[name] is not parameter:
+                owner._parameters[name] = parameter
                 raise InputError(
-                    f'forward replaced the parameter "{path}", so it would no longer be trained or '
-                    "saved; compute the new value under another name, or make it a buffer"
+                    f'the step replaced the parameter "{_own_name(path)}", so it would no longer '
+                    "be trained or saved.\nFix: compute the new value under another name. If it is "
+                    "not meant to be trained, as with a moving-average codebook, make it a buffer"
                 )
-        self.local_buffers.undo()
         replaced = []
         for path, owner, name, buffer in self._buffers:
             value = getattr(owner, name, None)
@@ -112,7 +132,7 @@ def _checked(model: object) -> nn.Module:
     return model
 
 
-def _state_of(model: nn.Module) -> list[Entry]:
+def _state_of(model: nn.Module, device: torch.device) -> list[Entry]:
     state = model.state_dict(keep_vars=True)
     for name, value in state.items():
         if not isinstance(value, torch.Tensor):
@@ -128,7 +148,38 @@ def _state_of(model: nn.Module) -> list[Entry]:
                 "state_dict(keep_vars=True), so it could not be trained; include it, or freeze it"
             )
     parameters = {id(parameter) for parameter in model.parameters()}
-    return [(name, tensor, id(tensor) not in parameters) for name, tensor in state.items()]
+    for name in state:
+        if name.endswith(_EXTRA_STATE):
+            state[name] = state[name].detach().to(device, copy=True)
+    return [(_own_name(name), t, id(t) not in parameters) for name, t in state.items()]
+
+
+def _own_name(name: str) -> str:
+    """Without the prefixes that torch.compile's wrappers add."""
+    if name.encode(errors="replace").decode() != name:
+        raise InputError(f"the model has the name {name!a}, which is not valid Unicode")
+    return name.replace("_orig_mod.", "")
+
+
+def _left_in_eval(module: nn.Module, path: str = "") -> list[nn.Module]:
+    """The submodules that are to stay in eval mode in training.
+
+    A model that is in eval mode itself, or has new parts inside such a model, was only loaded so.
+    """
+    if module.training:
+        children = module.named_children()
+        return [m for name, child in children for m in _left_in_eval(child, f"{path}.{name}")]
+    trains = any(parameter.requires_grad for parameter in module.parameters())
+    if not path or path == "._orig_mod" or (trains and any(m.training for m in module.modules())):
+        return []
+    if trains and hasattr(module, "from_pretrained"):
+        raise InputError(
+            f'the model\'s "{_own_name(path[1:])}" has parameters to train but is in eval mode, as '
+            "from_pretrained leaves it, so its dropout and gradient checkpointing would be off.\n"
+            "Fix: return model.train() from model(). To keep it in eval mode, also call eval() on "
+            "it in step"
+        )
+    return [m for m in module.modules() if not m.training]
 
 
 def _check_replacement(name: str, buffer: torch.Tensor, value: Any) -> None:
@@ -139,6 +190,7 @@ def _check_replacement(name: str, buffer: torch.Tensor, value: Any) -> None:
     else:
         return
     raise InputError(
-        f'forward replaced the buffer "{name}", {list(buffer.shape)} {buffer.dtype}, with {new}; '
-        "keep its shape and dtype, or register it with persistent=False"
+        f'the step replaced the buffer "{_own_name(name)}", {list(buffer.shape)} {buffer.dtype}, '
+        f"with {new}.\n"
+        "Fix: keep its shape and dtype, or register it with persistent=False"
     )

@@ -27,6 +27,28 @@ class Mean:
     eps: float = 0.0
     min_count: float = 0.0
 
+    @classmethod
+    def of(
+        cls,
+        mean: Tensor | float,
+        count: Tensor | float,
+        *,
+        weight: float = 1.0,
+        floor: float = 0.0,
+        eps: float = 0.0,
+        min_count: float = 0.0,
+    ) -> Mean:
+        """For a `mean` that the step has already divided by max(count, floor) + eps.
+
+        Where that is 0, the mean may be NaN. This waits for a GPU to read the count.
+        """
+        number = float(count.detach() if hasattr(count, "detach") else count)
+        divisor = max(number, floor) + eps
+        # A total in half precision could overflow.
+        wide = mean.float() if hasattr(mean, "element_size") and mean.element_size() < 4 else mean
+        total = wide * divisor if divisor else 0.0
+        return cls(total, number, weight=weight, floor=floor, eps=eps, min_count=min_count)
+
 
 @dataclass(frozen=True, eq=False)
 class Sum:
@@ -42,7 +64,7 @@ class Output:
     """The loss is the sum of weight * value over `losses`. A name left out adds nothing.
 
     In place of a Mean, a tensor with dimensions is the mean of all its elements, and a scalar
-    tensor or a number is a mean over this call's samples.
+    tensor or a number is a weighted sum of torch's mean losses and of means over the samples.
 
     `predictions` has one entry for each sample and reaches Task.evaluate. An entry is made of None,
     numbers, strings, bytes, lists, tuples, dicts, tensors and NumPy arrays.

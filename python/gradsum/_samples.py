@@ -1,15 +1,19 @@
 """A task's datasets, and seeded reads from them."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from gradsum._collate import SampleMismatchError
+from gradsum._batch import extents
+from gradsum._collate import SampleMismatchError, outline_fields
 from gradsum._errors import InputError, type_name
+from gradsum._first_use import first_goes_alone
 from gradsum._seeds import seed_cpu
 from gradsum._task import Task
 
@@ -24,15 +28,32 @@ def hash64(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
+class Batch(NamedTuple):
+    split: str
+    # For each sample asked for. One that is None stands for an unreadable one.
+    counted: list[bool]
+    collated: Any
+    outline: dict[str, str]
+
+    @property
+    def size(self) -> int:
+        return sum(self.counted)
+
+
 class Samples:
     """`fetch` and `collate` reseed the CPU's generators."""
 
-    def __init__(self, task: Task, seed: int) -> None:
+    def __init__(self, task: Task, seed: int, folder: Path) -> None:
         self._task = task
         self._datasets: dict[str, Any] = {}
-        for split in ("train", "eval"):
-            seed_cpu(seed)
-            self._datasets[split] = _checked(task.dataset(split), split)
+        self._has_own_collate = getattr(task.collate, "__func__", None) is not Task.collate
+        with first_goes_alone(folder):
+            for split in ("train", "eval"):
+                seed_cpu(seed)
+                self._datasets[split] = _checked(task.dataset(split), split)
+
+    def datasets(self) -> list[Any]:
+        return list(self._datasets.values())
 
     def describe(self, split: str) -> tuple[int, int]:
         """Return the size and the fingerprint."""
@@ -62,9 +83,29 @@ class Samples:
                 raise
         return samples
 
-    def collate(self, request: Request, samples: list[Any]) -> Any:
-        _, indices, seeds = request
-        seed_cpu(seeds[0] ^ _COLLATE_SALT)
+    def collate(self, request: Request, samples: list[Any], seed: int | None = None) -> Batch:
+        split, indices, seeds = request
+        seed = seeds[0] ^ _COLLATE_SALT if seed is None else seed
+        counted = [sample is not None for sample in samples]
+        readable = list(itertools.compress(samples, counted))
+        if not self._has_own_collate:
+            outline = outline_fields(readable[0], self._task.ragged) if readable else {}
+            return Batch(split, counted, self._collate(indices, samples, seed), outline)
+        if not readable:
+            try:
+                collated = self._collate(indices, samples, seed)
+            except Exception:
+                collated = None  # it had nothing left, which it never has on a whole batch
+            return Batch(split, [any(map(all, extents(collated)))] * len(samples), collated, {})
+        collated = self._collate(indices, list(samples), seed)
+        # A collate that puts other samples in their place makes more than it does without them.
+        if not all(counted) and extents(collated) != extents(self._collate((), readable, seed)):
+            counted = [True] * len(samples)
+        return Batch(split, counted, collated, {})
+
+    def _collate(self, indices: Sequence[int], samples: list[Any], seed: int) -> Any:
+        indices = [i for i, sample in zip(indices, samples, strict=False) if sample is not None]
+        seed_cpu(seed)
         try:
             return self._task.collate(samples)
         except SampleMismatchError as error:

@@ -32,7 +32,7 @@ class Task(ABC):
 
     @abstractmethod
     def model(self) -> nn.Module:
-        """Build the model. Submodules left in eval mode stay so, unless the whole model is."""
+        """Build the model. Submodules that are put in eval mode here stay so in training."""
 
     @abstractmethod
     def dataset(self, split: str) -> Any:
@@ -43,11 +43,15 @@ class Task(ABC):
         """Run forward on a part of the batch. A bare tensor is the only loss."""
 
     def collate(self, samples: list[Any]) -> Any:
-        """Make a batch as PyTorch does, apart from the `ragged` fields."""
+        """Make a batch as PyTorch does, but for `ragged` fields and samples that are None."""
         # Imported late, so that Ctrl-C is set up before torch's slow import.
         from gradsum._collate import collate
 
         return collate(samples, self.ragged)
+
+    def reference_loss(self, model: Any, batch: Any) -> Tensor | None:
+        """Compute the loss as written for one device. The check compares it with step's."""
+        return None
 
     def counts(self, batch: Any) -> Mapping[str, SupportsFloat] | None:
         """Give the losses' counts from the labels, so that their exchange overlaps forward.

@@ -11,8 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from gradsum._errors import InputError, suggest
+from gradsum._first_use import first_goes_alone
 from gradsum._seeds import seed_cpu
 from gradsum._task import Task
+from gradsum._task_members import find_ignored_member
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ def load_task(spec: TaskSpec) -> tuple[Task, ModuleType]:
     source, _, class_name = spec.task.rpartition(":")
     if not source or not class_name:
         raise spec.refusal("task", f'task "{spec.task}" must be FILE.py:Class or module:Class')
+    # A script that parses its arguments on import must not get gradsum's.
+    sys.argv = [source]
     seed_cpu(spec.seed)
     module = _run_file(spec, source) if source.endswith(".py") else _import_module(spec, source)
     task_class = _find_class(spec, module, source, class_name)
@@ -43,7 +47,9 @@ def load_task(spec: TaskSpec) -> tuple[Task, ModuleType]:
     seed_cpu(spec.seed)
     task = task_class.__new__(task_class)
     vars(task)["folder"] = spec.folder  # also on a frozen dataclass
-    task_class.__init__(task, **args)
+    file = Path(getattr(module, "__file__", None) or __file__)
+    with first_goes_alone(file if file.exists() else Path(__file__)):
+        task_class.__init__(task, **args)
     return task, module
 
 
@@ -91,6 +97,8 @@ def _find_class(spec: TaskSpec, module: ModuleType, source: str, name: str) -> t
         raise spec.refusal("task", f"{name} must be a subclass of gradsum.Task")
     if missing := sorted(found.__abstractmethods__):
         raise spec.refusal("task", f"{name} must define {' and '.join(missing)}")
+    if problem := find_ignored_member(found):
+        raise spec.refusal("task", problem)
     task_class: type[Task] = found
     return task_class
 

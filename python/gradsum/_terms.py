@@ -1,5 +1,6 @@
 """Expands what step returned into totals and counts, without waiting for the device."""
 
+import enum
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,17 +12,22 @@ from gradsum._errors import InputError, type_name
 from gradsum._output import Mean, Output, Sum
 
 
-class Term(NamedTuple):
-    """The binding reads these by position."""
+class Form(enum.IntEnum):
+    MEAN = 0
+    SUM = 1
+    SCALAR = 2
 
+
+class Term(NamedTuple):
+    """As in worker/task/step_result.h. The binding reads these by position."""
+
+    form: Form
     total: torch.Tensor | float
     count: torch.Tensor | float  # type: ignore[assignment]  # hides tuple.count
     weight: float = 1.0
     floor: float = 0.0
     eps: float = 0.0
     min_count: float = 0.0
-    is_sum: bool = False
-    is_scalar_shorthand: bool = False
 
 
 def as_output(result: object) -> Output:
@@ -56,16 +62,19 @@ def _named(values: object, what: str) -> Mapping[str, Any]:
     for name in values:
         if not isinstance(name, str) or not name:
             raise InputError(f"{what} must have names as keys, not {name!r}")
+        if name.encode(errors="replace").decode() != name:
+            raise InputError(f"{what} has the name {name!a}, which is not valid Unicode")
     return values
 
 
 def _expand(term: Any, what: str, samples: int) -> Term:
     if isinstance(term, Sum):
         total = _number(term.total, f"the total of {what}")
-        return Term(total, 0.0, _setting(term, "weight", what), is_sum=True)
+        return Term(Form.SUM, total, 0.0, _setting(term, "weight", what))
     if isinstance(term, Mean):
         count = _number(term.count, f"the count of {what}")
         return Term(
+            Form.MEAN,
             _number(term.total, f"the total of {what}"),
             count.detach() if isinstance(count, torch.Tensor) else count,
             weight=_setting(term, "weight", what),
@@ -76,8 +85,8 @@ def _expand(term: Any, what: str, samples: int) -> Term:
     if isinstance(term, np.ndarray):
         term = torch.from_numpy(term.astype(np.float64))
     if isinstance(term, torch.Tensor) and term.dim() > 0:
-        return Term(term.sum(dtype=_wide_dtype(term, what)), float(term.numel()))
-    return Term(_number(term, what) * samples, float(samples), is_scalar_shorthand=True)
+        return Term(Form.MEAN, term.sum(dtype=_wide_dtype(term, what)), float(term.numel()))
+    return Term(Form.SCALAR, _number(term, what), float(samples))
 
 
 def _number(value: Any, what: str) -> torch.Tensor | float:

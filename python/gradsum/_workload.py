@@ -3,32 +3,33 @@
 import codecs
 import contextlib
 import os
+import pickle
+import random
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
+from gradsum._attributes import Attributes, Change, Obstacle
 from gradsum._batch import describe_shapes, pinned, to_device
 from gradsum._batch_norm import BatchNormSharing
 from gradsum._errors import InputError, type_name
+from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
+from gradsum._mean_losses import call_site, cut_graphs_at_losses, when_compiling
 from gradsum._model import Entry, Model
 from gradsum._predictions import decode, encode_predictions
-from gradsum._samples import Request, Samples, hash64
+from gradsum._samples import Batch, Request, Samples, hash64
+from gradsum._seeding import check_dataset_seeding
 from gradsum._seeds import seed_all
 from gradsum._tables import find_tables
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
-
-
-class Batch(NamedTuple):
-    split: str
-    size: int
-    collated: Any
 
 
 class Workload:
@@ -43,7 +44,9 @@ class Workload:
         loaders: int,
     ) -> None:
         spec = TaskSpec(task, Path(os.fsdecode(folder)).absolute(), args_json, origins, seed)
+        self._spec = spec
         self._device = torch.device(device)
+        self._fetched: tuple[Request | None, list[Any]] = (None, [])
         self._probing = contextlib.ExitStack()
         # First, so that they start while the model is built, and before the task changes sys.path.
         self._loaders = Loaders(spec, loaders) if loaders else None
@@ -55,12 +58,16 @@ class Workload:
             self._source_hash = _source_hash(module)
             self.seed(seed)
             self._model = Model(self._task.model(), self._device)
-            self._samples = Samples(self._task, seed)
+            self._samples = Samples(self._task, seed, spec.folder)
+            holders = find_holders(self._model.module, self._task, self._samples.datasets())
+            state = (tensor for _, tensor, _ in self._model.state)
+            self._attributes = Attributes(holders, state, self._device)
         except BaseException:
             self._close_loaders()
             raise
         # Last, because torch.jit.script could not compile what it puts in place.
         self._batch_norm = BatchNormSharing(self._model.module)
+        when_compiling(self._prepare_compiler)
 
     def state(self) -> list[Entry]:
         return self._model.state
@@ -78,62 +85,104 @@ class Workload:
         if self._loaders:
             self._loaders.prefetch(requests)
 
-    def take(self, request: Request) -> Batch:
-        split, indices, _ = request
-        samples = (self._loaders or self._samples).fetch(request)
-        batch = self._samples.collate(request, samples)
-        return Batch(split, len(indices), batch if self._device.type == "cpu" else pinned(batch))
+    def fetch(self, request: Request) -> None:
+        self._fetched = request, (self._loaders or self._samples).fetch(request)
+
+    def take(self, request: Request, collate_seed: int | None = None) -> Batch:
+        if self._fetched[0] != request:
+            self.fetch(request)
+        (_, samples), self._fetched = self._fetched, (None, [])
+        batch = self._samples.collate(request, samples, collate_seed)
+        return (
+            batch if self._device.type == "cpu" else batch._replace(collated=pinned(batch.collated))
+        )
+
+    def check_seeding(self, request: Request) -> None:
+        check_dataset_seeding(self._samples, self._spec, request)
+        with contextlib.suppress(Exception):  # training reports what fails
+            self.fetch(request)
+            self._attributes.mark()
+            self.take(request)
+        for change in self._attributes.changes():
+            if change.obstacle == Obstacle.GENERATOR:
+                raise InputError(
+                    f'collate draws from a random generator of its own, in "{change.name}", '
+                    "so all devices would draw the same numbers.\nFix: draw from the global "
+                    "generators of torch, NumPy or random, which gradsum seeds for each call"
+                )
 
     def counts(self, batch: Batch) -> dict[str, float] | None:
         counts = self._task.counts(batch.collated)
         return None if counts is None else named_numbers(counts, "counts")
 
     def set_mode(self, mode: str) -> None:
-        self._model.set_mode(mode)
+        self._attributes.accept(self._model.set_mode(mode))
 
     def set_probing(self, probing: bool) -> None:
         self._probing.close()
         self._batch_norm.probing = probing
-        # Having seen a probe's few samples, torch.compile would give up on fixed shapes. Its module
-        # is slow to import, so this misses a task that first calls torch.compile in its step.
-        if probing and "torch._dynamo" in sys.modules:
-            self._probing.enter_context(torch.compiler.set_stance("force_eager"))
+        if "torch._dynamo" in sys.modules:
+            self._prepare_compiler()
 
     def seed(self, seed: int) -> None:
         seed_all(seed, self._device)
+
+    def other_generators(self) -> int:
+        return hash64(pickle.dumps((random.getstate(), np.random.get_state())))
 
     def step(
         self, batch: Batch, preserve: bool
     ) -> tuple[dict[str, Term], dict[str, Term], list[bytes]]:
         """Return the losses, the metrics and the predictions."""
-        on_device = to_device(batch.collated, self._device, preserve)
-        self._model.local_buffers.before_pass()
-        try:
-            output = as_output(self._task.step(self._model.module, on_device))
-        except Exception as error:
-            error.add_note(f"in step, where {describe_shapes(batch.collated)}")
-            raise
-        evaluates = batch.split == "eval" and type(self._task).evaluate is not Task.evaluate
+        output = as_output(self._call(self._task.step, batch, preserve))
+        predictions = []
+        if batch.split == "eval" and self.evaluates():
+            encoded = iter(encode_predictions(output.predictions, batch.size))
+            predictions = [next(encoded) if counted else b"" for counted in batch.counted]
         return (
             expand_terms(output.losses, "losses", batch.size),
             expand_terms(output.metrics, "metrics", batch.size),
-            encode_predictions(output.predictions, batch.size) if evaluates else [],
+            predictions,
         )
+
+    def has_reference_loss(self) -> bool:
+        return type(self._task).reference_loss is not Task.reference_loss
+
+    def reference_loss(self, batch: Batch) -> torch.Tensor | None:
+        loss = self._call(self._task.reference_loss, batch, preserve=True)
+        if self.has_reference_loss() and not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            raise InputError("the task's reference_loss must return a tensor with one number")
+        return None if loss is None else loss.float().reshape(())
+
+    def call_site(self) -> str:
+        return call_site()
 
     def backward(self, loss: torch.Tensor) -> None:
         torch.autograd.backward(loss)
 
-    def settle_buffers(self) -> None:
-        self._model.settle_buffers()
+    def mark_attributes(self) -> None:
+        self._attributes.mark()
 
-    def stage_local_buffers(self, attempt: int) -> list[str]:
-        return self._model.local_buffers.stage(attempt)
+    def changed_attributes(self) -> list[Change]:
+        if self._attributes.any_replaced():
+            self._model.settle_buffers()
+        self._model.settle_extra_state()
+        return self._attributes.changes()
 
-    def commit_local_buffers(self, attempt: int) -> None:
-        self._model.local_buffers.commit(attempt)
+    def undo_attributes(self, kept: Collection[str]) -> None:
+        self._attributes.undo(kept)
 
-    def warnings(self) -> list[str]:
-        return self._model.warnings
+    def set_attribute(self, name: str, value: bytes | None) -> None:
+        self._attributes.set(name, value)
+        owner = self._attributes.owner_of(name)
+        if name.rpartition(".")[2] == "training" and isinstance(owner, torch.nn.Module):
+            self._model.keep_mode(owner)
+
+    def ignore_attribute(self, name: str) -> None:
+        self._attributes.ignore(name)
+
+    def on_state_written(self) -> None:
+        self._model.load_extra_state()
 
     def share_batch_norm(self, shared: bool) -> None:
         self._batch_norm.share(shared)
@@ -147,12 +196,31 @@ class Workload:
             raise InputError(f"the task's lr_factor returned {type_name(factor)}, not a number")
         return float(factor)
 
+    def evaluates(self) -> bool:
+        return type(self._task).evaluate is not Task.evaluate
+
     def evaluate(self, predictions: list[bytes]) -> dict[str, float]:
         return named_numbers(self._task.evaluate([decode(p) for p in predictions]), "evaluate")
 
     def close(self) -> None:
         self._batch_norm.close()
         self._close_loaders()
+
+    def _call(self, method: Callable[[Any, Any], Any], batch: Batch, preserve: bool) -> Any:
+        on_device = to_device(batch.collated, self._device, preserve)
+        try:
+            return method(self._model.module, on_device)
+        except Exception as error:
+            error.add_note(
+                f"in {getattr(method, '__name__', 'step')}, where {describe_shapes(batch.collated)}"
+            )
+            raise
+
+    def _prepare_compiler(self) -> None:
+        cut_graphs_at_losses()
+        # Having seen a probe's few samples, torch.compile would give up on fixed shapes.
+        if self._batch_norm.probing:
+            self._probing.enter_context(torch.compiler.set_stance("force_eager"))
 
     def _close_loaders(self) -> None:
         if self._loaders:

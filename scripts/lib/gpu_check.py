@@ -46,7 +46,10 @@ PARTS = {
         ],
         ["test_features.py"],
     ),
-    "equivalence": Part("fp32, bf16 and fp16 against plain loops", python=["test_equivalence.py"]),
+    "equivalence": Part(
+        "precisions, losses and state against plain loops",
+        python=["test_equivalence.py", "test_exactness.py"],
+    ),
     "memory": Part(
         "the memory report, and running out of memory",
         [(NVML, "*"), (END_TO_END, "*GpuMemory*")],

@@ -22,7 +22,8 @@ using KeptBytes = std::vector<std::shared_ptr<const std::string>>;
 // A checkpoint whose files match their checksums.
 struct StoredCheckpoint {
   std::filesystem::path folder;
-  // Its model's kept_hashes are those of `kept`.
+  // Its model's kept_hashes are those of `kept`, and its schema lists the job's unfrozen
+  // parameters as trained.
   v1::Checkpoint checkpoint;
   KeptBytes kept;
 };

@@ -9,6 +9,7 @@
 
 #include "common/base/durable_file.h"
 #include "common/base/status.h"
+#include "common/weights/compiled_names.h"
 #include "server/checkpoint/checkpoint_folders.h"
 
 namespace gradsum {
@@ -17,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 
 // The first line holds the checksum of all the others. Every format version must keep this line,
 // because it is what tells a newer version from a damaged digit.
@@ -35,9 +36,24 @@ absl::Status FromNewerRelease(const fs::path& folder, absl::string_view evidence
                   "); upgrade to resume it");
 }
 
+void DropCompiledPrefixes(Json& value) {
+  if (value.is_string()) value = WithoutCompiledPrefix(value.get<std::string>());
+  if (!value.is_structured()) return;
+  for (Json& part : value) DropCompiledPrefixes(part);
+}
+
+// Format 1 counted the buffers, and named a compiled model's tensors as its wrapper does.
+void MigrateFromFormat1(Json& checkpoint) {
+  Json& schema = checkpoint.at("model").at("schema");
+  schema.erase("buffers");
+  DropCompiledPrefixes(schema);
+  DropCompiledPrefixes(checkpoint["job"]["optimizer"]);
+}
+
 // Throws a Json::exception if a key is missing or has another type.
 absl::StatusOr<Manifest> Decode(const fs::path& folder, const Json& json) {
-  if (const auto version = json.at("format_version").get<int64_t>(); version > kFormatVersion) {
+  const auto version = json.at("format_version").get<int64_t>();
+  if (version > kFormatVersion) {
     return FromNewerRelease(
         folder, absl::StrCat("its format is ", version, ", and this one reads ", kFormatVersion));
   }
@@ -47,9 +63,11 @@ absl::StatusOr<Manifest> Decode(const fs::path& folder, const Json& json) {
     manifest.files[name] = {.bytes = file.at("bytes").get<int64_t>(),
                             .checksum = file.at("checksum").get<std::string>()};
   }
+  Json checkpoint = json.at("checkpoint");
+  if (version == 1) MigrateFromFormat1(checkpoint);
   // A field that this release doesn't know could change the result, so it is not skipped.
-  const auto parsed = google::protobuf::util::JsonStringToMessage(json.at("checkpoint").dump(),
-                                                                  &manifest.checkpoint);
+  const auto parsed =
+      google::protobuf::util::JsonStringToMessage(checkpoint.dump(), &manifest.checkpoint);
   if (!parsed.ok()) return FromNewerRelease(folder, std::string(parsed.message()));
   return manifest;
 }

@@ -1,16 +1,39 @@
 #include "server/checkpoint/read_tensors.h"
 
+#include <algorithm>
+
+#include <ATen/ops/from_blob.h>
 #include <xxhash.h>
 
 #include "common/base/status.h"
 #include "common/layout/layout.h"
 #include "common/layout/tensor_spec.h"
+#include "common/tensor/dtype.h"
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/safetensors_reader.h"
 #include "server/checkpoint/stored_tensors.h"
 
 namespace gradsum {
 namespace {
+
+// A parameter that was frozen when the files were written is stored in its own type.
+absl::Status ReadFrozen(SafetensorsReader& model, const v1::TensorSpec& parameter,
+                        const Segment& segment, char* floats) {
+  const int64_t width = ElementBytes(parameter.dtype());
+  std::string stored(segment.size * width, '\0');
+  GRADSUM_RETURN_IF_ERROR(
+      model.Read(parameter, segment.offset_in_tensor * width, absl::MakeSpan(stored)));
+  at::from_blob(floats, {segment.size}, at::kFloat)
+      .copy_(at::from_blob(stored.data(), {segment.size}, ToScalarType(parameter.dtype())));
+  return absl::OkStatus();
+}
+
+void ListUnfrozenAsTrained(const v1::Job& job, v1::Schema& schema) {
+  for (v1::TensorSpec& spec : std::exchange(*schema.mutable_kept(), {})) {
+    const bool unfrozen = std::ranges::count(job.unfrozen(), spec.names(0)) > 0;
+    *(unfrozen ? schema.add_parameters() : schema.add_kept()) = std::move(spec);
+  }
+}
 
 absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
                                          const std::vector<v1::TensorSpec>& tensors,
@@ -27,6 +50,16 @@ absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
     const int64_t offset = segment.offset_in_tensor * int64_t{sizeof(float)};
     size_t place = segment.offset_in_extent * sizeof(float);
     const size_t bytes = segment.size * sizeof(float);
+    if (!optimizer.Has(StepCountOf(parameter)) &&
+        segment.tensor < std::ssize(sharded.initial_states)) {
+      GRADSUM_RETURN_IF_ERROR(ReadFrozen(model, parameter, segment, &values[place]));
+      for (size_t array = 1; array <= arrays.size(); ++array) {
+        at::from_blob(&values[place + array * row_bytes], {segment.size}, at::kFloat)
+            .fill_(sharded.initial_states[segment.tensor]);
+      }
+      state.add_steps(0);
+      continue;
+    }
     GRADSUM_RETURN_IF_ERROR(model.Read(WeightsOf(parameter), offset, values.subspan(place, bytes)));
     for (const std::string& array : arrays) {
       place += row_bytes;
@@ -48,6 +81,7 @@ absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder,
   GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader file, SafetensorsReader::Open(folder / kModelFile));
   StoredCheckpoint stored{.folder = folder, .checkpoint = std::move(checkpoint)};
   v1::Description& model = *stored.checkpoint.mutable_model();
+  ListUnfrozenAsTrained(stored.checkpoint.job(), *model.mutable_schema());
   model.clear_kept_hashes();
   for (const v1::TensorSpec& spec : model.schema().kept()) {
     std::string bytes(ByteCount(spec), '\0');

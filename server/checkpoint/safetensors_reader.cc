@@ -6,6 +6,7 @@
 
 #include "common/base/input_error.h"
 #include "common/layout/tensor_spec.h"
+#include "common/weights/compiled_names.h"
 #include "server/checkpoint/checksum.h"
 
 namespace gradsum {
@@ -19,7 +20,8 @@ absl::StatusOr<SafetensorsReader> SafetensorsReader::Open(const std::filesystem:
   reader.file_.seekg(0);
   try {
     for (const SafetensorsEntry& entry : ReadSafetensorsHeader(reader.file_, bytes)) {
-      reader.entries_[entry.spec.names(0)] = entry;
+      // Format 1 stored a compiled model under its wrapper's names.
+      reader.entries_[WithoutCompiledPrefix(entry.spec.names(0))] = entry;
     }
   } catch (const InputError& error) {
     return absl::DataLossError(absl::StrCat(path.string(), ": ", error.what()));

@@ -22,6 +22,8 @@ class SafetensorsReader {
   // kDataLoss if the file has none of that shape and dtype.
   absl::Status Read(const v1::TensorSpec& spec, int64_t offset, absl::Span<char> bytes);
 
+  bool Has(const v1::TensorSpec& spec) const { return entries_.contains(spec.names(0)); }
+
  private:
   SafetensorsReader() = default;
 

@@ -16,6 +16,9 @@ struct ShardedState {
     for (const v1::Table& table : partition.schema().tables()) {
       state.table_array_names.push_back(StateNames(optimizer, table));
     }
+    for (const v1::TensorSpec& parameter : partition.schema().parameters()) {
+      state.initial_states.push_back(InitialState(RuleFor(optimizer, parameter)));
+    }
     return state;
   }
 
@@ -29,6 +32,8 @@ struct ShardedState {
   // The optimizer's arrays, in the order that they follow the weights in a ChunkState.
   std::vector<std::string> array_names;
   std::vector<std::vector<std::string>> table_array_names;
+  // For each parameter: what its arrays hold before its first update.
+  std::vector<double> initial_states;
 };
 
 }  // namespace gradsum

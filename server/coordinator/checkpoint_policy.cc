@@ -1,14 +1,10 @@
 #include "server/coordinator/checkpoint_policy.h"
 
 #include <cmath>
-#include <map>
-#include <string>
 #include <utility>
-#include <vector>
 
-#include <absl/strings/str_cat.h>
-
-#include "common/job/suggest.h"
+#include "common/base/status.h"
+#include "common/job/best_value.h"
 
 namespace gradsum {
 
@@ -28,20 +24,8 @@ void CheckpointPolicy::StartTimer(absl::Duration now) {
 absl::Status CheckpointPolicy::NoteEvaluation(const Record& record) {
   const v1::BestRule& rule = rules_.best();
   if (!rules_.enabled() || rule.key().empty()) return absl::OkStatus();
-  std::map<std::string, double> values = {{"loss", record.loss}};
-  for (const auto& [name, value] : record.losses) values["loss/" + name] = value;
-  for (const auto& [name, value] : record.metrics) values["metric/" + name] = value;
-  auto found = values.find(rule.key());
-  if (found == values.end()) found = values.find("metric/" + rule.key());
-  if (found == values.end()) {
-    std::vector<std::string> keys;
-    keys.reserve(values.size());
-    for (const auto& [key, value] : values) keys.push_back(key);
-    return absl::NotFoundError(
-        absl::StrCat("checkpoint.best can't be kept: the evaluation has no \"", rule.key(), "\"; ",
-                     Suggest(rule.key(), keys)));
-  }
-  const double value = found->second;
+  GRADSUM_ASSIGN_OR_RETURN(const double value,
+                           BestValue(rule, record.loss, record.losses, record.metrics));
   const bool better = rule.maximize() ? value > best_.value() : value < best_.value();
   if (std::isfinite(value) && (best_.step() == 0 || better)) {
     *best_.mutable_rule() = rule;
@@ -54,6 +38,7 @@ absl::Status CheckpointPolicy::NoteEvaluation(const Record& record) {
 bool CheckpointPolicy::IsDue(const v1::Position& position, absl::Duration now,
                              Activity activity) const {
   const int64_t steps = position.steps();
+  if (demanded_) return true;
   if (!rules_.enabled()) return false;
   if (steps == begun_.steps() && position.evaluation_due() == begun_.evaluation_due()) {
     return failed_ && (now >= next_time_ || (activity == Activity::kEnding && !begun_at_end_));
@@ -69,7 +54,7 @@ bool CheckpointPolicy::IsDue(const v1::Position& position, absl::Duration now,
 
 void CheckpointPolicy::Begin(const v1::Position& position, Activity activity) {
   begun_at_end_ = activity == Activity::kEnding;
-  failed_ = false;
+  failed_ = demanded_ = false;
   begun_ = position;
   next_time_ = absl::InfiniteDuration();
 }

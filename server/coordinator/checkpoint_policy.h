@@ -19,7 +19,7 @@ class CheckpointPolicy {
 
   void StartTimer(absl::Duration now);
 
-  // kNotFound, with the choices, if the record lacks the key that the best is chosen by.
+  // kInvalidArgument, with the choices, if the record lacks the key that the best is chosen by.
   absl::Status NoteEvaluation(const Record& record);
 
   // With no workers, or at the end, any progress is worth saving. A checkpoint that failed is tried
@@ -27,10 +27,14 @@ class CheckpointPolicy {
   enum class Activity : uint8_t { kTraining, kIdle, kEnding };
   bool IsDue(const v1::Position& position, absl::Duration now, Activity activity) const;
 
+  // Makes one due now, whatever the settings say.
+  void Demand() { demanded_ = true; }
+
   void Begin(const v1::Position& position, Activity activity);
   void End(bool written, absl::Duration now);
 
   const v1::Best& best() const { return best_; }
+  bool last_failed() const { return failed_; }
   // Where a restart would resume.
   int64_t saved_steps() const { return saved_.steps(); }
 
@@ -42,6 +46,7 @@ class CheckpointPolicy {
   v1::Position saved_;
   bool begun_at_end_ = false;
   bool failed_ = false;
+  bool demanded_ = false;
   absl::Duration next_time_ = absl::InfiniteDuration();
 };
 

@@ -17,6 +17,8 @@ Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheck
       checkpoints_(job_.checkpoint(), resume_ ? resume_->checkpoint.position() : v1::Position()) {
   if (!resume_) return;
   const v1::Position& position = resume_->checkpoint.position();
+  unfrozen_.insert(resume_->checkpoint.job().unfrozen().begin(),
+                   resume_->checkpoint.job().unfrozen().end());
   steps_ = position.steps();
   batches_ = BatchLedger(position);
   evaluation_due_ = position.evaluation_due();
@@ -53,6 +55,8 @@ Commands Coordinator::OnWorker(MemberId worker, const v1::WorkRequest& request) 
     seat->second.leaving = anyone_leaving_ = true;
   } else if (request.has_redo()) {
     OnRedo(worker, request.redo());
+  } else if (request.has_progress()) {
+    OnCheckProgress(worker, request.progress());
   } else if (request.has_done() && seat->second.state == WorkerSeat::State::kSettingUp) {
     seat->second.state = WorkerSeat::State::kReady;
     if (phase_ == Phase::kGathering) moved_at_ = now_;
@@ -136,6 +140,9 @@ void Coordinator::WindDown(Parting parting) {
 void Coordinator::Stop(Parting parting) {
   if (std::exchange(phase_, Phase::kEnded) == Phase::kEnded) return;
   if (winding_down_ && !winding_down_->rejoin && parting.rejoin) parting = *winding_down_;
+  if (parting.restart && checkpoints_.last_failed()) {
+    parting = {absl::InternalError("the job can't train more parameters without a checkpoint")};
+  }
   if (absl::IsCancelled(parting.status)) {
     const int64_t saved = checkpoints_.saved_steps();
     parting.status = absl::CancelledError(

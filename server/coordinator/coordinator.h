@@ -91,6 +91,7 @@ class Coordinator {
   void SetUpWorkers();
   void OnWorkerFailure(MemberId id, const absl::Status& status);
   void OnRedo(MemberId id, const v1::Redo& redo);
+  void RestartToTrain(MemberId id, const v1::Redo& redo);
   void Dismiss(MemberId id, const absl::Status& reason);
   void ReleaseLeavingWorkers();
   void RemoveWorker(MemberId id);
@@ -159,6 +160,7 @@ class Coordinator {
   void OnHeld(MemberId shard, int64_t number);
   void HoldOnShards(uint64_t version);
   v1::Position Position() const;
+  v1::Job JobWithUnfrozen() const;
 
   // What the user is told: coordinator_notices.cc.
   std::string WhoIsMissing() const;
@@ -166,6 +168,7 @@ class Coordinator {
   void ReportStall();
   std::string Holdup() const;
   void SayWhatIsGivenUp(int64_t workers);
+  void OnCheckProgress(MemberId worker, const v1::CheckProgress& progress);
   void ExplainOnce(const v1::Report& report);
   void PassOnWarnings(const std::string& prefix,
                       const google::protobuf::RepeatedPtrField<std::string>& warnings);
@@ -223,6 +226,11 @@ class Coordinator {
   // The committed weights; 0 until the shards have any.
   uint64_t version_ = 0;
   KeptStore kept_;
+  // What the model's eval() did to it in the last evaluation, such as folding an adapter. Only the
+  // final model has that, as it would after a plain loop.
+  v1::Report eval_mode_changes_;
+  // Job.unfrozen
+  std::set<std::string> unfrozen_;
   int64_t steps_ = 0;
   BatchLedger batches_;
   bool evaluation_due_ = false;

@@ -18,10 +18,12 @@ int64_t SamplesOf(absl::Span<const v1::DeviceShare> devices) {
 void Coordinator::StartEvaluation(const std::vector<MemberId>& workers) {
   v1::Range set;
   set.set_end(evaluation_size_);
+  set = job_.group_size() == 0 && model_ && model_->evaluates_whole_batches()
+            ? InBatches(set, job_.batch_size())
+            : InGroups(set, job_.group_size());
   const Sharing sharing(roster_.DevicesOf(workers), one_pass_);
   attempt_ = Assign(workers, steps_,
-                    {sharing.ForEvaluation(InGroups(set, job_.group_size()), plan_.Batch(steps_),
-                                           SizeOf(plan_.Batch(0)))});
+                    {sharing.ForEvaluation(set, plan_.Batch(steps_), SizeOf(plan_.Batch(0)))});
 }
 
 void Coordinator::StartStep(const std::vector<MemberId>& workers) {

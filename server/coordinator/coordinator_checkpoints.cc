@@ -42,7 +42,7 @@ bool Coordinator::FinishWithoutMembers() {
 void Coordinator::StartRestore(const StoredCheckpoint& stored) {
   attempt_ = Open(Attempt::Kind::kRestore, {}, {});
   kept_ = KeptStore(stored.checkpoint.model(), last_attempt_);
-  kept_.Restore(stored.kept);
+  kept_.Restore(stored);
   commands_.emplace_back(RestoreShards{last_attempt_, WorkerSetup()});
 }
 
@@ -58,7 +58,8 @@ bool Coordinator::TendCheckpoints(bool ending) {
     checkpoint_ = {.write = {version_, WorkerSetup(), kept_.Snapshot()},
                    .unheld = {shards.begin(), shards.end()}};
     v1::Checkpoint& checkpoint = checkpoint_->write.checkpoint;
-    *checkpoint.mutable_job() = job_;
+    *checkpoint.mutable_job() = JobWithUnfrozen();
+    kept_.AddAttributesTo(checkpoint);
     *checkpoint.mutable_model() = model_.value_or(v1::Description());
     *checkpoint.mutable_position() = position;
     HoldOnShards(version_);
@@ -96,6 +97,12 @@ void Coordinator::HoldOnShards(uint64_t version) {
     hold.set_version(version);
     hold.set_number(last_hold_);
   }
+}
+
+v1::Job Coordinator::JobWithUnfrozen() const {
+  v1::Job job = job_;
+  for (const std::string& name : unfrozen_) job.add_unfrozen(name);
+  return job;
 }
 
 v1::Position Coordinator::Position() const {

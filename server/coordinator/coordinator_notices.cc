@@ -99,15 +99,19 @@ void Coordinator::ExplainOnce(const v1::Report& report) {
     Say(absl::StrCat("BatchNorm uses the whole batch's statistics, which takes ",
                      report.exchanges(), " exchanges a step. With group_size it would take none"));
   }
-  for (const int buffer : report.divergent_buffers()) {
-    if (buffer < 0 || buffer >= partition_.schema().kept_size()) continue;
-    WarnOnce(absl::StrCat("forward changes the buffer \"",
-                          partition_.schema().kept(buffer).names(0),
-                          "\" differently on different devices, so the result may differ from one ",
-                          "device's. It keeps the first share's value"));
+  if (report.ran_uncompiled() && said_.insert("uncompiled").second) {
+    Say("note: torch.compile is off in training, as compiled BatchNorm can't use the whole batch's "
+        "statistics; to keep it on, set group_size in the job");
   }
-  for (int i = 0; i < std::min(report.warnings_size(), kMaxWarnings); ++i) {
-    WarnOnce(report.warnings(i).substr(0, kMaxTextBytes));
+}
+
+// Every device makes the same check, so the first to get somewhere speaks for all.
+void Coordinator::OnCheckProgress(MemberId worker, const v1::CheckProgress& progress) {
+  if (AttemptOf(worker) == nullptr) return;
+  moved_at_ = now_;
+  if (!progress.text().empty() && said_.size() < kMostSaidOnce &&
+      said_.insert(progress.text()).second) {
+    Say(progress.text());
   }
 }
 

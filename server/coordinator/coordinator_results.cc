@@ -5,6 +5,7 @@
 #include "common/base/status.h"
 #include "common/job/consistency.h"
 #include "common/step/clipping.h"
+#include "common/step/state_changes.h"
 #include "server/coordinator/coordinator.h"
 
 namespace gradsum {
@@ -114,6 +115,8 @@ absl::Status Coordinator::FinishAttempt(Attempt& attempt) {
   }
   GRADSUM_ASSIGN_OR_RETURN(const v1::Report report, attempt.TotalReport());
   if (attempt.kind() == Kind::kTrain) return FinishStep(attempt, report);
+  if (attempt.kind() == Kind::kEvaluate) eval_mode_changes_ = report;
+  if (attempt.kind() == Kind::kScore) kept_.Commit(report);
   Record record = ToRecord(report);
   record.evaluation = true;
   record.step = steps_;
@@ -131,9 +134,7 @@ absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
     unscored_.reset();
   }
   if (predictions_.empty()) {
-    if (const absl::Status status = checkpoints_.NoteEvaluation(record); !status.ok()) {
-      WarnOnce(std::string(status.message()));
-    }
+    GRADSUM_RETURN_IF_ERROR(checkpoints_.NoteEvaluation(record));
     commands_.emplace_back(std::move(record));
     evaluation_due_ = false;
     return absl::OkStatus();
@@ -163,6 +164,10 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
       return absl::OkStatus();
     }
     if (commits) loss_scale_.NoteGoodStep();
+  }
+  // In local mode the workers' weights differ, and so may what follows from them.
+  if (commits && !IsLocal(job_)) {
+    GRADSUM_RETURN_IF_ERROR(CheckSharesAgree(report.changes(), partition_.schema()));
   }
   if (IsAsync(job_)) {
     records[0].batch = attempt.basis().batch + 1;

@@ -6,6 +6,7 @@
 #include "common/job/consistency.h"
 #include "common/layout/layout.h"
 #include "common/layout/tensor_spec.h"
+#include "common/step/state_changes.h"
 #include "server/coordinator/coordinator.h"
 
 namespace gradsum {
@@ -103,6 +104,9 @@ void Coordinator::Finish() {
   for (const auto& [id, worker] : roster_.workers) ToWorker(id).mutable_finishing();
   for (const auto* seats : {&roster_.shards, &roster_.spares}) {
     for (const auto& [id, shard] : *seats) ToShard(id).mutable_finishing();
+  }
+  if (CheckSharesAgree(eval_mode_changes_.changes(), partition_.schema()).ok()) {
+    kept_.Commit(eval_mode_changes_);
   }
   commands_.emplace_back(SaveModel{version_, WorkerSetup(), kept_.Snapshot()});
 }

@@ -12,6 +12,7 @@
 #include "common/layout/layout.h"
 #include "common/step/agreement.h"
 #include "common/step/shares.h"
+#include "common/weights/name_list.h"
 #include "server/coordinator/coordinator.h"
 
 namespace gradsum {
@@ -50,7 +51,7 @@ void Coordinator::Welcome(MemberId id, const v1::WorkerHello& hello) {
     worker.devices.push_back({.name = Printable(name), .max_samples = hello.max_samples()});
   }
   restarted_ = restarted_ || hello.rejoining();
-  v1::Job& job = *ToWorker(id).mutable_job() = job_;
+  v1::Job& job = *ToWorker(id).mutable_job() = JobWithUnfrozen();
   // The weights come from the checkpoint, and the file may be gone by now.
   if (resume_) job.clear_init();
   Say(absl::StrCat(worker.name, hello.rejoining() ? " rejoined" : " joined"));
@@ -89,16 +90,16 @@ absl::Status Coordinator::AdoptModel(v1::Description description) {
     }
     evaluation_due_ = false;
   }
+  if (const auto unused = UnusedGroups(job_.optimizer(), description.schema()); !unused.empty()) {
+    return BadInput("the optimizer group \"", unused[0], "\" gets no parameter; names look like \"",
+                    ShardedTensors(description.schema())[0].names(0),
+                    "\", and the first match wins. Correct the group, or remove it");
+  }
   PassOnWarnings("", description.warnings());
   description.clear_warnings();
   if (job_.schedule().warmup_steps() > plan_.total_steps()) {
     Warn(absl::StrCat("schedule.warmup_steps is ", job_.schedule().warmup_steps(),
                       ", but the job has only ", Counted(plan_.total_steps(), "step")));
-  }
-  for (const std::string& glob : UnusedGroups(job_.optimizer(), description.schema())) {
-    Warn(absl::StrCat("the optimizer group \"", glob, "\" gets no parameter; names look like \"",
-                      ShardedTensors(description.schema())[0].names(0),
-                      "\", and the first match wins"));
   }
   model_ = std::move(description);
   return absl::OkStatus();
@@ -142,21 +143,40 @@ void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
     Say("BatchNorm over the whole batch allows one pass per device, so a device that is short of "
         "memory gets a smaller share instead. With group_size it could make several");
   }
+  if (redo.cause() == v1::Redo::CAUSE_UNFROZEN) return RestartToTrain(id, redo);
   if (redo.cause() != v1::Redo::CAUSE_OUT_OF_MEMORY) return;
 
   DeviceSeat& device = worker.devices[redo.device()];
   const std::string what =
       absl::StrCat(device.name, " ran out of memory on ", Counted(redo.samples(), "sample"));
-  if (redo.samples() > 1 && job_.group_size() == 0) {
+  const bool whole_batch = redo.evaluate() && model_ && model_->evaluates_whole_batches();
+  if (redo.samples() > 1 && job_.group_size() == 0 && !whole_batch) {
     // It may have been given the same again before its first report came.
     if (!device.NoteOutOfMemory(redo.samples(), redo.evaluate())) return;
     return Warn(absl::StrCat(worker.name, ": ", what, "; trying again with fewer at a time"));
   }
   const absl::Status status = absl::ResourceExhaustedError(
-      absl::StrCat(what, redo.samples() > 1 ? ", which are one group; lower group_size" : "", "\n",
-                   redo.message().substr(0, kMaxTextBytes)));
+      absl::StrCat(what, redo.samples() > 1 ? ", which are one group; set a lower group_size" : "",
+                   "\n", redo.message().substr(0, kMaxTextBytes)));
   if (roster_.workers.size() > 1) return Dismiss(id, status);
   WindDown({WithContext(status, worker.name)});
+}
+
+// The shards' layout is fixed for an incarnation, so a new one takes over from a checkpoint.
+void Coordinator::RestartToTrain(MemberId id, const v1::Redo& redo) {
+  if (winding_down_) return;
+  std::set<std::string> frozen;
+  for (const v1::TensorSpec& spec : partition_.schema().kept()) frozen.insert(spec.names(0));
+  const std::vector<std::string> names(redo.unfrozen().begin(), redo.unfrozen().end());
+  if (names.empty() ||
+      !std::ranges::all_of(names, [&](const auto& name) { return frozen.contains(name); })) {
+    return Dismiss(id, absl::OutOfRangeError("it unfroze a parameter that the model doesn't have"));
+  }
+  unfrozen_.insert(names.begin(), names.end());
+  const std::string reason = "the task has unfrozen " + ListNames(names);
+  Say(reason + ", so the job saves a checkpoint and restarts from it");
+  checkpoints_.Demand();
+  WindDown({.status = absl::UnavailableError(reason), .rejoin = true, .restart = true});
 }
 
 void Coordinator::Dismiss(MemberId id, const absl::Status& reason) {

@@ -19,7 +19,7 @@ class CountGuess {
 
   // Takes that attempt's total, and returns false if it assumed wrongly. That makes guesses rarer.
   bool Check(const v1::Report& total) {
-    std::map<std::string, double> counts;
+    std::map<std::string, double> counts(total.divisors().begin(), total.divisors().end());
     for (const v1::Term& loss : total.losses()) {
       if (!loss.is_sum()) counts[loss.name()] = loss.count();
     }

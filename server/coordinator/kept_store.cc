@@ -15,14 +15,14 @@ uint64_t HashOf(const v1::Description& description, int tensor) {
   return tensor < description.kept_hashes_size() ? description.kept_hashes(tensor) : 0;
 }
 
-size_t BytesChanged(const v1::BufferChange& change, v1::Dtype dtype) {
+size_t BytesChanged(const v1::StateChange& change, v1::Dtype dtype) {
   if (change.weighted_change().empty()) return change.data().size();
   const bool averaged = dtype == v1::DTYPE_F32 || dtype == v1::DTYPE_F64;
   return averaged ? change.weighted_change_size() * ElementBytes(dtype) : std::string::npos;
 }
 
 template <typename Real>
-std::string AddMeanChange(const v1::BufferChange& change, int64_t samples, std::string bytes) {
+std::string AddMeanChange(const v1::StateChange& change, int64_t samples, std::string bytes) {
   std::vector<Real> values(change.weighted_change_size());
   std::memcpy(values.data(), bytes.data(), bytes.size());
   for (int i = 0; i < change.weighted_change_size(); ++i) {
@@ -39,8 +39,7 @@ std::shared_ptr<const std::string> Share(std::string bytes) {
 
 }  // namespace
 
-KeptStore::KeptStore(const v1::Description& source, uint64_t attempt)
-    : buffers_(std::min(source.schema().buffers(), source.schema().kept_size())), upload_(attempt) {
+KeptStore::KeptStore(const v1::Description& source, uint64_t attempt) : upload_(attempt) {
   for (int i = 0; i < source.schema().kept_size(); ++i) {
     tensors_.push_back({.bytes = Share(""),
                         .size = static_cast<size_t>(ByteCount(source.schema().kept(i))),
@@ -70,8 +69,17 @@ bool KeptStore::Whole() const {
   return std::ranges::all_of(tensors_, [](const Tensor& t) { return t.bytes->size() == t.size; });
 }
 
-void KeptStore::Restore(const KeptBytes& bytes) {
-  for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].bytes = bytes[i];
+void KeptStore::Restore(const StoredCheckpoint& stored) {
+  for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].bytes = stored.kept[i];
+  for (const auto& [name, bytes] : stored.checkpoint.attributes()) {
+    attributes_[name] = {bytes, upload_};
+  }
+}
+
+void KeptStore::AddAttributesTo(v1::Checkpoint& checkpoint) const {
+  for (const auto& [name, attribute] : attributes_) {
+    (*checkpoint.mutable_attributes())[name] = attribute.bytes;
+  }
 }
 
 KeptBytes KeptStore::Snapshot() const {
@@ -81,31 +89,46 @@ KeptBytes KeptStore::Snapshot() const {
 }
 
 absl::Status KeptStore::Check(const v1::Report& report) const {
-  for (const v1::BufferChange& buffer : report.buffers()) {
-    if (buffer.tensor() < 0 || buffer.tensor() >= buffers_ ||
-        BytesChanged(buffer, tensors_[buffer.tensor()].dtype) != tensors_[buffer.tensor()].size) {
+  std::map<std::string, size_t> attribute_sizes;
+  for (const v1::StateChange& change : report.changes()) {
+    if (!change.attribute().empty()) {
+      attribute_sizes[change.attribute()] = change.data().size();
+    } else if (change.tensor() < 0 || std::cmp_greater_equal(change.tensor(), tensors_.size()) ||
+               BytesChanged(change, tensors_[change.tensor()].dtype) !=
+                   tensors_[change.tensor()].size) {
       return absl::OutOfRangeError("it reported a buffer that the model doesn't have");
     }
   }
-  return absl::OkStatus();
+  if (attribute_sizes.empty()) return absl::OkStatus();
+  for (const auto& [name, old] : attributes_) attribute_sizes.emplace(name, old.bytes.size());
+  size_t bytes = 0;
+  for (const auto& [name, size] : attribute_sizes) bytes += name.size() + size;
+  // Devices keep to the limit itself, but each knows only the names that it has been sent.
+  if (bytes <= 2 * kMaxAttributeBytes) return absl::OkStatus();
+  return absl::OutOfRangeError("it reported more attributes than there is room for");
 }
 
 void KeptStore::Commit(const v1::Report& report, const KeptBytes& base) {
-  for (const v1::BufferChange& buffer : report.buffers()) {
-    Tensor& tensor = tensors_[buffer.tensor()];
+  for (const v1::StateChange& change : report.changes()) {
+    if (change.differs() && change.may_differ()) continue;
+    if (!change.attribute().empty()) {
+      attributes_[change.attribute()] = {change.data(), report.attempt()};
+      continue;
+    }
+    Tensor& tensor = tensors_[change.tensor()];
     const auto add = tensor.dtype == v1::DTYPE_F32 ? AddMeanChange<float> : AddMeanChange<double>;
-    const std::string& start = base.empty() ? *tensor.bytes : *base[buffer.tensor()];
+    const std::string& start = base.empty() ? *tensor.bytes : *base[change.tensor()];
     tensor.set_by = report.attempt();
-    tensor.bytes = Share(buffer.weighted_change().empty() ? buffer.data()
-                                                          : add(buffer, report.samples(), start));
+    tensor.bytes = Share(change.weighted_change().empty() ? change.data()
+                                                          : add(change, report.samples(), start));
   }
 }
 
 KeptStore::Holdings KeptStore::HoldingsOf(const v1::Description& worker) const {
   Holdings holdings;
   for (const Tensor& tensor : tensors_) {
-    const uint64_t hash = HashOf(worker, static_cast<int>(holdings.size()));
-    holdings.push_back(hash != 0 && hash == tensor.uploaded_hash ? upload_ : 0);
+    const uint64_t hash = HashOf(worker, static_cast<int>(holdings.tensors.size()));
+    holdings.tensors.push_back(hash != 0 && hash == tensor.uploaded_hash ? upload_ : 0);
   }
   return holdings;
 }
@@ -113,9 +136,14 @@ KeptStore::Holdings KeptStore::HoldingsOf(const v1::Description& worker) const {
 std::vector<v1::KeptPiece> KeptStore::CatchUp(Holdings& holdings) const {
   std::vector<v1::KeptPiece> pieces;
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (std::exchange(holdings[i], tensors_[i].set_by) == tensors_[i].set_by) continue;
+    if (std::exchange(holdings.tensors[i], tensors_[i].set_by) == tensors_[i].set_by) continue;
     std::ranges::move(CutIntoPieces(static_cast<int>(i), *tensors_[i].bytes),
                       std::back_inserter(pieces));
+  }
+  for (const auto& [name, attribute] : attributes_) {
+    if (std::exchange(holdings.attributes[name], attribute.set_by) == attribute.set_by) continue;
+    pieces.emplace_back().set_attribute(name);
+    pieces.back().set_data(attribute.bytes);
   }
   return pieces;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,11 +14,15 @@
 
 namespace gradsum {
 
-// The committed bytes of the buffers and frozen parameters, each with the attempt that set them.
+// The committed bytes of the buffers, frozen parameters and attributes, each with the attempt that
+// set them.
 class KeptStore {
  public:
-  // What a worker holds: for each tensor, the attempt that set it.
-  using Holdings = std::vector<uint64_t>;
+  // What a worker holds: for each tensor and attribute, the attempt that set it.
+  struct Holdings {
+    std::vector<uint64_t> tensors;
+    std::map<std::string, uint64_t> attributes;
+  };
 
   KeptStore() = default;
   // Empty, awaiting an upload from a worker that describes its tensors with `source`.
@@ -28,11 +33,12 @@ class KeptStore {
   bool Whole() const;
 
   // Takes a checkpoint's bytes in place of an upload.
-  void Restore(const KeptBytes& bytes);
+  void Restore(const StoredCheckpoint& stored);
 
-  // Whether each of a share's buffers is the model's and has its size.
+  // Whether each of a share's changes is to a tensor of the model and has its size, or to an
+  // attribute that there is room for.
   absl::Status Check(const v1::Report& report) const;
-  // Stores the buffers of a sum of checked reports. `base` has the values that their forward
+  // Stores the changes in a sum of checked reports. `base` has the values that their forward
   // started from, if there have been commits since: added to newer ones, its changes would
   // overshoot.
   void Commit(const v1::Report& report, const KeptBytes& base = {});
@@ -45,6 +51,7 @@ class KeptStore {
 
   // Copies nothing, and isn't changed by later commits.
   KeptBytes Snapshot() const;
+  void AddAttributesTo(v1::Checkpoint& checkpoint) const;
 
  private:
   struct Tensor {
@@ -57,8 +64,13 @@ class KeptStore {
     uint64_t set_by = 0;
   };
 
+  struct Attribute {
+    std::string bytes;
+    uint64_t set_by = 0;
+  };
+
   std::vector<Tensor> tensors_;
-  int buffers_ = 0;
+  std::map<std::string, Attribute> attributes_;
   uint64_t upload_ = 0;
 };
 

@@ -41,7 +41,7 @@ Json ToJson(const Record& record, absl::Time now) {
       line["staleness"] = record.staleness;
     }
   }
-  line["loss"] = record.loss;
+  if (!record.evaluation || !record.losses.empty()) line["loss"] = record.loss;
   for (const auto& [name, value] : record.losses) line["loss/" + name] = value;
   for (const auto& [name, value] : record.metrics) line["metric/" + name] = value;
   if (!record.evaluation) {

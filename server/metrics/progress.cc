@@ -89,8 +89,8 @@ void Progress::ShowStep(const Record& record, absl::Time now) {
 
 void Progress::ShowEvaluation(const Record& record, absl::Time now) {
   pace_.AddEvaluation(now);
-  std::string line = absl::StrFormat("epoch %d/%d  eval  loss %s", record.epoch,
-                                     options_.total_epochs, FormatValue(record.loss));
+  std::string line = absl::StrFormat("epoch %d/%d  eval", record.epoch, options_.total_epochs);
+  if (!record.losses.empty()) absl::StrAppend(&line, kGap, "loss ", FormatValue(record.loss));
   for (const auto& [name, value] : record.metrics) {
     absl::StrAppend(&line, kGap, Printable(name), " ", FormatValue(value));
   }

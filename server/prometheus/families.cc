@@ -55,7 +55,9 @@ void AddPosition(Families& to, const v1::JobStatus& job) {
 }
 
 void AddResult(Families& to, const char* split, const v1::Result& result) {
-  to.Add("loss", "The weighted sum of the losses", result.loss(), {{"split", split}});
+  if (!result.losses().empty()) {
+    to.Add("loss", "The weighted sum of the losses", result.loss(), {{"split", split}});
+  }
   for (const auto& [name, value] : result.losses()) {
     to.Add("loss_term", "One loss, unweighted", value, {{"split", split}, {"name", name}});
   }

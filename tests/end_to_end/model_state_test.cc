@@ -1,6 +1,3 @@
-#include <sstream>
-#include <string>
-
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -10,38 +7,24 @@
 namespace gradsum::test {
 namespace {
 
-using testing::ElementsAre;
-
-int LinesWith(const std::string& text, const std::string& word) {
-  std::istringstream lines(text);
-  int count = 0;
-  for (std::string line; std::getline(lines, line);) {
-    if (line.find(word) != std::string::npos) ++count;
-  }
-  return count;
+void ExpectAStopThatNamesTheBuffer(const Layout& layout) {
+  Testbed bed;
+  Process& train = bed.StartTrain({.args = {.remember_first_index = 1}}, layout);
+  EXPECT_EQ(train.Wait(), 2);
+  // Every share changes forward_count too, but in the same way.
+  EXPECT_THAT(train.Stderr(), testing::HasSubstr("changes \"first_index\" in a way"));
 }
 
-void ExpectOneWarningAndTheFirstSharesValue(const Layout& layout) {
+TEST(BufferTest, DevicesThatDisagreeStopTheRun) { ExpectAStopThatNamesTheBuffer({.devices = 2}); }
+
+TEST(LongBufferTest, WorkersThatDisagreeStopTheRun) {
+  ExpectAStopThatNamesTheBuffer({.workers = 2});
+}
+
+TEST(LongBufferTest, OneDeviceKeepsWhatDependsOnItsSamples) {
   const Job job = {.args = {.remember_first_index = 1}};
   Testbed bed;
-  Process& train = bed.StartTrain(job, layout);
-  ASSERT_EQ(train.Wait(), 0);
-  const Results results = ReadResults(bed.out());
-
-  EXPECT_EQ(LinesWith(train.Stderr(), "first_index"), 1);
-  EXPECT_THAT(results.weights.at("first_index").values, ElementsAre(16));
-  // Every share changes this one, and in the same way.
-  EXPECT_EQ(LinesWith(train.Stderr(), "forward_count"), 0);
-  EXPECT_THAT(results.weights.at("forward_count").values, ElementsAre(6));
-  EXPECT_TRUE(EqualToRounding(results, TrainOnOneDevice(job)));
-}
-
-TEST(BufferTest, DevicesThatDisagreeGetOneWarningAndTheFirstSharesValue) {
-  ExpectOneWarningAndTheFirstSharesValue({.devices = 2});
-}
-
-TEST(LongBufferTest, WorkersThatDisagreeGetOneWarningAndTheFirstSharesValue) {
-  ExpectOneWarningAndTheFirstSharesValue({.workers = 2});
+  EXPECT_TRUE(EqualToRounding(bed.Train(job, {}), TrainOnOneDevice(job)));
 }
 
 TEST(LongBufferTest, ReachesDevicesThatSatOutTheStep) {

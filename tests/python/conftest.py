@@ -1,10 +1,13 @@
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 pytest.register_assert_rewrite("plain_loop", "plain_tables", "processes", "watched_job")
 torch.set_num_threads(1)
+# As in a job, a task file may import its neighbours.
+sys.path.append(str(Path(__file__).with_name("tasks")))
 
 
 @pytest.fixture
@@ -14,6 +17,7 @@ def make_workload(tmp_path, monkeypatch):
     from small_task import ORIGINS, PRELUDE, write_case
 
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
     workloads = []
 
     def make(body="pass", *, task="case.py:Case", args="", seed=0, loaders=0, prelude=""):

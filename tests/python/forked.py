@@ -90,8 +90,12 @@ class Job(processes.Job):
     def copy_as_of(self, step, folder):
         return Job(folder, **super().copy_as_of(step, folder).settings)
 
-    def train_apart(self, flags):
-        """Like `train`, whose workers and shards would each import torch. Returns the server."""
+    def train_apart(self, flags, exit_code=0):
+        """Like `train`, whose workers and shards would each import torch. Returns the server.
+
+        `exit_code` may be a tuple of the server's allowed ones.
+        """
+        codes = exit_code if isinstance(exit_code, tuple) else (exit_code,)
         parser = argparse.ArgumentParser(allow_abbrev=False)
         for name in ("--workers", "--shards"):
             parser.add_argument(name, type=int, default=1)
@@ -109,7 +113,11 @@ class Job(processes.Job):
             # In the order that they end, as the others would wait for one that failed.
             while running:
                 processes.wait_until(lambda: any(map(has_ended, running)), "a process ends")
-                running.remove(next(filter(has_ended, running)).finish())
+                ended = next(filter(has_ended, running))
+                running.remove(ended.finish(*codes))
+                # A worker that comes after a refusal finds no server.
+                if ended is server and server.popen.returncode != 0:
+                    break
         return server
 
 

@@ -62,16 +62,12 @@ def backward(model, compute_loss, scale):
 
 
 def evaluate(task, model):
-    modes = {module: module.training for module in model.modules()}
     samples = list(task.dataset("eval"))
     with torch.no_grad():
-        record = {"samples": len(samples), **task.plain_evaluation(model.eval(), samples)}
-    for module, training in modes.items():
-        module.training = training
-    return record
+        return {"samples": len(samples), **task.plain_evaluation(model.eval(), samples)}
 
 
-def train_plainly(settings, initial_state=None, device="cpu"):
+def train_plainly(settings, initial_state=None, device="cpu", evaluates=True):
     task = make_task(settings)
     torch.manual_seed(settings.get("seed", 0))
     model, run = task.model().to(device), PlainRun()
@@ -84,7 +80,13 @@ def train_plainly(settings, initial_state=None, device="cpu"):
     scaled = settings.get("precision") == "fp16"
     scale = FIRST_LOSS_SCALE if scaled else 1.0
 
+    modes = {module: module.training for module in model.modules()}
+    if settings.get("drop_last"):
+        del samples[len(samples) - len(samples) % settings["batch_size"] :]
     for _ in range(settings["epochs"]):
+        model.train()
+        for module, training in modes.items():
+            module.training = training
         for start in range(0, len(samples), settings["batch_size"]):
             batch = samples[start : start + settings["batch_size"]]
             compute_loss = partial(task.plain_loss, forward, batch)
@@ -92,13 +94,16 @@ def train_plainly(settings, initial_state=None, device="cpu"):
             while scaled and not math.isfinite(norm) and scale > 1 / FIRST_LOSS_SCALE:
                 scale /= 2
                 loss, norm = backward(model, compute_loss, scale)
+            if not math.isfinite(loss):
+                run.steps.append({"skipped": True})
+                continue
             record = {"loss": loss, "grad_norm": norm, "samples": len(batch)}
             run.steps.append(record | ({"loss_scale": scale} if scaled else {}))
             if "clip_grad_norm" in settings:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip_grad_norm"])
             optimizer.step()
             schedule.step()
-        if hasattr(task, "plain_evaluation"):
+        if evaluates and hasattr(task, "plain_evaluation"):
             run.evaluations.append(evaluate(task, model))
     run.state = model.cpu().state_dict()
     return run
@@ -115,10 +120,16 @@ def assert_same_state(got, expected):
 
 def assert_equals_plain_loop(job, initial_state=None, device="cpu"):
     plain = train_plainly(job.settings, initial_state, device)
+    for record, expected in zip(job.records("eval"), plain.evaluations, strict=True):
+        assert_record(record, expected)
+    assert_steps_equal_plain_loop(job, plain)
+
+
+def assert_steps_equal_plain_loop(job, plain=None):
+    """Evaluation is left out."""
+    plain = plain or train_plainly(job.settings, evaluates=False)
     steps = job.records("train")
     assert [record["step"] for record in steps] == list(range(1, len(plain.steps) + 1))
     for record, expected in zip(steps, plain.steps, strict=True):
-        assert_record(record, expected)
-    for record, expected in zip(job.records("eval"), plain.evaluations, strict=True):
         assert_record(record, expected)
     assert_same_state(load_file(job.out / "model.safetensors"), plain.state)

@@ -33,14 +33,13 @@ def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path):
 
 
 @pytest.mark.long
-def test_unused_and_compiled_calls_match_and_untracked_ones_get_a_warning(tmp_path):
+def test_unused_compiled_and_untracked_calls_match(tmp_path):
     optimizer = {"name": "sgd", "lr": 0.05, "weight_decay": 0.1}
     settings = {"args": {"size": 12}, "batch_size": 6, "epochs": 1, "optimizer": optimizer}
     job = Job(tmp_path, "norms.py:Adversarial", **settings)
     log = job.train("--cpus 2").log
     assert_equals_plain_loop(job)
     assert re.search("torch.compile.*group_size", log), log
-    assert re.search('"main.1".*evaluation.*group_size', log), log
 
 
 @pytest.mark.long

@@ -4,6 +4,7 @@ from torch import nn
 
 from gradsum import InputError
 from gradsum._model import Model
+from tasks.faulty import Pretrained
 
 CPU = torch.device("cpu")
 
@@ -70,13 +71,20 @@ def test_training_keeps_the_modes_that_the_task_chose(make, expected):
     assert modes(model) == expected
 
 
-def test_a_model_in_eval_mode_trains_once_it_has_a_new_head():
-    module = nn.Sequential(nn.Dropout(), nn.Linear(2, 2)).eval()
-    module[1] = nn.Linear(2, 1)
-    model = Model(module, CPU)
+@pytest.mark.parametrize("wrap", [lambda loaded: loaded, nn.Sequential])
+def test_a_model_in_eval_mode_trains_once_it_has_a_new_head(wrap):
+    loaded = nn.Sequential(nn.Dropout(), nn.Linear(2, 2)).eval()
+    loaded[1] = nn.Linear(2, 1)
+    model = Model(wrap(loaded), CPU)
     model.set_mode("train")
-    assert (module.training, modes(model)) == (True, [False, True])
-    assert '"0"' in model.warnings[0]
+    assert all(module.training for module in model.module.modules())
+
+
+def test_a_frozen_pretrained_part_stays_in_eval_mode():
+    backbone = Pretrained.from_pretrained().requires_grad_(False)
+    model = Model(nn.Sequential(backbone, nn.Linear(6, 1)), CPU)
+    model.set_mode("train")
+    assert modes(model) == [False, True]
 
 
 def test_a_replaced_parameter_is_refused():

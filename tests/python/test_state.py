@@ -4,43 +4,107 @@ import resource
 import signal
 
 import pytest
-from safetensors.torch import load_file
+import torch
 
+import processes
 from forked import Job
-from plain_loop import assert_record, assert_same_state, train_plainly
+from plain_loop import assert_equals_plain_loop
+
+THREE = "--workers 3 --cpus 1"
+SETTINGS = {"batch_size": 6, "epochs": 3}
+EVERY_STEP = {"checkpoint": {"every_steps": 1, "keep": 9}}
 
 
-def assert_equals_whole_batches(job):
-    plain = train_plainly({k: v for k, v in job.settings.items() if k != "group_size"})
-    for record, expected in zip(job.records("train"), plain.steps, strict=True):
-        assert_record(record, expected)
-    assert_same_state(load_file(job.out / "model.safetensors"), plain.state)
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def stateful(folder, layers, job_class=Job, **settings):
+    args = {"layers": layers.split()}
+    return job_class(folder, "state_layers.py:Stateful", args=args, **(SETTINGS | settings))
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "counter buffer_counter cache spectral_norm",
+        "teacher pruned freezing",
+        long("extra_state"),
+        "folding",
+        "instance_norm inference_mode regions",
+    ],
+)
+def test_state_that_devices_agree_on_commits_and_resumes(tmp_path, layers):
+    job = stateful(tmp_path / "first", layers, **EVERY_STEP)
+    assert "warning" not in job.train_apart(THREE).log
+    assert_equals_plain_loop(job)
+    resumed = job.copy_as_of(4, tmp_path / "resumed")
+    resumed.train("--cpus 1")
+    assert_equals_plain_loop(resumed)
+
+
+@pytest.mark.parametrize("task", ["Untracked", "WarmingUp"])
+def test_evaluation_is_the_one_devices(tmp_path, task):
+    job = Job(tmp_path, f"state_layers.py:{task}", **SETTINGS)
+    job.train_apart(THREE)
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
+def test_state_commits_once_for_all_groups(tmp_path):
+    job = stateful(tmp_path, "counter cache teacher pruned", group_size=2)
+    job.train_apart("--workers 2 --cpus 1")
+    del job.settings["group_size"]
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
+def test_extra_state_from_init_reaches_the_model(tmp_path):
+    initial = {"2._extra_state": torch.tensor(2)}
+    torch.save(initial, tmp_path / "init.pt")
+    job = stateful(tmp_path, "extra_state", init="init.pt")
+    job.train("--cpus 1")
+    assert_equals_plain_loop(job, initial)
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("--cpus 1", {"optimizer": {"name": "adamw", "lr": 0.01, "eps": 1e-6}}),
+        long("--workers 2 --cpus 1 --shards 2", {"checkpoint": False}),
+    ],
+)
+def test_a_layer_that_is_unfrozen_later_trains_from_then_on(tmp_path, flags, settings):
+    job = stateful(tmp_path, "unfreezing", processes.Job, **settings)
+    log = job.train(flags).log
+    assert log.count("has unfrozen") == 1, log
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
+def test_a_server_and_its_worker_go_on_after_a_layer_is_unfrozen(tmp_path):
+    job = stateful(tmp_path, "unfreezing", processes.Job)
+    with job.serve() as (server, address):
+        with job.start("worker", "--server", address, "--cpus", 2) as worker:
+            worker.finish()
+        server.finish()
+    assert_equals_plain_loop(job)
 
 
 def test_a_teacher_local_buffers_and_a_gradient_penalty_match_in_groups(tmp_path):
     optimizer = {"name": "sgd", "lr": 0.01}
     settings = {"batch_size": 8, "group_size": 2, "epochs": 3, "optimizer": optimizer}
     job = Job(tmp_path, "stateful.py:Distillation", **settings)
-    log = job.train("--cpus 2").log
-    assert_equals_whole_batches(job)
-    assert log.count("persistent=True") == 1
-    assert '"age"' in log
-    assert log.count("model.train()") == 1
-    assert "teacher" not in log
+    job.train_apart("--workers 2 --cpus 1")
+    del job.settings["group_size"]
+    assert_equals_plain_loop(job)
 
 
 def test_a_backward_within_step_leaves_the_other_groups_gradients_alone(tmp_path):
     job = Job(tmp_path, "stateful.py:StrayGradients", batch_size=8, group_size=4, epochs=1)
     job.train("--cpus 1")
-    assert_equals_whole_batches(job)
-
-
-@pytest.mark.long
-def test_parameters_written_through_data_get_one_warning_each(tmp_path):
-    log = (
-        Job(tmp_path, "stateful.py:WritesThroughData", batch_size=8, epochs=1).train("--cpus 1").log
-    )
-    assert [log.count(f'"{name}"') for name in ("2.bias", "large", "0.bias")] == [1, 1, 0]
+    del job.settings["group_size"]
+    assert_equals_plain_loop(job)
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence
 from gradsum import InputError, Mean, Sum
 from gradsum._batch import to_device
 from gradsum._predictions import decode, encode
-from gradsum._terms import expand_terms
+from gradsum._terms import Form, expand_terms
 from small_task import failure_of, request_for
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -39,13 +39,15 @@ class Holder:
 @pytest.mark.parametrize(
     ("term", "expected"),
     [
-        (Mean(6, 2, weight=3, floor=4, eps=5, min_count=7), (6, 2, 3, 4, 5, 7, False, False)),
-        (Sum(np.int64(6), weight=2), (6, 0, 2, 0, 0, 0, True, False)),
-        (0.5, (2, 4, 1, 0, 0, 0, False, True)),
-        (torch.tensor(30000.0).half(), (120000, 4, 1, 0, 0, 0, False, True)),
-        (torch.ones(7, 143).bfloat16(), (1001, 1001, 1, 0, 0, 0, False, False)),
-        (torch.tensor([True, False]), (1, 2, 1, 0, 0, 0, False, False)),
-        (torch.ones(0), (0, 0, 1, 0, 0, 0, False, False)),
+        (Mean(6, 2, weight=3, floor=4, eps=5, min_count=7), (Form.MEAN, 6, 2, 3, 4, 5, 7)),
+        (Sum(np.int64(6), weight=2), (Form.SUM, 6, 0, 2, 0, 0, 0)),
+        (0.5, (Form.SCALAR, 0.5, 4, 1, 0, 0, 0)),
+        (Mean.of(torch.tensor(30000.0).half(), 4), (Form.MEAN, 120000, 4, 1, 0, 0, 0)),
+        (Mean.of(3.0, torch.tensor(0), floor=2, weight=5), (Form.MEAN, 6, 0, 5, 2, 0, 0)),
+        (Mean.of(torch.tensor(math.nan), 0), (Form.MEAN, 0, 0, 1, 0, 0, 0)),
+        (torch.ones(7, 143).bfloat16(), (Form.MEAN, 1001, 1001, 1, 0, 0, 0)),
+        (torch.tensor([True, False]), (Form.MEAN, 1, 2, 1, 0, 0, 0)),
+        (torch.ones(0), (Form.MEAN, 0, 0, 1, 0, 0, 0)),
     ],
 )
 def test_a_term_becomes_a_total_and_a_count(term, expected):
@@ -57,6 +59,7 @@ def test_a_term_becomes_a_total_and_a_count(term, expected):
     [
         ([1.0], "must be a dict"),
         ({1: 1.0}, "names as keys"),
+        ({"a\udc80": 1.0}, "not valid Unicode"),
         ({"a": None}, "not None"),
         ({"a": Mean(torch.ones(3), 3)}, r"total of losses\[.a.\] has the shape \[3\]"),
         ({"a": Mean(1, 1, weight=torch.ones(()))}, "multiply the total"),

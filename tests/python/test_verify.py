@@ -1,4 +1,4 @@
-"""gradsum verify, and the check of scalar losses that precedes training."""
+"""gradsum verify, and the check that precedes training."""
 
 import json
 import re
@@ -33,16 +33,14 @@ def steps_of(run: Path) -> list[dict[str, float]]:
 def test_a_correct_task_passes(tmp_path: Path, task: str) -> None:
     code, report = gradsum("verify", tmp_path, *task.split())
     assert code == 0, report
-    assert "changes no loss and no gradient" in report
+    assert "changes no loss, no metric and no gradient" in report
 
 
-@pytest.mark.long
-def test_random_losses_fail_by_name_and_the_rest_are_judged(tmp_path: Path) -> None:
+def test_draws_in_the_step_and_in_collate_are_judged(tmp_path: Path) -> None:
     code, report = gradsum("verify", tmp_path, "Noisy")
-    assert code == 1, report
+    assert code == 0, report
     for name in ("always", "rarely", "masked"):
-        assert f'loss "{name}" could not be judged' in report
-    assert 'loss "plain"' not in report
+        assert re.search(f"{name} .* ok", report), report
 
 
 @pytest.mark.parametrize(
@@ -52,7 +50,7 @@ def test_random_losses_fail_by_name_and_the_rest_are_judged(tmp_path: Path) -> N
         ("ClampedCount", 'loss "rare"', "no sum over samples"),
         ("CentredByHand", 'loss "loss"', "couples samples"),
         ("Contrastive", 'loss "as_mean"', "couples samples"),
-        ("MaskedInCollate", 'loss "tokens" could not be judged: it is random', None),
+        ("ConditionalNorm", "not all parts call BatchNorm", None),
         ("CoupledInBackward", 'gradient of "0.weight"', "couples samples"),
         ("DividedByConstant", 'loss "loss"', "batch size baked"),
         ("ReshapedToConstant", "is invalid for input", "batch size baked"),
@@ -71,9 +69,9 @@ def test_a_fault_is_named_with_its_cause(
 @pytest.mark.parametrize(
     ("task", "expected_code", "expected"),
     [
-        ("Contrastive", 0, "changes no loss"),
-        ("Noisy", 0, "changes no loss"),
-        ("IgnoredLabels", 0, 'warning: the loss "tokens" has a hidden divisor'),
+        ("Contrastive", 0, "add up as they should"),
+        ("Noisy", 0, "add up as they should"),
+        ("IgnoredLabels", 1, "hidden divisor"),
         ("OwnGenerator", 1, "generator of its own"),
         ("WrongCounts", 1, "count of 5"),
     ],
@@ -84,7 +82,6 @@ def test_groups_need_only_be_independent_of_each_other(
     code, report = gradsum("verify", tmp_path, task, "group_size=4")
     assert code == expected_code, report
     assert expected in report
-    assert report.count("warning:") == expected.count("warning:"), report
 
 
 @pytest.mark.parametrize(
@@ -97,28 +94,21 @@ def test_groups_need_only_be_independent_of_each_other(
         pytest.param("IgnoredWithZeroHead", marks=pytest.mark.long),
         pytest.param("IgnoredWithOwnGradient", marks=pytest.mark.long),
         pytest.param("IgnoredInHalf precision=bf16", marks=pytest.mark.long),
+        pytest.param("MaskedInCollate", marks=pytest.mark.long),
     ],
 )
 def test_training_stops_at_a_scalar_loss_with_a_hidden_divisor(tmp_path: Path, task: str) -> None:
     code, log = train(tmp_path, *task.split())
     assert code == 2, log
-    assert '"tokens": gradsum.Mean(' in log
+    assert "gradsum.Mean" in log
 
 
-@pytest.mark.parametrize(
-    ("task", "unjudged"),
-    [
-        ("Noisy", ["always", "masked", "rarely"]),
-        pytest.param("MaskedInCollate", ["tokens"], marks=pytest.mark.long),
-        pytest.param("Unjudgeable", ["faint", "off"], marks=pytest.mark.long),
-    ],
-)
-def test_training_warns_once_of_each_scalar_loss_that_it_cannot_judge(
-    tmp_path: Path, task: str, unjudged: list[str]
-) -> None:
-    code, log = train(tmp_path, task, "steps=2")
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["Noisy", "Faint", "Contrastive group_size=4"])
+def test_training_takes_a_sound_task_without_a_warning(tmp_path: Path, task: str) -> None:
+    code, log = train(tmp_path, *task.split(), "steps=2")
     assert code == 0, log
-    assert re.findall(r'warning: the loss "(\w+)" could not .*"\1": gradsum.Mean', log) == unjudged
+    assert "warning" not in log
 
 
 @pytest.mark.long
@@ -138,15 +128,3 @@ def test_dropout_is_back_after_the_check(tmp_path: Path) -> None:
     assert code == 0, log
     assert "warning" not in log
     assert steps_of(tmp_path / "run2")[0]["metric/kept"] == pytest.approx(0.5, abs=0.1)
-
-
-@pytest.mark.parametrize(
-    ("task", "warned"),
-    [pytest.param("Contrastive", [], marks=pytest.mark.long), ("IgnoredLabels", ["tokens"])],
-)
-def test_training_in_groups_only_warns_and_only_of_a_hidden_divisor(
-    tmp_path: Path, task: str, warned: list[str]
-) -> None:
-    code, log = train(tmp_path, task, "group_size=4")
-    assert code == 0, log
-    assert re.findall(r'warning: the loss "(\w+)"', log) == warned

@@ -128,16 +128,20 @@ class HalfBackbone(Tagger):
         return cross_entropy(model(batch[0][:, 0]), batch[1][:, 0])
 
 
-class Unjudgeable(Tagger):
+class Faint(Tagger):
     def step(self, model: nn.Module, batch: Batch) -> Any:
         size = model(batch[0]).square().mean()
         return gradsum.Output(losses={"off": size * 0, "faint": size * 1e-6, "plain": size})
 
 
+def mean_by_hand(logits: Tensor, labels: Tensor) -> Tensor:
+    return cross_entropy(logits.mT, labels, reduction="sum") / (labels >= 0).sum()
+
+
 class IgnoredLabels(Tagger):
     def step(self, model: nn.Module, batch: Batch) -> Any:
         logits = model(batch[0])
-        losses = {"size": logits.square().mean(), "tokens": cross_entropy(logits.mT, batch[1])}
+        losses = {"size": logits.square().mean(), "tokens": mean_by_hand(logits, batch[1])}
         return gradsum.Output(losses=losses)
 
 
@@ -151,7 +155,7 @@ class IgnoredInTrainingOnly(IgnoredLabels):
 class IgnoredInAuxiliaryLoss(Tagger):
     def step(self, model: nn.Module, batch: Batch) -> Any:
         logits = model(batch[0])
-        loss = cross_entropy(logits.mT, batch[1]) if model.training else logits.square().mean()
+        loss = mean_by_hand(logits, batch[1]) if model.training else logits.square().mean()
         return gradsum.Output(losses={"tokens": loss})
 
 
@@ -173,7 +177,7 @@ class IgnoredWithOwnGradient(IgnoredLabels):
 
 class IgnoredInHalf(HalfBackbone):
     def step(self, model: nn.Module, batch: Batch) -> Any:
-        loss = cross_entropy(10 * model(batch[0]).mT, batch[1])
+        loss = mean_by_hand(10 * model(batch[0]), batch[1])
         return gradsum.Output(losses={"tokens": loss})
 
 
@@ -227,6 +231,16 @@ class DividedByConstant(Tagger):
 class ReshapedToConstant(Tagger):
     def step(self, model: nn.Module, batch: Batch) -> Any:
         return model(batch[0].view(16, TOKENS, WIDTH)).square().mean()
+
+
+class ConditionalNorm(Tagger):
+    def model(self) -> nn.Module:
+        return nn.Sequential(nn.BatchNorm1d(TOKENS), nn.Linear(WIDTH, 1))
+
+    def step(self, model: nn.Module, batch: Batch) -> Any:
+        long = batch[1][:, 3] >= 0
+        total = model(batch[0][long]).square().sum() if long.any() else 0
+        return gradsum.Mean(total, long.sum())
 
 
 class WrongCounts(Tagger):

@@ -22,7 +22,6 @@ v1::Description Describe(Problem::Table kind) {
   v1::TensorSpec& buffer = *description.mutable_schema()->add_kept();
   buffer.add_names("steps");
   buffer.set_dtype(v1::DTYPE_U8);
-  description.mutable_schema()->set_buffers(1);
   if (kind == Problem::Table::kNone) return description;
   v1::Table& table = *description.mutable_schema()->add_tables();
   table.set_remote(kind == Problem::Table::kRemote);
@@ -212,7 +211,7 @@ void Worker::Backward() {
     return;
   }
 
-  report.add_buffers()->set_data(std::string(1, static_cast<char>(buffer_ + ranges.size())));
+  report.add_changes()->set_data(std::string(1, static_cast<char>(buffer_ + ranges.size())));
   // In a round too it is a sum over samples, so that it doesn't depend on the shares.
   Weights gradient = {};
   for (const v1::Range& range : ranges) {

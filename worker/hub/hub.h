@@ -146,7 +146,6 @@ class Hub {
   // For local mode. Its steps and versions are numbered together, and only the devices know them.
   std::unique_ptr<LocalReplica> local_;
   uint64_t local_versions_ = 0;
-  uint64_t last_good_local_step_ = 0;
   LossScale loss_scale_;
 };
 

@@ -78,6 +78,8 @@ absl::Status Hub::PassOn(FromDevice& from, Round& round, const v1::PushHeader& h
     round.Add(from.rank, std::move(*event.mutable_row_gradients()));
   } else if (event.has_piece()) {
     *request.mutable_piece() = std::move(*event.mutable_piece());
+  } else if (event.has_progress()) {
+    *request.mutable_progress() = event.progress();
   } else if (event.has_predictions()) {
     *request.mutable_predictions() = std::move(*event.mutable_predictions());
   } else if (event.has_report() || event.has_done()) {

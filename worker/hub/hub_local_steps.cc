@@ -4,7 +4,7 @@
 
 #include "common/base/status.h"
 #include "common/step/clipping.h"
-#include "common/step/limits.h"
+#include "common/step/state_changes.h"
 #include "common/step/tally.h"
 #include "common/tensor/guard.h"
 #include "worker/hub/hub.h"
@@ -12,18 +12,17 @@
 namespace gradsum {
 namespace {
 
-using BufferChanges = google::protobuf::RepeatedPtrField<v1::BufferChange>;
-
-void Scale(v1::BufferChange& change, double factor) {
+void Scale(v1::StateChange& change, double factor) {
   for (double& value : *change.mutable_weighted_change()) value *= factor;
 }
 
-// Adds what one more step did to the buffers, as if on one sample.
-void AddChanges(BufferChanges& ahead, const v1::Report& step) {
-  for (v1::BufferChange change : step.buffers()) {
+// Adds what one more step did to the model's state, as if on one sample.
+void AddLaterChanges(StateChanges& ahead, const v1::Report& step) {
+  for (v1::StateChange change : step.changes()) {
+    if (change.differs() && change.may_differ()) continue;
     Scale(change, 1 / static_cast<double>(step.samples()));
     const auto earlier = std::find_if(ahead.begin(), ahead.end(), [&](const auto& other) {
-      return other.tensor() == change.tensor();
+      return TargetOf(other) == TargetOf(change);
     });
     if (earlier == ahead.end()) {
       ahead.Add(std::move(change));
@@ -39,15 +38,9 @@ void AddChanges(BufferChanges& ahead, const v1::Report& step) {
 // Moves to the round's report what the coordinator needs only once.
 void AddStep(v1::Report& round, v1::Report step) {
   round.set_samples(round.samples() + step.samples());
-  for (const std::string& warning : step.warnings()) {
-    if (round.warnings_size() < kMaxWarnings &&
-        std::ranges::count(round.warnings(), warning) == 0) {
-      round.add_warnings(warning);
-    }
-  }
-  step.clear_warnings();
-  step.clear_buffers();
-  step.clear_divergent_buffers();
+  if (step.ran_uncompiled()) round.set_ran_uncompiled(true);
+  step.clear_changes();
+  step.clear_outline();
   *round.add_local_steps() = std::move(step);
 }
 
@@ -78,8 +71,8 @@ absl::StatusOr<std::optional<v1::Report>> Hub::TrainLocally(const v1::Assignment
   }
   round.set_attempt(assignment.attempt());
   round.set_bytes_sent(traffic.bytes);
-  *round.mutable_buffers() = work.buffers_ahead();
-  for (auto& change : *round.mutable_buffers()) Scale(change, static_cast<double>(round.samples()));
+  *round.mutable_changes() = work.changes_ahead();
+  for (auto& change : *round.mutable_changes()) Scale(change, static_cast<double>(round.samples()));
 
   std::vector<v1::BucketReady> buckets;
   GRADSUM_RETURN_IF_ERROR(Guard([&] { buckets = local_->EndRound(assignment.part_of_round()); }));
@@ -117,8 +110,7 @@ absl::StatusOr<std::optional<v1::Report>> Hub::TakeLocalStep(uint64_t round_atte
     GRADSUM_RETURN_IF_ERROR(
         Guard([&] { local_->Step(ClipScale(job_.clip_grad_norm(), norm), report->lr_factor()); }));
     if (scales) loss_scale_.NoteGoodStep();
-    AddChanges(*work.mutable_buffers_ahead(), *report);
-    last_good_local_step_ = inner.attempt();
+    AddLaterChanges(*work.mutable_changes_ahead(), *report);
     for (v1::DeviceSeconds& own : *report->mutable_seconds()) {
       own.set_compute(own.compute() + span.seconds());
     }
@@ -129,7 +121,6 @@ absl::StatusOr<std::optional<v1::Report>> Hub::TakeLocalStep(uint64_t round_atte
 absl::Status Hub::PublishLocalWeights(v1::DeviceWork& work) {
   work.set_load_weights(true);
   work.mutable_assignment()->set_base(++local_versions_);
-  work.mutable_assignment()->set_last_counted(last_good_local_step_);
   return Guard([&] { local_->Publish(); });
 }
 

@@ -27,8 +27,8 @@ struct WholeBatchNorm::State {
   Exchange exchange;
   // Since the last Join.
   std::vector<SharedCall> calls;
-  std::string untracked;
   int exchanges = 0;
+  bool standing_in = false;
 };
 
 namespace {
@@ -103,7 +103,10 @@ struct SharedNorm : torch::autograd::Function<SharedNorm> {
     at::Tensor direct;
     at::Tensor of_weight = at::zeros(mean.sizes(), mean.options());
     at::Tensor of_bias = of_weight;
-    if (gradients[0].defined()) {
+    if (gradients[0].defined() && input.numel() == 0) {
+      // LibTorch's kernel would divide by zero.
+      direct = gradients[0];
+    } else if (gradients[0].defined()) {
       const at::Tensor unsaved = at::empty({0}, mean.options());
       // CUDA's kernel gives the two sums only as the gradients of a weight and a bias.
       const at::Tensor scale = weight.defined() ? weight : at::ones(mean.sizes(), mean.options());
@@ -114,7 +117,7 @@ struct SharedNorm : torch::autograd::Function<SharedNorm> {
     const Sums sums = SumOverDevices(*state, "the backward of " + layer->name,
                                      direct.defined() ? 1 : 0, of_weight, of_bias);
     variable_list results(6);
-    if (sums.number == 0) return results;
+    if (sums.number == 0 || state->standing_in) return results;
 
     // Then what reaches this device's input through them, from every device's loss:
     // -weight / deviation * (sum(g * normalized) * normalized + sum(g)) / N
@@ -129,9 +132,9 @@ struct SharedNorm : torch::autograd::Function<SharedNorm> {
   }
 };
 
-std::string LayerName(const State& state, const BatchNormCall& call) {
+std::string LayerName(const Replica& replica, const BatchNormCall& call) {
   const std::string key =
-      state.replica.NameOf(call.running_mean.defined() ? call.running_mean : call.weight);
+      replica.NameOf(call.running_mean.defined() ? call.running_mean : call.weight);
   if (key.empty()) return "a layer of " + std::to_string(call.input.size(1)) + " channels";
   return '"' + key.substr(0, key.rfind('.')) + '"';
 }
@@ -140,7 +143,7 @@ std::string LayerName(const State& state, const BatchNormCall& call) {
 std::pair<at::Tensor, at::Tensor> Measure(State& state, const BatchNormCall& call, Layer& layer) {
   const at::NoGradGuard no_grad;
   const at::Tensor& input = call.input;
-  const int64_t own = input.numel() / input.size(1);
+  const int64_t own = state.standing_in ? 0 : input.numel() / input.size(1);
   at::Tensor mean =
       at::zeros({input.size(1)}, at::TensorOptions(input.device()).dtype(at::kDouble));
   at::Tensor square = mean;
@@ -169,6 +172,24 @@ std::pair<at::Tensor, at::Tensor> Measure(State& state, const BatchNormCall& cal
   return {mean.to(ChannelOptions(call)), variance.to(ChannelOptions(call))};
 }
 
+// The running statistics move towards a mean over the instances, and so by the mean of the moves
+// that each device's instances would make.
+at::Tensor TrackInstances(State& state, const BatchNormCall& call) {
+  const at::Tensor mean = call.running_mean.clone();
+  const at::Tensor variance = call.running_var.clone();
+  const double own = state.standing_in ? 0 : static_cast<double>(call.input.size(0));
+  at::Tensor result =
+      own > 0 ? NormalizeInstances(call, mean, variance) : NormalizeInstances(call, {}, {});
+  const at::NoGradGuard no_grad;
+  const Sums sums = SumOverDevices(state, LayerName(state.replica, call), own,
+                                   mean.to(at::kDouble) * own, variance.to(at::kDouble) * own);
+  if (sums.number > 0) {
+    call.running_mean.variable_data().copy_(sums.first / sums.number);
+    call.running_var.variable_data().copy_(sums.second / sums.number);
+  }
+  return result;
+}
+
 at::Tensor NormalizeOverDevices(const std::shared_ptr<State>& state, BatchNormCall call) {
   if (!call.training) {
     const std::optional<double> momentum = state->workload.ClaimBatchNorm(call.running_mean);
@@ -181,11 +202,11 @@ at::Tensor NormalizeOverDevices(const std::shared_ptr<State>& state, BatchNormCa
         "BatchNorm can't use the whole batch's statistics under torch.compile; set "
         "group_size in the job, or don't compile the model");
   }
+  if (call.per_instance) return TrackInstances(*state, call);
   const auto layer = c10::make_intrusive<Layer>();
   layer->state = state;
-  layer->name = LayerName(*state, call);
+  layer->name = LayerName(state->replica, call);
   layer->eps = call.eps;
-  if (!call.running_mean.defined() && state->untracked.empty()) state->untracked = layer->name;
   const auto [mean, variance] = Measure(*state, call, *layer);
   if (!at::GradMode::is_enabled()) {
     state->calls.emplace_back(layer->name, at::Tensor());
@@ -221,11 +242,13 @@ at::Tensor WholeBatchNorm::Join(at::Tensor loss) {
 
 int WholeBatchNorm::exchanges() const { return state_->exchanges; }
 
-const std::string& WholeBatchNorm::untracked() const { return state_->untracked; }
+void WholeBatchNorm::SetStandingIn(bool standing_in) { state_->standing_in = standing_in; }
 
-FixedBatchNorm::FixedBatchNorm() {
-  SetBatchNormHook([](const BatchNormCall& call) {
-    if (!call.training) return at::Tensor();
+FixedBatchNorm::FixedBatchNorm(Workload& workload, const Replica& replica) {
+  SetBatchNormHook([this, &workload, &replica](const BatchNormCall& call) {
+    if (!call.training && !workload.ClaimBatchNorm(call.running_mean)) return at::Tensor();
+    layers_.push_back(LayerName(replica, call));
+    if (call.per_instance) return NormalizeInstances(call, {}, {});
     const auto channels = call.input.size(1);
     const bool tracked = call.running_mean.defined();
     return Normalize(call.input, call.weight, call.bias,

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -15,7 +16,8 @@
 
 namespace gradsum {
 
-// BatchNorm uses the statistics of the whole batch, at two exchanges for each call.
+// BatchNorm uses the statistics of the whole batch, at two exchanges for each call. InstanceNorm's
+// running statistics are the whole batch's, at one.
 class WholeBatchNorm {
  public:
   // Replaces `values` with their sums over all devices that have samples. Every one of them must
@@ -26,14 +28,16 @@ class WholeBatchNorm {
   WholeBatchNorm(Workload& workload, const Replica& replica, Exchange exchange);
   ~WholeBatchNorm();
 
+  // Says that the next calls are on samples that only stand in for unreadable ones, and don't
+  // count.
+  void SetStandingIn(bool standing_in);
+
   // `loss`, which may be undefined, tied to the calls since the last Join that any device's loss
   // depends on, so that backward makes the same exchanges on all. Takes an exchange of its own.
   at::Tensor Join(at::Tensor loss);
 
   // Those of statistics.
   int exchanges() const;
-  // The first layer that was called with no running statistics, or empty.
-  const std::string& untracked() const;
 
   struct State;
 
@@ -45,8 +49,14 @@ class WholeBatchNorm {
 // nothing. So it doesn't make a sample's result depend on the others.
 class FixedBatchNorm {
  public:
-  FixedBatchNorm();
+  FixedBatchNorm(Workload& workload, const Replica& replica);
   ~FixedBatchNorm();
+
+  // The layers since the last call of this that WholeBatchNorm would have made an exchange for.
+  std::vector<std::string> TakeLayers() { return std::exchange(layers_, {}); }
+
+ private:
+  std::vector<std::string> layers_;
 };
 
 }  // namespace gradsum

@@ -9,6 +9,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include "worker/step/composite_overrides.h"
+#include "worker/task/intercept.h"
 
 namespace gradsum {
 namespace {
@@ -29,6 +30,10 @@ at::Tensor BatchNorm(const at::Tensor& input, const Optional& weight, const Opti
                      const Optional& mean, const Optional& variance, bool training, double momentum,
                      double eps, bool cudnn) {
   if (Hook() && !in_instance_norm) {
+    // The hook may update statistics in a call whose arguments say that it won't.
+    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    keys.excluded_ = keys.excluded_.remove(kWritesKey);
+    const c10::impl::ForceDispatchKeyGuard watch_writes(keys);
     const at::Tensor none;
     at::Tensor result =
         Hook()({input, weight.value_or(none), bias.value_or(none), mean.value_or(none),
@@ -44,6 +49,11 @@ at::Tensor InstanceNorm(const at::Tensor& input, const Optional& weight, const O
                         double momentum, double eps, bool cudnn) {
   in_instance_norm = true;
   const absl::Cleanup leave = [] { in_instance_norm = false; };
+  if (const at::Tensor none; Hook() && use_input_stats && mean.value_or(none).defined()) {
+    return Hook()({input, weight.value_or(none), bias.value_or(none), mean.value_or(none),
+                   variance.value_or(none), /*training=*/true, momentum, eps,
+                   /*per_instance=*/true});
+  }
   return original::instance_norm(input, weight, bias, mean, variance, use_input_stats, momentum,
                                  eps, cudnn);
 }
@@ -56,6 +66,13 @@ void SetBatchNormHook(BatchNormHook hook) {
     library.impl("instance_norm", TORCH_FN(InstanceNorm));
   });
   Hook() = std::move(hook);
+}
+
+at::Tensor NormalizeInstances(const BatchNormCall& call, const at::Tensor& mean,
+                              const at::Tensor& variance) {
+  return original::instance_norm(call.input, call.weight, call.bias, mean, variance,
+                                 /*use_input_stats=*/true, call.momentum, call.eps,
+                                 at::globalContext().userEnabledCuDNN());
 }
 
 at::Tensor Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,

@@ -16,14 +16,21 @@ struct BatchNormCall {
   bool training = false;
   double momentum = 0;
   double eps = 0;
+  // The call is of aten::instance_norm, and updates running statistics.
+  bool per_instance = false;
 };
 
 // Gives the result of a call, or an undefined tensor to leave it to LibTorch.
 using BatchNormHook = std::function<at::Tensor(BatchNormCall)>;
 
-// Offers `hook` every call of aten::batch_norm in the process, apart from those that InstanceNorm
-// makes. Null removes it. No model may be running.
+// Offers `hook` every call of aten::batch_norm in the process, and those of aten::instance_norm
+// that update running statistics. Null removes it. No model may be running.
 void SetBatchNormHook(BatchNormHook hook);
+
+// LibTorch's own InstanceNorm for that call, which updates `mean` and `variance` if they are
+// defined.
+at::Tensor NormalizeInstances(const BatchNormCall& call, const at::Tensor& mean,
+                              const at::Tensor& variance);
 
 // LibTorch's own BatchNorm with fixed statistics.
 at::Tensor Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,

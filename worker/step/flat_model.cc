@@ -6,6 +6,7 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
+#include <absl/cleanup/cleanup.h>
 
 #include "common/base/fault_point.h"
 
@@ -70,10 +71,11 @@ void FlatModel::ClearGradients() {
 bool FlatModel::Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
                          double loss_scale) {
   Begin(on_bucket);
+  // Also after a failure, since the task is then tried out to find the cause.
+  const absl::Cleanup stop_handing_over = [this] { on_bucket_ = nullptr; };
   loss_scale_ = loss_scale;
   if (backward) backward();
   HandOver(layout_.tensors());
-  on_bucket_ = nullptr;
   if (came_late_) {
     overlap_ = false;
     ClearGradients();

@@ -62,7 +62,10 @@ GradientHooks::GradientHooks(const std::vector<at::Tensor>& parameters,
     : on_gradient_(std::move(on_gradient)) {
   for (int i = 0; i < std::ssize(parameters); ++i) {
     Installed& hook = installed_.emplace_back();
-    hook.accumulator = autograd::impl::grad_accumulator(parameters[i]);
+    // One that is frozen for now has no accumulator, and keeps this one for when it is unfrozen.
+    const bool trains = parameters[i].requires_grad();
+    hook.accumulator = autograd::impl::grad_accumulator(parameters[i].set_requires_grad(true));
+    parameters[i].set_requires_grad(trains);
     hook.key =
         hook.accumulator->add_post_hook(std::make_unique<Hook>([this, i] { on_gradient_(i); }));
   }

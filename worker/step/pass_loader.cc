@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/base/input_error.h"
 #include "common/tensor/guard.h"
 #include "worker/step/passes.h"
 
@@ -29,22 +30,36 @@ void PassLoader::Announce(const v1::Range& share, int64_t pass_size) {
   announced_ = {};
   std::vector<SampleRequest> requests;
   for (const v1::Range& range : ranges) {
-    requests.push_back(RequestFor(job_, Split::kTrain, train_size_, range));
+    requests.push_back(runner_.RequestFor(Split::kTrain, range));
     announced_.passes.push_back({range, requests.back()});
   }
-  workload_.Prefetch(requests);
+  runner_.workload().Prefetch(requests);
 }
 
 void PassLoader::LoadAhead() {
   if (announced_.outcome) return;
   announced_.outcome = Guard([&] {
-    for (Pass& pass : announced_.passes) {
-      OnSamples(pass.request, [&] {
-        pass.batch = workload_.Take(pass.request);
-        pass.counts = workload_.Counts(pass.batch);
-      });
-    }
+    for (Pass& pass : announced_.passes) runner_.OnSamples(pass.request, [&] { Load(pass); });
   });
+}
+
+void PassLoader::Load(Pass& pass) {
+  pass.batch = runner_.workload().Take(pass.request);
+  if (!pass.batch.data) pass.batch = {.data = LoadStandIn().data};
+  pass.announced = runner_.workload().Counts(pass.batch);
+  if (pass.batch.samples == 0 && pass.announced) pass.announced->clear();
+}
+
+// With two samples, the fewest that BatchNorm takes.
+LoadedBatch PassLoader::LoadStandIn() {
+  for (v1::Range one; one.end() < runner_.size(Split::kTrain); one.set_begin(one.end())) {
+    one.set_end(one.begin() + 1);
+    SampleRequest twice = runner_.RequestFor(Split::kTrain, one);
+    twice.indices.push_back(twice.indices[0]);
+    twice.seeds.push_back(twice.seeds[0]);
+    if (LoadedBatch batch = runner_.workload().Take(twice); batch.data) return batch;
+  }
+  throw InputError("every sample of the training set is None, which stands for an unreadable one");
 }
 
 }  // namespace gradsum

@@ -6,9 +6,8 @@
 
 #include <absl/status/status.h>
 
-#include "gradsum/v1/job.pb.h"
 #include "gradsum/v1/step.pb.h"
-#include "worker/task/workload.h"
+#include "worker/step/task_runner.h"
 
 namespace gradsum {
 
@@ -16,19 +15,24 @@ namespace gradsum {
 struct Pass {
   v1::Range range;
   SampleRequest request;
-  AnyBatch batch;
-  std::optional<CountsByName> counts;
+  // If none of its samples can be read, others stand in for them, and count as 0.
+  LoadedBatch batch;
+  // From the task's counts method.
+  std::optional<CountsByName> announced;
+  // From an earlier call of the step.
+  std::optional<CountsByName> counted;
 };
 
 // Loads a device's training shares, the next one ahead of its time.
 class PassLoader {
  public:
-  // `job` and `workload` must outlive it.
-  PassLoader(const v1::Job& job, Workload& workload, int64_t train_size)
-      : job_(job), workload_(workload), train_size_(train_size) {}
+  explicit PassLoader(TaskRunner& runner) : runner_(runner) {}
 
   // Throws, also if it was LoadAhead that failed on these samples.
   std::vector<Pass> Take(const v1::Range& share, int64_t pass_size);
+
+  // Makes the batch of `pass`, or makes it again.
+  void Load(Pass& pass);
 
   // Names the share that Take is likely to get next, and has any loaders start on it.
   void Announce(const v1::Range& share, int64_t pass_size);
@@ -43,9 +47,9 @@ class PassLoader {
     std::optional<absl::Status> outcome;
   };
 
-  const v1::Job& job_;
-  Workload& workload_;
-  const int64_t train_size_;
+  LoadedBatch LoadStandIn();
+
+  TaskRunner& runner_;
   Share announced_;
 };
 

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string>
 
 #include "common/base/input_error.h"
+#include "common/job/consistency.h"
 #include "common/tensor/dtype.h"
 #include "worker/step/overlap.h"
 
@@ -18,13 +20,29 @@ v1::TensorSpec SpecOf(const Workload::Entry& entry) {
   const v1::Dtype dtype = ToDtype(tensor.scalar_type());
   if (dtype == v1::DTYPE_UNSPECIFIED || tensor.layout() != at::kStrided) {
     throw InputError("the model's \"" + entry.name + "\" is a " + tensor.toString() +
-                     "; only dense tensors of real, integer or bool types can be stored");
+                     ", which checkpoints can't hold. If it is a constant, make it a buffer with "
+                     "persistent=False. Otherwise make it dense, and float32 or complex64");
   }
   v1::TensorSpec spec;
   spec.add_names(entry.name);
   spec.mutable_shape()->Assign(tensor.sizes().begin(), tensor.sizes().end());
   spec.set_dtype(dtype);
   return spec;
+}
+
+void CheckTrainable(const Workload::Entry& entry) {
+  if (entry.tensor.is_complex()) {
+    throw InputError("the parameter \"" + entry.name +
+                     "\" is complex, but the servers train real "
+                     "numbers. Keep torch.view_as_real of it as the parameter, and take "
+                     "torch.view_as_complex in forward");
+  }
+  if (entry.tensor.scalar_type() == at::kDouble) {
+    throw InputError("the parameter \"" + entry.name +
+                     "\" is float64, but the servers train in "
+                     "float32. Make it float32, and call .double() on it in forward if the "
+                     "arithmetic needs that. Keep a large constant offset in a buffer");
+  }
 }
 
 // Lists a tensor, or for one that is listed already, its further name.
@@ -41,25 +59,34 @@ void List(const Workload::Entry& entry, Specs& specs, std::vector<at::Tensor>& t
 
 }  // namespace
 
-Replica::Replica(const std::vector<Workload::Entry>& state, bool whole_gradients) {
+Replica::Replica(const std::vector<Workload::Entry>& state, const v1::Job& job) {
+  const std::set<std::string> unfrozen(job.unfrozen().begin(), job.unfrozen().end());
   for (const Workload::Entry& entry : state) {
     if (entry.is_buffer) List(entry, *schema_.mutable_kept(), kept_);
   }
-  schema_.set_buffers(schema_.kept_size());
+  buffers_ = schema_.kept_size();
   for (const Workload::Entry& entry : state) {
     names_.emplace(entry.tensor.unsafeGetTensorImpl(), entry.name);
     if (entry.is_buffer) continue;
     const bool trained = entry.tensor.requires_grad();
-    if (entry.remote ||
-        (trained && entry.is_sparse && !whole_gradients && entry.tensor.numel() > 0)) {
+    if (trained || unfrozen.contains(NameOf(entry.tensor))) CheckTrainable(entry);
+    if (entry.remote || (trained && entry.is_sparse && !IsLocal(job) && entry.tensor.numel() > 0)) {
       ListTable(entry);
-    } else if (trained) {
+    } else if (trained || unfrozen.contains(NameOf(entry.tensor))) {
       List(entry, *schema_.mutable_parameters(), parameters_);
     } else {
       List(entry, *schema_.mutable_kept(), kept_);
     }
   }
   CheckNoOverlap(state);
+}
+
+std::vector<at::Tensor> Replica::trained() const {
+  std::vector<at::Tensor> trained = parameters_;
+  for (int i = 0; i < schema_.tables_size(); ++i) {
+    if (!schema_.tables(i).frozen()) trained.push_back(tables_[i].tensor);
+  }
+  return trained;
 }
 
 void Replica::ListTable(const Workload::Entry& entry) {

@@ -6,6 +6,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "gradsum/v1/job.pb.h"
 #include "gradsum/v1/model.pb.h"
 #include "worker/task/workload.h"
 
@@ -14,14 +15,17 @@ namespace gradsum {
 // One device's copy of the model, with its tensors listed as the servers know them. Throws.
 class Replica {
  public:
-  // With `whole_gradients`, a sparse parameter is not a table.
-  explicit Replica(const std::vector<Workload::Entry>& state, bool whole_gradients = false);
+  Replica(const std::vector<Workload::Entry>& state, const v1::Job& job);
 
   const v1::Schema& schema() const { return schema_; }
   // In the schema's order. A tied tensor is listed once.
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
   const std::vector<at::Tensor>& kept() const { return kept_; }
+  // How many of the first kept tensors are buffers. The others are frozen parameters.
+  int buffers() const { return buffers_; }
   const std::vector<Workload::Entry>& tables() const { return tables_; }
+  // The parameters, and then the tables that are not frozen.
+  std::vector<at::Tensor> trained() const;
 
   // Puts the parameters in the order of `specs`, which names the same ones.
   void Reorder(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
@@ -37,6 +41,7 @@ class Replica {
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> kept_;
   std::vector<Workload::Entry> tables_;
+  int buffers_ = 0;
 };
 
 }  // namespace gradsum

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <vector>
 
 #include <ATen/ops/stack.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include "common/base/input_error.h"
 #include "common/step/tally.h"
@@ -14,8 +16,6 @@
 
 namespace gradsum {
 namespace {
-
-using Term = Terms::mapped_type;
 
 const at::Tensor& CheckedTensor(const std::string& name, const Number& number) {
   const at::Tensor& tensor = number.tensor();
@@ -27,22 +27,50 @@ const at::Tensor& CheckedTensor(const std::string& name, const Number& number) {
   return tensor;
 }
 
-const Number& TotalOf(const Term& term) {
-  return std::visit([](const auto& either) -> const Number& { return either.total; }, term);
-}
-
 v1::Term SettingsOf(const std::string& name, const Term& term) {
   v1::Term settings;
   settings.set_name(name);
-  settings.set_weight(std::visit([](const auto& either) { return either.weight; }, term));
-  if (const Mean* mean = std::get_if<Mean>(&term)) {
-    settings.set_floor(mean->floor);
-    settings.set_eps(mean->eps);
-    settings.set_min_count(mean->min_count);
-  } else {
-    settings.set_is_sum(true);
-  }
+  settings.set_is_sum(term.form == Term::Form::kSum);
+  settings.set_weight(term.weight);
+  settings.set_floor(term.floor);
+  settings.set_eps(term.eps);
+  settings.set_min_count(term.min_count);
   return settings;
+}
+
+// A scalar is weighted by its call's `part` of the samples. That is wrong for a mean loss v in it
+// whose divisor k is another part of the batch's, K. This gives what makes up for it: the sum of
+// c v (k / K - part), where c is the scalar's derivative by v. Undefined if there is nothing to
+// add.
+at::Tensor DivisorCorrection(const at::Tensor& scalar, double part,
+                             const std::vector<MeanLoss>& means, const CountsByName& batch) {
+  std::vector<at::Tensor> values;
+  std::vector<at::Tensor> corrections;
+  for (const MeanLoss& mean : means) {
+    const auto whole = batch.find(mean.key);
+    if (whole == batch.end() || whole->second == 0 || !mean.value.requires_grad()) continue;
+    const at::Tensor& divisor = mean.divisor.tensor();
+    if (divisor.defined() && !divisor.is_cpu()) {
+      corrections.push_back(mean.value.mul(divisor.to(at::kFloat).div(whole->second).sub(part)));
+    } else {
+      const double own = divisor.defined() ? divisor.item<double>() : mean.divisor.plain();
+      const double excess = own / whole->second - part;
+      if (std::abs(excess) < 1e-12) continue;
+      corrections.push_back(mean.value.to(scalar.scalar_type()).mul(excess));
+    }
+    values.push_back(mean.value);
+  }
+  if (values.empty()) return {};
+  // With a graph, since a loss's weight may be learned.
+  const std::vector<at::Tensor> slopes = torch::autograd::grad(
+      {scalar}, values, {}, /*retain_graph=*/true, /*create_graph=*/true, /*allow_unused=*/true);
+  at::Tensor sum;
+  for (size_t i = 0; i < slopes.size(); ++i) {
+    if (!slopes[i].defined()) continue;
+    const at::Tensor one = corrections[i].mul(slopes[i]);
+    sum = sum.defined() ? sum.add(one) : one;
+  }
+  return sum;
 }
 
 // Reads many numbers with one transfer from the device.
@@ -86,28 +114,34 @@ class NumberReader {
 
 CountsByName ReadCounts(const StepResult& output) {
   NumberReader reader;
-  CountsByName counts;
+  std::vector<std::string> names;
   for (const auto& [name, term] : output.losses) {
-    if (const Mean* mean = std::get_if<Mean>(&term)) {
-      reader.Add(name, mean->count);
-      counts[name] = 0;
-    }
+    if (term.form != Term::Form::kSum) reader.Add(names.emplace_back(name), term.count);
   }
-  for (auto& [name, count] : counts) count = reader.Next();
+  for (const MeanLoss& mean : output.means) reader.Add(names.emplace_back(mean.key), mean.divisor);
+  CountsByName counts;
+  for (const std::string& name : names) counts[name] = reader.Next();
   return counts;
 }
 
 at::Tensor ShareOfLoss(const StepResult& output, const CountsByName& batch) {
   at::Tensor loss;
-  const auto add = [&](const at::Tensor& part) { loss = loss.defined() ? loss.add(part) : part; };
+  const auto add = [&](const at::Tensor& part) {
+    if (part.defined()) loss = loss.defined() ? loss.add(part) : part;
+  };
   for (const auto& [name, term] : output.losses) {
-    const at::Tensor& total = CheckedTensor(name, TotalOf(term));
-    if (!total.defined() || !total.requires_grad()) continue;
+    const at::Tensor& given = CheckedTensor(name, term.total);
+    if (!given.defined() || !given.requires_grad()) continue;
+    const at::Tensor total = given.dim() == 0 ? given : given.reshape({});
     const auto count = batch.find(name);
-    const v1::Term settings = SettingsOf(name, term);
-    const double scale = TermScale(settings, count == batch.end() ? 0 : count->second);
-    if (scale != 0) {
-      add((total.dim() == 0 ? total : total.reshape({})).mul(settings.weight() * scale));
+    const double scale =
+        TermScale(SettingsOf(name, term), count == batch.end() ? 0 : count->second);
+    if (scale != 0 && term.form == Term::Form::kScalar) {
+      const double part = term.count.plain() * scale;
+      add(total.mul(part));
+      add(DivisorCorrection(total, part, output.means, batch));
+    } else if (scale != 0) {
+      add(total.mul(term.weight * scale));
     } else {
       // Not through the term itself, whose derivative may be infinite just where it is switched
       // off.
@@ -122,25 +156,65 @@ v1::Report ReadReport(const StepResult& output) { return StartReport(output)(); 
 PendingReport StartReport(const StepResult& output) {
   v1::Report report;
   NumberReader reader;
-  const auto list = [&](const Terms& terms, auto& listed) {
+  std::vector<std::string> keys;
+  for (const MeanLoss& mean : output.means) {
+    reader.Add(keys.emplace_back(mean.key), mean.value);
+    reader.Add(mean.key, mean.divisor);
+  }
+  // For each term that is a scalar, the mean losses that it depends on.
+  std::vector<std::optional<std::vector<size_t>>> scalars;
+  const auto list = [&](const std::map<std::string, Term>& terms, auto& listed) {
     for (const auto& [name, term] : terms) {
       *listed.Add() = SettingsOf(name, term);
-      reader.Add(name, TotalOf(term));
-      const Mean* mean = std::get_if<Mean>(&term);
-      reader.Add(name, mean != nullptr ? mean->count : 0);
+      reader.Add(name, term.total);
+      reader.Add(name, term.count);
+      scalars.emplace_back();
+      if (term.form != Term::Form::kScalar) continue;
+      std::vector<size_t>& means = scalars.back().emplace();
+      for (size_t i = 0; i < term.slopes.size(); ++i) {
+        if (term.slopes[i].defined()) reader.Add(name, term.slopes[means.emplace_back(i)]);
+      }
     }
   };
   list(output.losses, *report.mutable_losses());
   list(output.metrics, *report.mutable_metrics());
   reader.Snapshot();
-  return [report = std::move(report), reader = std::move(reader)]() mutable {
+  return [report = std::move(report), reader = std::move(reader), keys = std::move(keys),
+          scalars = std::move(scalars)]() mutable {
+    std::vector<double> values;
+    for (const std::string& key : keys) {
+      values.push_back(reader.Next());
+      (*report.mutable_divisors())[key] = reader.Next();
+    }
+    auto scalar = scalars.begin();
     for (auto* terms : {report.mutable_losses(), report.mutable_metrics()}) {
       for (v1::Term& term : *terms) {
         term.set_total(reader.Next());
         term.set_count(reader.Next());
+        const std::optional<std::vector<size_t>>& means = *scalar++;
+        if (!means) continue;
+        for (const size_t i : *means) {
+          const double part = reader.Next() * values[i];
+          // The step may have dealt with a NaN itself.
+          if (!std::isfinite(part)) continue;
+          (*term.mutable_parts())[keys[i]] = part * report.divisors().at(keys[i]);
+          term.set_total(term.total() - part);
+        }
+        term.set_total(term.total() * term.count());
       }
     }
     return std::move(report);
+  };
+}
+
+std::function<std::vector<double>()> StartReading(const std::vector<Number>& numbers) {
+  NumberReader reader;
+  for (const Number& number : numbers) reader.Add("", number);
+  reader.Snapshot();
+  return [reader = std::move(reader), size = numbers.size()]() mutable {
+    std::vector<double> values(size);
+    for (double& value : values) value = reader.Next();
+    return values;
   };
 }
 
@@ -155,6 +229,9 @@ void CheckCounts(const CountsByName& announced, const v1::Report& report,
     } else {
       said[term.name()].second = term.count();
     }
+  }
+  for (const auto& [key, divisor] : report.divisors()) {
+    if (announced.contains(key)) said[key].second = divisor;
   }
   for (const auto& [name, counts] : said) {
     const auto [before, after] = counts;

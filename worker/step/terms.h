@@ -14,14 +14,14 @@
 
 namespace gradsum {
 
-// The count of each Mean among the losses.
+// The count of each loss but a Sum, and the divisor of each of the mean losses that it called.
 CountsByName ReadCounts(const StepResult& output);
 
 // This share's part of the whole batch's loss, given the whole batch's counts. The parts' gradients
 // add up to the batch's. Undefined if no term carries a gradient.
 at::Tensor ShareOfLoss(const StepResult& output, const CountsByName& batch);
 
-// The totals, counts and settings of the losses and metrics.
+// The totals, counts and settings of the losses and metrics, and the divisors.
 v1::Report ReadReport(const StepResult& output);
 
 // A report that may have to wait for the GPU. It calls nothing of the task's, so any thread may
@@ -30,7 +30,11 @@ using PendingReport = std::function<v1::Report()>;
 // ReadReport, with the values as they are now, and with no wait until the result is called.
 PendingReport StartReport(const StepResult& output);
 
-// Checks that the counts that `source` announced are those that the step then returned.
+// The same for any numbers.
+std::function<std::vector<double>()> StartReading(const std::vector<Number>& numbers);
+
+// Checks that the counts that `source` announced are those that the step then returned. It need not
+// have given the divisors.
 void CheckCounts(const CountsByName& announced, const v1::Report& report,
                  const std::string& source = "the task's counts method");
 

@@ -7,15 +7,15 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/functional/bind_front.h>
 #include <c10/core/StreamGuard.h>
+#include <xxhash.h>
 
 #include "common/base/fault_point.h"
 #include "common/base/input_error.h"
-#include "common/job/consistency.h"
 #include "common/step/protocol.h"
 #include "common/step/shares.h"
 #include "common/tensor/guard.h"
 #include "worker/devices/streams.h"
-#include "worker/step/backward_order.h"
+#include "worker/step/evaluation.h"
 #include "worker/step/passes.h"
 
 namespace gradsum {
@@ -32,61 +32,47 @@ v1::DatasetSpec ToSpec(Workload::DatasetFacts facts) {
 
 Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
                  StreamToHub& hub)
-    : job_(job),
-      device_(backend.device()),
+    : device_(backend.device()),
       memory_(backend),
       hub_(hub),
       workload_(std::move(workload)),
-      train_size_(workload_->Describe(Split::kTrain).size),
-      eval_size_(workload_->Describe(Split::kEval).size),
-      loader_(job_, *workload_, train_size_),
-      replica_(workload_->State(), /*whole_gradients=*/IsLocal(job)),
-      kept_(replica_.kept(), replica_.schema(), job.group_size() > 0 || IsLocal(job)),
-      watch_(workload_->State()) {}
+      runner_(job, *workload_, device_),
+      loader_(runner_),
+      study_(runner_),
+      check_(runner_, study_, absl::bind_front(&Trainer::ReportProgress, this)) {}
 
 v1::Description Trainer::Describe() {
   v1::Description description;
   *description.mutable_train() = ToSpec(workload_->Describe(Split::kTrain));
   *description.mutable_eval() = ToSpec(workload_->Describe(Split::kEval));
   description.set_source_hash(workload_->SourceHash());
-  for (int i = 0; i < replica_.schema().kept_size(); ++i) {
-    description.add_kept_hashes(kept_.Hash(i));
+  const Replica& replica = runner_.replica();
+  for (const at::Tensor& kept : replica.kept()) {
+    const std::string bytes = BytesOf(kept);
+    description.add_kept_hashes(XXH3_64bits(bytes.data(), bytes.size()));
   }
 
-  // Two samples are the fewest that BatchNorm takes.
-  v1::Range trial;
-  trial.set_end(std::min({int64_t{2}, job_.batch_size(), train_size_}));
-  const auto forward = [&] {
-    workload_->SetMode(Workload::Mode::kTrain);
-    const AnyBatch batch = workload_->Take(RequestFor(job_, Split::kTrain, train_size_, trial));
-    return RunForward(*workload_, job_, device_, Split::kTrain, trial, batch, /*preserve=*/true);
-  };
-  std::vector<int> order;
-  kept_.CheckSize(Probe([&] {
-    order = LearnBackwardOrder(replica_.parameters(), forward,
-                               [&](const at::Tensor& loss) { workload_->Backward(loss); });
-  }));
-  kept_.EndTrial(replica_.parameters());
-
-  v1::Schema& schema = *description.mutable_schema() = replica_.schema();
-  schema.set_buffers(kept_.watched());
+  const std::vector<int> order = study_.TryTraining();
+  study_.TryEvaluation();
+  description.set_evaluates_whole_batches(study_.evaluates_whole_batches());
+  v1::Schema& schema = *description.mutable_schema() = replica.schema();
   schema.clear_parameters();
-  for (const int i : order) *schema.add_parameters() = replica_.schema().parameters(i);
+  for (const int i : order) *schema.add_parameters() = replica.schema().parameters(i);
   return description;
 }
 
 void Trainer::Attach(const v1::Partition& partition, const Layout& layout, const GroupSpec& spec,
                      std::shared_ptr<DeviceGroup> group) {
-  replica_.Reorder(partition.schema().parameters());
+  runner_.replica().Reorder(partition.schema().parameters());
   // The hub can then tell if another device waits for this one in an exchange.
   const auto end_exchanges = [this] {
     v1::DeviceEvent event;
     event.mutable_done();
     hub_.Write(event);
   };
-  flat_ = std::make_unique<FlatModel>(replica_.parameters(), layout, spec.buckets, std::move(group),
-                                      end_exchanges);
-  tables_ = std::make_unique<Tables>(replica_, job_.optimizer(), layout,
+  flat_ = std::make_unique<FlatModel>(runner_.replica().parameters(), layout, spec.buckets,
+                                      std::move(group), end_exchanges);
+  tables_ = std::make_unique<Tables>(runner_.replica(), runner_.job().optimizer(), layout,
                                      absl::bind_front(&Trainer::FetchRows, this));
 }
 
@@ -106,8 +92,8 @@ void Trainer::Upload(bool first) {
       ThrowIfError(absl::AbortedError("the worker is stopping"));
     }
   });
-  for (int i = 0; i < replica_.schema().kept_size(); ++i) {
-    for (v1::KeptPiece& piece : CutIntoPieces(i, kept_.Bytes(i))) {
+  for (int i = 0; i < runner_.replica().schema().kept_size(); ++i) {
+    for (v1::KeptPiece& piece : CutIntoPieces(i, BytesOf(runner_.replica().kept()[i]))) {
       *event.mutable_piece() = std::move(piece);
       hub_.Write(event);
     }
@@ -120,8 +106,8 @@ void Trainer::CheckShare(const v1::Assignment& assignment) const {
            range.groups() >= 0 && range.groups() <= SizeOf(range);
   };
   const v1::DeviceShare& share = assignment.devices(0);
-  if (!fits(share.range(), assignment.evaluate() ? eval_size_ : train_size_) ||
-      !fits(share.next(), train_size_)) {
+  if (!fits(share.range(), runner_.size(assignment.evaluate() ? Split::kEval : Split::kTrain)) ||
+      !fits(share.next(), runner_.size(Split::kTrain))) {
     ThrowIfError(absl::OutOfRangeError("the server asked for samples that the task doesn't have"));
   }
 }
@@ -140,12 +126,15 @@ void Trainer::Work(const v1::DeviceWork& work) {
     {
       exchanger_ = &exchanger;
       const absl::Cleanup forget_exchanger = [this] { exchanger_ = nullptr; };
-      pending = assignment.evaluate() ? Evaluate(assignment) : Train(work, exchanger);
+      const absl::Status outcome =
+          Guard([&] { pending = assignment.evaluate() ? Evaluate(work) : Train(work, exchanger); });
+      ThrowIfError(outcome.ok() || redo_ ? outcome : check_.Explain(outcome));
     }
     if (redo_) return;
     ReportAndLoadAhead([&] {
       v1::DeviceEvent answer;
       v1::Report& report = *answer.mutable_report() = pending();
+      if (redo_) return;
       v1::DeviceSeconds& seconds = *report.add_seconds();
       seconds.set_data(data_seconds_);
       seconds.set_data_ahead(data_ahead_seconds_);
@@ -172,11 +161,10 @@ void Trainer::BeginAttempt(const v1::DeviceWork& work) {
     const Timeline::Scope span = Span("load weights");
     flat_->LoadWeights(assignment.base());
   }
-  tables_->BeginAttempt(!assignment.evaluate() && job_.consistency().max_staleness() > 0);
-  kept_.RunAhead(work.buffers_ahead());
-  kept_.Restore();
-  workload_->CommitLocalBuffers(assignment.last_counted());
+  tables_->BeginAttempt(!assignment.evaluate() && runner_.job().consistency().max_staleness() > 0);
+  runner_.state().RunAhead(work.changes_ahead());
   redo_.reset();
+  unfrozen_.clear();
 }
 
 // A GPU is still at work when backward returns. Another thread then waits for it and reports, so
@@ -208,6 +196,7 @@ void Trainer::AskToRedo(const v1::Assignment& assignment, const absl::Status& ca
   redo.set_cause(redo_.value_or(v1::Redo::CAUSE_UNSPECIFIED));
   redo.set_message(std::string(cause.message()));
   redo.set_evaluate(assignment.evaluate());
+  redo.mutable_unfrozen()->Assign(unfrozen_.begin(), unfrozen_.end());
   const v1::DeviceShare& share = assignment.devices(0);
   for (const v1::Range& pass : PassesOver(share.range(), share.pass_size())) {
     redo.set_samples(std::max(redo.samples(), SizeOf(pass)));
@@ -217,7 +206,6 @@ void Trainer::AskToRedo(const v1::Assignment& assignment, const absl::Status& ca
   Answer(std::move(answer));
   if (!assignment.evaluate()) flat_->Abandon();
   tables_->ClearGradients();
-  UndoBuffers();
 }
 
 void Trainer::Answer(v1::DeviceEvent answer) {
@@ -225,19 +213,28 @@ void Trainer::Answer(v1::DeviceEvent answer) {
   hub_.Write(answer);
 }
 
-PendingReport Trainer::Evaluate(const v1::Assignment& assignment) {
-  const v1::DeviceShare& share = assignment.devices(0);
+void Trainer::ReportProgress(std::string text) {
+  v1::DeviceEvent event;
+  event.mutable_progress()->set_text(std::move(text));
+  hub_.Write(event);
+}
+
+PendingReport Trainer::Evaluate(const v1::DeviceWork& work) {
+  const v1::DeviceShare& share = work.assignment().devices(0);
   const Timeline::Scope span = Span("evaluate");
   FaultPoint("evaluate");
-  v1::Report report = EvaluateShare(*workload_, job_, device_, share.range(), share.pass_size(),
-                                    [&](v1::Predictions predictions) {
-                                      predictions.set_attempt(assignment.attempt());
-                                      v1::DeviceEvent event;
-                                      *event.mutable_predictions() = std::move(predictions);
-                                      hub_.Write(event);
-                                    });
+  const auto send = [&](v1::Predictions predictions) {
+    predictions.set_attempt(work.assignment().attempt());
+    v1::DeviceEvent event;
+    *event.mutable_predictions() = std::move(predictions);
+    hub_.Write(event);
+  };
+  const auto check = [&](const SampleRequest& request, const Measurement::Call& pass) {
+    if (!work.alone() && !check_.Recognizes(request, pass)) check_.CatchUp();
+  };
+  v1::Report report =
+      EvaluateShare(runner_, study_, share.range(), share.pass_size(), {send, check});
   loader_.Announce(share.next(), share.next_pass_size());
-  UndoBuffers();
   return [report] { return report; };
 }
 
@@ -245,44 +242,18 @@ void Trainer::Receive(const v1::Predictions& predictions) {
   predictions_.insert(predictions_.end(), predictions.values().begin(), predictions.values().end());
 }
 
-v1::Report Trainer::Score() {
-  v1::Report report;
-  report.set_samples(std::ssize(predictions_));
-  for (const auto& [name, value] : workload_->Evaluate(std::exchange(predictions_, {}))) {
-    v1::Term& metric = *report.add_metrics();
-    metric.set_name(name);
-    metric.set_total(value);
-    metric.set_is_sum(true);
-  }
-  return report;
-}
-
-v1::Report Trainer::Probe(const std::function<void()>& body) {
-  workload_->SetProbing(true);
-  const absl::Status status = Guard(body);
-  workload_->SetProbing(false);
-  ThrowIfError(status);
-  return UndoBuffers();
-}
-
-v1::Report Trainer::UndoBuffers() {
-  v1::Report undone;
-  workload_->SettleBuffers();
-  kept_.NoteChanges(undone);
-  kept_.Restore();
-  return undone;
-}
+v1::Report Trainer::Score() { return ScorePredictions(runner_, std::exchange(predictions_, {})); }
 
 v1::Rows Trainer::FetchRows(v1::Rows wanted) {
   if (exchanger_ == nullptr) {
-    throw InputError("the table \"" + replica_.tables()[wanted.table()].name +
+    throw InputError("the table \"" + runner_.replica().tables()[wanted.table()].name +
                      "\" is on the shards, and can be read only in the task's step");
   }
   return exchanger_->Fetch(std::move(wanted));
 }
 
 void Trainer::SendRowGradients(double loss_scale) {
-  if (replica_.tables().empty()) return;
+  if (runner_.replica().tables().empty()) return;
   const Timeline::Scope span = Span("gather rows");
   v1::DeviceEvent event;
   *event.mutable_row_gradients() = tables_->TakeGradients(loss_scale);

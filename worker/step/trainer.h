@@ -12,17 +12,17 @@
 #include "worker/devices/device_stream.h"
 #include "worker/step/exchanger.h"
 #include "worker/step/flat_model.h"
-#include "worker/step/kept_tensors.h"
 #include "worker/step/memory_gauge.h"
-#include "worker/step/model_warnings.h"
-#include "worker/step/parameter_watch.h"
 #include "worker/step/pass_loader.h"
-#include "worker/step/replica.h"
 #include "worker/step/tables.h"
+#include "worker/step/task_runner.h"
 #include "worker/step/terms.h"
-#include "worker/task/workload.h"
+#include "worker/verify/split_check.h"
+#include "worker/verify/study.h"
 
 namespace gradsum {
+
+class WholeBatchNorm;
 
 // Does one device's part of each attempt, and talks to the hub on the way. Throws.
 class Trainer {
@@ -40,7 +40,7 @@ class Trainer {
   // The first device contributes its weights and sends its kept tensors. The others add zeros.
   void Upload(bool first);
 
-  void Receive(const v1::KeptPiece& piece) { kept_.Receive(piece); }
+  void Receive(const v1::KeptPiece& piece) { runner_.state().Receive(piece); }
   void Receive(const v1::Predictions& predictions);
   void Receive(const v1::Rows& rows) { tables_->Receive(rows); }
 
@@ -55,17 +55,27 @@ class Trainer {
   v1::Report Score();
 
  private:
+  // What the passes of one training attempt have in common.
+  struct Attempt {
+    const v1::DeviceWork& work;
+    Exchanger& exchanger;
+    std::vector<Pass> passes;
+    double lr_factor = 0;
+    // Its passes are not the whole batch in one.
+    bool splits = false;
+    // The counts were sent before forward, or need not be sent.
+    bool counts_sent = false;
+    WholeBatchNorm* batch_norm = nullptr;
+  };
+
   // In trainer_step.cc.
   PendingReport Train(const v1::DeviceWork& work, Exchanger& exchanger);
-  PendingReport TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work, Exchanger& exchanger,
-                        double lr_factor);
-  // `counted_by` names what gave the pass's counts, or is null if nothing has.
-  PendingReport EndPass(const Pass& pass, PendingReport terms, uint64_t attempt,
-                        const char* counted_by);
+  PendingReport TrainOn(Attempt& attempt);
+  StepResult RunPass(Attempt& attempt, Pass& pass);
+  void Backward(Attempt& attempt, const Pass& pass, const StepResult& result);
+  PendingReport EndPass(const Attempt& attempt, const Pass& pass, const StepResult& result);
   // Leaves the attempt if there is a reason to.
   void ThrowIfInVain(const Exchanger& exchanger);
-  StepResult Forward(Pass& pass);
-  void CountAhead(Pass& pass);
   double LrFactor(const v1::Assignment& assignment) const;
 
   void BeginAttempt(const v1::DeviceWork& work);
@@ -73,36 +83,29 @@ class Trainer {
   void ReportAndLoadAhead(const std::function<void()>& send_report);
   void AskToRedo(const v1::Assignment& assignment, const absl::Status& cause);
   void Answer(v1::DeviceEvent answer);
-  PendingReport Evaluate(const v1::Assignment& assignment);
-  // Runs `body`, which only tries the task out, and undoes what it does to the buffers.
-  v1::Report Probe(const std::function<void()>& body);
+  PendingReport Evaluate(const v1::DeviceWork& work);
   Timeline::Scope Span(const char* name) { return {timeline_, lane_, name}; }
   void CheckShare(const v1::Assignment& assignment) const;
-  // Undoes what a pass did to the buffers, and returns the changes.
-  v1::Report UndoBuffers();
+  void ReportProgress(std::string text);
   v1::Rows FetchRows(v1::Rows wanted);
   void SendRowGradients(double loss_scale);
   FlatModel::OnBucket BucketSender(double lr_factor);
 
-  const v1::Job job_;
   const c10::Device device_;
   MemoryGauge memory_;
   StreamToHub& hub_;
   const std::unique_ptr<Workload> workload_;
-  const int64_t train_size_;
-  const int64_t eval_size_;
+  TaskRunner runner_;
   PassLoader loader_;
-  Replica replica_;
-  KeptTensors kept_;
-  ParameterWatch watch_;
+  TaskStudy study_;
+  SplitCheck check_;
   std::unique_ptr<FlatModel> flat_;
   std::unique_ptr<Tables> tables_;
   // That of the attempt under way.
   Exchanger* exchanger_ = nullptr;
-  bool scalars_checked_ = false;
-  ModelWarnings warnings_;
   // Why the attempt under way must be redone.
   std::optional<v1::Redo::Cause> redo_;
+  std::vector<std::string> unfrozen_;
   std::vector<std::string> predictions_;
 
   // The hub names the lane.

@@ -2,7 +2,6 @@
 #include <cmath>
 #include <utility>
 
-#include <absl/functional/bind_front.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/base/fault_point.h"
@@ -11,183 +10,205 @@
 #include "common/step/tally.h"
 #include "common/tensor/guard.h"
 #include "worker/step/batch_norm.h"
+#include "worker/step/mean_losses.h"
 #include "worker/step/passes.h"
 #include "worker/step/terms.h"
 #include "worker/step/trainer.h"
-#include "worker/verify/scalar_check.h"
 
 namespace gradsum {
+namespace {
+
+CountsByName SumOfCounts(const std::vector<Pass>& passes,
+                         std::optional<CountsByName> Pass::* counts) {
+  CountsByName sum;
+  for (const Pass& pass : passes) {
+    for (const auto& [name, count] : (pass.*counts).value_or(CountsByName())) sum[name] += count;
+  }
+  return sum;
+}
+
+void CheckDivisorsAreKnown(const StepResult& result, const CountsByName& counts) {
+  for (const auto& [name, term] : result.losses) {
+    for (size_t i = 0; i < term.slopes.size(); ++i) {
+      if (!term.slopes[i].defined() || counts.contains(result.means[i].key)) continue;
+      throw InputError("the loss \"" + name +
+                       "\" has a divisor that is known only after forward, " +
+                       "so the task's counts method can't give it; remove that method");
+    }
+  }
+}
+
+}  // namespace
 
 PendingReport Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   flat_->ExpectGradient();
-  const v1::Assignment& assignment = work.assignment();
-  const v1::DeviceShare& share = assignment.devices(0);
-  const double lr_factor = LrFactor(assignment);
-  std::vector<Pass> passes;
+  const v1::DeviceShare& share = work.assignment().devices(0);
+  Attempt attempt = {
+      .work = work, .exchanger = exchanger, .lr_factor = LrFactor(work.assignment())};
+  const std::vector<v1::Range> ranges = PassesOver(share.range(), share.pass_size());
+  attempt.splits = ranges.size() > 1 || !work.alone();
+  if (!ranges.empty()) {
+    study_.CatchUp();
+    check_.Start(attempt.splits, SizeOf(ranges[0]),
+                 /*fills_memory=*/share.pass_size() > 0);
+    check_.CatchUp();
+  }
   {
     const Timeline::Scope span = Span("load samples");
-    passes = loader_.Take(share.range(), share.pass_size());
+    attempt.passes = loader_.Take(share.range(), share.pass_size());
     data_seconds_ += span.seconds();
   }
-  if ((passes.size() > 1 || (!passes.empty() && !work.alone())) &&
-      !std::exchange(scalars_checked_, true)) {
-    Probe([&] { warnings_.Add(CheckScalarLosses(*workload_, job_, device_, share.pass_size())); });
-  }
   loader_.Announce(share.next(), share.next_pass_size());
-  if (passes.empty()) {
-    flat_->Backward(nullptr, BucketSender(lr_factor));
+  if (attempt.passes.empty()) {
+    flat_->Backward(nullptr, BucketSender(attempt.lr_factor));
     return [] { return v1::Report(); };
   }
-
-  workload_->SetMode(Workload::Mode::kTrain);
-  watch_.BeginStep(/*with_frozen=*/!kept_.watches_frozen());
-  PendingReport pending = TrainOn(std::move(passes), work, exchanger, lr_factor);
-  warnings_.Add(workload_->Warnings());
-  return [this, pending = std::move(pending), lr_factor, loss_scale = assignment.loss_scale()] {
+  return [this, pending = TrainOn(attempt), lr_factor = attempt.lr_factor,
+          loss_scale = work.assignment().loss_scale()] {
     v1::Report report = pending();
     SendRowGradients(loss_scale);
     report.set_lr_factor(lr_factor);
-    kept_.CheckSize(report);
-    kept_.EndStep();
-    warnings_.ChangesParameters(watch_.EndStep());
-    warnings_.AddTo(report);
+    runner_.state().CheckSize(report);
     return report;
   };
 }
 
 // The counts must be known before the first backward, because a gradient that mixes
 // terms can't be re-weighted afterwards.
-PendingReport Trainer::TrainOn(std::vector<Pass> passes, const v1::DeviceWork& work,
-                               Exchanger& exchanger, double lr_factor) {
+PendingReport Trainer::TrainOn(Attempt& attempt) {
+  std::vector<Pass>& passes = attempt.passes;
+  Exchanger& exchanger = attempt.exchanger;
   std::optional<WholeBatchNorm> batch_norm;
-  if (job_.group_size() == 0 && passes.size() > 1) {
-    // Only a call shows whether the model has BatchNorm, whose statistics no one pass would know.
-    batch_norm.emplace(*workload_, replica_, [this](const auto& /*label*/, auto& /*values*/) {
-      redo_ = v1::Redo::CAUSE_NEEDS_ONE_PASS;
-      return false;
+  if (runner_.job().group_size() == 0 && (attempt.splits || passes[0].batch.samples == 0)) {
+    batch_norm.emplace(*workload_, runner_.replica(), [&](const auto& label, auto& values) {
+      // Only a call shows whether the model has BatchNorm, whose statistics no one pass would know.
+      if (passes.size() > 1) redo_ = v1::Redo::CAUSE_NEEDS_ONE_PASS;
+      return passes.size() == 1 && (attempt.work.alone() || exchanger.Sum(label, values));
     });
-  } else if (job_.group_size() == 0 && !work.alone()) {
-    batch_norm.emplace(*workload_, replica_, absl::bind_front(&Exchanger::Sum, &exchanger));
+    attempt.batch_norm = &*batch_norm;
   }
-  const auto send_counts = [&] {
-    CountsByName counts;
-    for (const Pass& pass : passes) {
-      for (const auto& [name, count] : pass.counts.value_or(CountsByName())) counts[name] += count;
-    }
-    exchanger.SendCounts(counts);
-  };
   const bool announced =
-      std::ranges::all_of(passes, [](const Pass& p) { return p.counts.has_value(); });
-  if (announced) {
-    send_counts();
-  } else if (!exchanger.assumes_counts()) {
-    for (size_t i = 1; i < passes.size() && !redo_; ++i) CountAhead(passes[i]);
+      !study_.needs_divisors() &&
+      std::ranges::all_of(passes, [](const Pass& pass) { return pass.announced.has_value(); });
+  if (announced) exchanger.SendCounts(SumOfCounts(passes, &Pass::announced));
+  attempt.counts_sent = announced || exchanger.assumes_counts();
+  for (size_t i = 1; i < passes.size() && !attempt.counts_sent && !redo_; ++i) {
+    const Timeline::Scope span = Span("forward, for counts");
+    CallOptions options = runner_.OptionsFor(Split::kTrain, passes[i].range);
+    options.preserve = true;
+    runner_.OnSamples(passes[i].request, [&] {
+      passes[i].counted = ReadCounts(runner_.Call(passes[i].batch, options));
+    });
   }
 
-  const double loss_scale = work.assignment().loss_scale();
-  const char* counted_by =
-      announced ? "the task's counts method" : "an earlier call on the same samples";
-  if (!announced && exchanger.assumes_counts()) counted_by = nullptr;
   v1::Report total;
   PendingReport last_pass;
   for (Pass& pass : passes) {
     if (last_pass) ThrowIfError(AddReport(total, last_pass()));
-    kept_.Restore();
-    PendingReport terms;
-    OnSamples(pass.request, [&] {
-      FaultPoint("forward");
-      const StepResult result = Forward(pass);
-      ThrowIfInVain(exchanger);
-      if (&pass == &passes.front()) {
-        // A pass that only counted may have called backward too.
-        flat_->ClearGradients();
-        tables_->ClearGradients();
-        if (!announced && !exchanger.assumes_counts()) {
-          pass.counts = ReadCounts(result);
-          send_counts();
-        }
-      }
-      at::Tensor loss = ShareOfLoss(result, exchanger.AwaitCounts());
-      ThrowIfInVain(exchanger);
-      if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
-      if (batch_norm) loss = batch_norm->Join(loss);
-      if (batch_norm && batch_norm->exchanges() > 0) flat_->ExpectExchanges();
-      const auto backward = [&] {
-        const Timeline::Scope span = Span("backward");
-        if (loss.defined()) workload_->Backward(loss);
-      };
-      if (&pass != &passes.back()) {
-        backward();
-      } else if (!flat_->Backward(backward, BucketSender(lr_factor), loss_scale)) {
-        redo_ = v1::Redo::CAUSE_UNSPECIFIED;
-      }
-      terms = StartReport(result);
-    });
-    last_pass = EndPass(pass, std::move(terms), work.assignment().attempt(), counted_by);
+    runner_.OnSamples(pass.request,
+                      [&] { last_pass = EndPass(attempt, pass, RunPass(attempt, pass)); });
   }
   const int exchanges = batch_norm ? batch_norm->exchanges() : 0;
-  if (batch_norm) {
-    if (workload_->CompilesBatchNorm()) warnings_.CompilesBatchNorm();
-    if (eval_size_ > 0 && !batch_norm->untracked().empty()) {
-      warnings_.EvaluatesUntrackedBatchNorm(batch_norm->untracked());
-    }
-  }
-  return [total = std::move(total), last_pass = std::move(last_pass), exchanges]() mutable {
+  const bool uncompiled = batch_norm && workload_->CompilesBatchNorm();
+  return [total = std::move(total), last_pass = std::move(last_pass), exchanges,
+          uncompiled]() mutable {
     ThrowIfError(AddReport(total, last_pass()));
     total.set_exchanges(exchanges);
+    total.set_ran_uncompiled(uncompiled);
     return std::move(total);
   };
 }
 
-PendingReport Trainer::EndPass(const Pass& pass, PendingReport terms, uint64_t attempt,
-                               const char* counted_by) {
-  workload_->SettleBuffers();
-  warnings_.ChangesLocalBuffers(workload_->StageLocalBuffers(attempt));
-  return
-      [this, terms = std::move(terms), counted_by, request = pass.request, counts = pass.counts] {
-        v1::Report report;
-        report.set_samples(std::ssize(request.indices));
-        OnSamples(request, [&] {
-          // Buffers first: the host's part of that work then overlaps the GPU's.
-          kept_.NoteChanges(report);
-          report.MergeFrom(terms());
-          if (counted_by != nullptr) {
-            CheckCounts(counts.value_or(CountsByName()), report, counted_by);
-          }
-        });
-        return report;
-      };
+StepResult Trainer::RunPass(Attempt& attempt, Pass& pass) {
+  Exchanger& exchanger = attempt.exchanger;
+  CallOptions options = runner_.OptionsFor(Split::kTrain, pass.range);
+  options.is_part = attempt.splits;
+  if (&pass != &attempt.passes.front() || exchanger.assumes_counts()) {
+    options.empty_means = MeanLosses::EmptyKeys(exchanger.AwaitCounts());
+  }
+  if (attempt.batch_norm != nullptr) attempt.batch_norm->SetStandingIn(pass.batch.samples == 0);
+  FaultPoint("forward");
+  while (true) {
+    std::optional<Timeline::Scope> forward(std::in_place, timeline_, lane_, "forward");
+    bool repeats = false;
+    StepResult result = runner_.Call(pass.batch, options, [&](const StepResult& output) {
+      forward.reset();
+      pass.batch.data.reset();
+      ThrowIfInVain(exchanger);
+      if (!std::exchange(attempt.counts_sent, true)) {
+        pass.counted = ReadCounts(output);
+        exchanger.SendCounts(SumOfCounts(attempt.passes, &Pass::counted));
+      }
+      const std::set<std::string> empty = MeanLosses::EmptyKeys(exchanger.AwaitCounts());
+      ThrowIfInVain(exchanger);
+      repeats = std::exchange(options.empty_means, empty) != empty;
+      if (!repeats) Backward(attempt, pass, output);
+    });
+    if (!repeats) return result;
+    // A mean of nothing in the whole batch is NaN on one device, which the step may test for. All
+    // devices have the same counts, so all run it again.
+    loader_.Load(pass);
+  }
 }
 
-// The task may call backward or zero_grad itself, which must not touch the loss's gradient.
-StepResult Trainer::Forward(Pass& pass) {
-  const Timeline::Scope span = Span("forward");
-  std::vector<at::Tensor> earlier(replica_.parameters().size() + replica_.tables().size());
-  const auto swap_gradients = [&] {
-    auto next = earlier.begin();
-    for (const at::Tensor& own : replica_.parameters()) std::swap(*next++, own.mutable_grad());
-    for (const auto& table : replica_.tables()) std::swap(*next++, table.tensor.mutable_grad());
+void Trainer::Backward(Attempt& attempt, const Pass& pass, const StepResult& result) {
+  const CountsByName& counts = attempt.exchanger.AwaitCounts();
+  if (pass.announced && !study_.needs_divisors() && !attempt.exchanger.assumes_counts()) {
+    CheckDivisorsAreKnown(result, counts);
+  }
+  const double loss_scale = attempt.work.assignment().loss_scale();
+  at::Tensor loss = ShareOfLoss(result, counts);
+  if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
+  if (attempt.batch_norm != nullptr) {
+    loss = attempt.batch_norm->Join(loss);
+    if (attempt.batch_norm->exchanges() > 0) flat_->ExpectExchanges();
+  }
+  const auto backward = [&] {
+    const Timeline::Scope span = Span("backward");
+    if (loss.defined()) workload_->Backward(loss);
   };
-  swap_gradients();
-  StepResult result = RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
-                                 std::exchange(pass.batch, nullptr));
-  swap_gradients();
-  return result;
+  if (&pass != &attempt.passes.back()) {
+    backward();
+  } else if (!flat_->Backward(backward, BucketSender(attempt.lr_factor), loss_scale)) {
+    redo_ = v1::Redo::CAUSE_UNSPECIFIED;
+  }
+}
+
+// What the call did that is new to this device is looked into before the step is tried again.
+PendingReport Trainer::EndPass(const Attempt& attempt, const Pass& pass, const StepResult& result) {
+  unfrozen_ = runner_.state().unfrozen();
+  if (!unfrozen_.empty()) redo_ = v1::Redo::CAUSE_UNFROZEN;
+  const uint64_t seed = runner_.OptionsFor(Split::kTrain, pass.range).seed;
+  if (!redo_ && !study_.Recognizes(pass.request, seed, result)) redo_ = v1::Redo::CAUSE_UNSPECIFIED;
+  ThrowIfInVain(attempt.exchanger);
+
+  v1::Report report;
+  report.set_samples(SizeOf(pass.range));
+  study_.AddAttributeChanges(result.attributes, attempt.splits, report);
+  if (runner_.job().group_size() == 0 && !pass.batch.outline.empty()) {
+    report.mutable_outline()->set_sample(pass.request.indices[0]);
+    report.mutable_outline()->mutable_fields()->insert(pass.batch.outline.begin(),
+                                                       pass.batch.outline.end());
+  }
+  return [this, call = Measurement::Call{std::move(report)}, terms = StartReport(result),
+          divisors = StartReading(result.other_divisors), pass, splits = attempt.splits]() mutable {
+    v1::Report& report = call.report;
+    runner_.OnSamples(pass.request, [&] {
+      // State first: the host's part of that work then overlaps the GPU's.
+      runner_.state().AddTensorChanges(report, pass.batch.samples > 0 ? report.samples() : 0);
+      report.MergeFrom(terms());
+      if (pass.announced) CheckCounts(*pass.announced, report);
+      if (pass.counted) CheckCounts(*pass.counted, report, "an earlier call on the same samples");
+    });
+    call.other_divisors = divisors();
+    if (splits && !check_.Recognizes(pass.request, call)) redo_ = v1::Redo::CAUSE_UNSPECIFIED;
+    return std::move(report);
+  };
 }
 
 void Trainer::ThrowIfInVain(const Exchanger& exchanger) {
   if (!redo_ && exchanger.dropped()) redo_ = v1::Redo::CAUSE_UNSPECIFIED;
   if (redo_) ThrowIfError(absl::AbortedError("the attempt is to be redone"));
-}
-
-// With gradients on, because forward may differentiate, as for a gradient penalty.
-void Trainer::CountAhead(Pass& pass) {
-  const Timeline::Scope span = Span("forward, for counts");
-  OnSamples(pass.request, [&] {
-    pass.counts = ReadCounts(RunForward(*workload_, job_, device_, Split::kTrain, pass.range,
-                                        pass.batch, /*preserve=*/true));
-  });
-  UndoBuffers();
 }
 
 double Trainer::LrFactor(const v1::Assignment& assignment) const {

@@ -27,10 +27,9 @@ NativeModel::NativeModel(std::shared_ptr<nn::Module> model, c10::Device device)
   if (!model_) throw InputError("the task's Model() returned nothing");
   model_->to(device);
   const auto modules = model_->modules();
-  const bool all_eval = std::ranges::none_of(modules, &nn::Module::is_training);
   for (const auto& module : modules) {
     Part part{.module = module,
-              .trains = all_eval || module == model_ || module->is_training(),
+              .trains = !model_->is_training() || module->is_training(),
               .is_dropout = module->name().find("Dropout") != std::string::npos};
     part.is_batch_norm = NoteIfBatchNorm<nn::BatchNorm1dImpl>(part) ||
                          NoteIfBatchNorm<nn::BatchNorm2dImpl>(part) ||

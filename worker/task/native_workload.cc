@@ -1,14 +1,13 @@
 #include "worker/task/native_workload.h"
 
-#include <mutex>
 #include <utility>
 
-#include <ATen/Context.h>
 #include <ATen/ops/from_blob.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/layout/tensor_spec.h"
 #include "common/tensor/dtype.h"
+#include "worker/task/generators.h"
 #include "worker/task/native_loader.h"
 #include "worker/task/native_model.h"
 
@@ -44,14 +43,23 @@ Sample Decode(const std::string& bytes) {
   return prediction;
 }
 
-// Unlike at::manual_seed, it works for any kind of device.
-void SeedGenerators(uint64_t seed, c10::Device device) {
-  for (const c10::Device owner : {c10::Device(c10::kCPU), device}) {
-    at::Generator generator = at::globalContext().defaultGenerator(owner);
-    const std::lock_guard lock(generator.mutex());
-    generator.set_current_seed(seed);
-    if (owner == device) break;
+std::map<std::string, Term> Expand(const Terms& terms, int64_t samples) {
+  std::map<std::string, Term> expanded;
+  for (const auto& [name, given] : terms) {
+    Term& term = expanded[name];
+    if (const auto* mean = std::get_if<Mean>(&given)) {
+      term = {Term::Form::kMean, mean->total, mean->count,    mean->weight,
+              mean->floor,       mean->eps,   mean->min_count};
+    } else if (const auto* sum = std::get_if<Sum>(&given)) {
+      term = {Term::Form::kSum, sum->total, 0, sum->weight};
+    } else {
+      const auto& tensor = std::get<at::Tensor>(given);
+      const at::Tensor wide = tensor.to(c10::promoteTypes(tensor.scalar_type(), at::kFloat));
+      term = tensor.dim() == 0 ? Term{Term::Form::kScalar, wide, samples}
+                               : Term{Term::Form::kMean, wide.sum(), tensor.numel()};
+    }
   }
+  return expanded;
 }
 
 template <typename Make>
@@ -78,28 +86,26 @@ class NativeWorkload final : public Workload {
   uint64_t SourceHash() override { return 0; }
 
   void Prefetch(const std::vector<SampleRequest>& requests) override { loader_.Prefetch(requests); }
-  AnyBatch Take(const SampleRequest& request) override {
-    return std::make_shared<Loaded>(
-        Loaded{loader_.Take(request), request.split, request.indices.size()});
+  LoadedBatch Take(const SampleRequest& request) override {
+    return {std::make_shared<Loaded>(Loaded{loader_.Take(request), request.split}),
+            std::ssize(request.indices)};
   }
-  std::optional<CountsByName> Counts(const AnyBatch& batch) override {
+  std::optional<CountsByName> Counts(const LoadedBatch& batch) override {
     return task_->Counts(Open(batch).batch);
   }
 
   void SetMode(Mode mode) override { model_.SetMode(mode); }
   void Seed(uint64_t seed) override { SeedGenerators(seed, device_); }
 
-  StepResult Step(const AnyBatch& batch, bool preserve) override {
+  StepResult Step(const LoadedBatch& batch, bool preserve) override {
     const Loaded& loaded = Open(batch);
-    Output output = task_->Step(
-        model_.module(), Transformed(loaded.batch, [&](const at::Tensor& t) {
-          return t.to(t.options().device(device_), /*non_blocking=*/true, /*copy=*/preserve);
-        }));
-    StepResult result{.losses = std::move(output.losses), .metrics = std::move(output.metrics)};
+    const Output output = task_->Step(model_.module(), OnDevice(batch, preserve));
+    StepResult result{.losses = Expand(output.losses, batch.samples),
+                      .metrics = Expand(output.metrics, batch.samples)};
     if (loaded.split == Split::kTrain || output.predictions.empty()) return result;
-    if (output.predictions.size() != loaded.samples) {
+    if (std::ssize(output.predictions) != batch.samples) {
       throw InputError(absl::StrCat("Step gave ", output.predictions.size(), " predictions for ",
-                                    loaded.samples, " samples; give one for each"));
+                                    batch.samples, " samples; give one for each"));
     }
     for (const Sample& prediction : output.predictions) {
       result.predictions.push_back(Encode(prediction));
@@ -107,9 +113,11 @@ class NativeWorkload final : public Workload {
     return result;
   }
 
+  at::Tensor ReferenceLoss(const LoadedBatch& batch) override {
+    return task_->ReferenceLoss(model_.module(), OnDevice(batch, /*preserve=*/true));
+  }
+
   void Backward(const at::Tensor& loss) override { loss.backward(); }
-  // A C++ module has no way to replace a buffer that it has registered.
-  void SettleBuffers() override {}
 
   void ShareBatchNorm(bool shared) override { model_.ShareBatchNorm(shared); }
   std::optional<double> ClaimBatchNorm(const at::Tensor& running_mean) override {
@@ -128,11 +136,16 @@ class NativeWorkload final : public Workload {
   struct Loaded {
     Batch batch;
     Split split;
-    size_t samples;
   };
 
-  static const Loaded& Open(const AnyBatch& batch) {
-    return *static_cast<const Loaded*>(batch.get());
+  static const Loaded& Open(const LoadedBatch& batch) {
+    return *static_cast<const Loaded*>(batch.data.get());
+  }
+
+  Batch OnDevice(const LoadedBatch& batch, bool preserve) const {
+    return Transformed(Open(batch).batch, [&](const at::Tensor& t) {
+      return t.to(t.options().device(device_), /*non_blocking=*/true, /*copy=*/preserve);
+    });
   }
 
   const c10::Device device_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <type_traits>
@@ -41,6 +42,17 @@ struct Mean {
 
   // The mean of all elements of `values`.
   static Mean Of(const at::Tensor& values) { return {values.sum(), values.numel()}; }
+
+  // For a `mean` that the step has already divided by max(count, floor) + eps. Where that is 0, the
+  // mean may be NaN. Waits for a GPU to read the count.
+  static Mean Of(const at::Tensor& mean, const Number& count, double floor = 0, double eps = 0) {
+    const double own = count.tensor().defined() ? count.tensor().item<double>() : count.plain();
+    const double divisor = std::max(own, floor) + eps;
+    return {.total = divisor == 0 ? Number(0) : Number(mean.to(at::kFloat).mul(divisor)),
+            .count = own,
+            .floor = floor,
+            .eps = eps};
+  }
 };
 
 // The value is the sum of `total` over the whole batch.
@@ -49,7 +61,9 @@ struct Sum {
   double weight = 1;
 };
 
-using Terms = std::map<std::string, std::variant<Mean, Sum>>;
+// A tensor with dimensions is the mean of all its elements. A scalar is a loss as it was written
+// for one device: a weighted sum of LibTorch's mean losses, and of means over the samples.
+using Terms = std::map<std::string, std::variant<Mean, Sum, at::Tensor>>;
 
 // The loss is the sum of weight × value over `losses`. A name that one call leaves out adds
 // nothing to that term. Calls must agree on a term's settings.

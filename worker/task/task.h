@@ -41,6 +41,11 @@ class Task {
   // The forward pass over some of a batch's samples, in training and in evaluation.
   virtual Output Step(torch::nn::Module& model, const Batch& batch) = 0;
 
+  // Optional: the loss as it was written for one device. The check compares it with Step's.
+  virtual at::Tensor ReferenceLoss(torch::nn::Module& /*model*/, const Batch& /*batch*/) {
+    return {};
+  }
+
   // Optional: the count of each Mean loss, where the labels decide it. Devices then exchange
   // counts during forward instead of after it. `batch` is still on the CPU.
   virtual std::optional<std::map<std::string, double>> Counts(const Batch& /*batch*/) const {

@@ -11,8 +11,8 @@
 #include <ATen/core/Tensor.h>
 
 #include "worker/task/data.h"
-#include "worker/task/output.h"
 #include "worker/task/remote_table.h"
+#include "worker/task/step_result.h"
 
 namespace gradsum {
 
@@ -24,20 +24,19 @@ struct SampleRequest {
   std::vector<int64_t> indices;
   // One for each index.
   std::vector<uint64_t> seeds;
+  // In place of one that follows from the first sample's.
+  std::optional<uint64_t> collate_seed;
 
   bool operator==(const SampleRequest&) const = default;
 };
 
-// A collated batch on the CPU, which only the Workload that made it can read.
-using AnyBatch = std::shared_ptr<const void>;
-
-struct StepResult {
-  Terms losses;
-  Terms metrics;
-  // The losses that the task gave as one number, which is taken for a mean over the call's samples.
-  std::set<std::string> scalar_losses;
-  // In evaluation: none, or one for each sample, as bytes that only Workload::Evaluate can read.
-  std::vector<std::string> predictions;
+struct LoadedBatch {
+  // On the CPU. Only the Workload that made it can read it. Null if no sample could be read.
+  std::shared_ptr<const void> data;
+  // Without the unreadable ones.
+  int64_t samples = 0;
+  // As in v1::SampleOutline. Empty if the task has its own way to collate.
+  std::map<std::string, std::string> outline;
 };
 
 // A task, in C++ or Python, with its model on a device: all that the step loop knows of it.
@@ -57,8 +56,8 @@ class Workload {
     int64_t size = 0;
     uint64_t fingerprint = 0;
   };
-  // In both training modes the model trains, but submodules that the task left in eval mode stay
-  // so, unless all were.
+  // In both training modes the model trains, apart from submodules that the task froze in eval
+  // mode.
   enum class Mode : uint8_t { kTrain, kTrainWithoutDropout, kEval };
 
   virtual ~Workload() = default;
@@ -72,30 +71,45 @@ class Workload {
 
   // Names the requests that Take is likely to get next, in order, in place of any named before.
   virtual void Prefetch(const std::vector<SampleRequest>& requests) = 0;
+  // Reads the samples now, so that all that the next Take of them draws is drawn by collate.
+  virtual void Fetch(const SampleRequest& /*request*/) {}
   // May reseed the CPU's random generators. An error from a sample names its index.
-  virtual AnyBatch Take(const SampleRequest& request) = 0;
-  virtual std::optional<CountsByName> Counts(const AnyBatch& batch) = 0;
+  virtual LoadedBatch Take(const SampleRequest& request) = 0;
+  virtual std::optional<CountsByName> Counts(const LoadedBatch& batch) = 0;
+  // Throws if these samples, or their batch, depend on a generator that Take doesn't seed.
+  virtual void CheckSeeding(const SampleRequest& /*request*/) {}
 
   virtual void SetMode(Mode mode) = 0;
   // Says whether the next calls only try the task out, on other batch sizes than training has.
   virtual void SetProbing(bool /*probing*/) {}
   // Seeds every random generator that the task may draw from.
   virtual void Seed(uint64_t seed) = 0;
+  // A hash of the state of those that are not LibTorch's.
+  virtual uint64_t OtherGenerators() { return 0; }
   // With `preserve`, the task gets a copy of the batch, which can then be used again.
-  virtual StepResult Step(const AnyBatch& batch, bool preserve) = 0;
+  virtual StepResult Step(const LoadedBatch& batch, bool preserve) = 0;
+  // False if it is known to have none.
+  virtual bool HasReferenceLoss() { return true; }
+  // The task's reference loss on a copy of the batch. Undefined if it has none.
+  virtual at::Tensor ReferenceLoss(const LoadedBatch& batch) = 0;
+  // The place in the task's code that is calling an operator, the same on any device, or "".
+  virtual std::string CallSite() { return ""; }
   // Adds to the parameters' gradients. `loss` has one element.
   virtual void Backward(const at::Tensor& loss) = 0;
-  // Moves the value of any buffer that the model has replaced into the tensor that State gave.
-  // Undoes the changes to local buffers, which are those that State leaves out. Call it after a
-  // pass, once its graph is no longer needed.
-  virtual void SettleBuffers() = 0;
-  // Sets aside what SettleBuffers has just undone, unless the attempt has had an earlier pass, and
-  // names the local buffers that the pass changed.
-  virtual std::vector<std::string> StageLocalBuffers(uint64_t /*attempt*/) { return {}; }
-  // Gives them the values that were set aside, if those are this attempt's.
-  virtual void CommitLocalBuffers(uint64_t /*attempt*/) {}
-  // What the user should know about the model, as far as it has shown.
-  virtual std::vector<std::string> Warnings() { return {}; }
+
+  // Attributes are the state of the model and the task that State leaves out. Their changes count
+  // from the last MarkAttributes.
+  virtual void MarkAttributes() {}
+  // Also brings the tensors that State gave up to date, where the model has replaced one.
+  virtual std::vector<AttributeChange> ChangedAttributes() { return {}; }
+  virtual void UndoAttributes(const std::set<std::string>& /*except*/) {}
+  // With no value, back to what it was before any was set.
+  virtual void SetAttribute(const std::string& /*name*/,
+                            const std::optional<std::string>& /*value*/) {}
+  // From now on its changes are neither listed nor undone.
+  virtual void IgnoreAttribute(const std::string& /*name*/) {}
+  // Call it after writing to the tensors that State gave.
+  virtual void OnStateWritten() {}
 
   // Says whether BatchNorm is about to see other devices' samples too, so that one is enough here.
   virtual void ShareBatchNorm(bool shared) = 0;
@@ -108,6 +122,8 @@ class Workload {
   }
 
   virtual double LrFactor(int64_t step) = 0;
+  // Whether each evaluation sample is known to have a prediction. An unreadable one's is empty.
+  virtual bool Evaluates() { return false; }
   // The metrics of the whole evaluation set's predictions, in its order.
   virtual std::map<std::string, double> Evaluate(const std::vector<std::string>& predictions) = 0;
 };

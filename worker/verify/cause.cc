@@ -7,138 +7,256 @@
 #include <absl/strings/str_cat.h>
 
 #include "common/base/text.h"
+#include "worker/verify/input_shape.h"
 #include "worker/verify/weighted_mean.h"
 
 namespace gradsum {
 namespace {
 
-std::string Advice(const std::string& cause, const std::string& fix) {
-  return absl::StrCat("Likely cause: ", cause, "\nFix: ", fix);
+Cause Advice(const std::string& cause, const std::string& fix, bool suits_groups = false) {
+  return {absl::StrCat("Likely cause: ", cause, "\nFix: ", fix), suits_groups};
 }
 
-std::string HiddenDivisor(const std::string& name) {
+Cause HiddenDivisor(const TermName& name) {
   return Advice(
-      "a hidden divisor. The loss is a mean, but not over the samples, as with ignore_index, class "
-      "weights or a mask.",
+      "a hidden divisor. It is a mean, but not over the samples, as with a mask or a count of "
+      "objects.",
       absl::StrCat(
-          "return its sum and what it is divided by, such as\n  \"", name,
-          "\": gradsum.Mean(F.cross_entropy(logits, labels, reduction=\"sum\"), "
-          "(labels != -100).sum())\nWith class weights the count is weight[labels].sum()."));
+          "say what it is divided by, as in \"", name.name,
+          "\": gradsum.Mean.of(value, mask.sum()). If the divisor is max(count, 1), add floor=1."));
 }
 
-std::string Coupling(const std::string& evidence) {
+Cause Coupling(const TermName& name) {
+  if (name.is_metric) {
+    return Advice(
+        "the metric is no mean over samples, as a root, a maximum or a ratio of counts is not.",
+        "return one value for each sample, or a gradsum.Mean(total, count). For any other figure, "
+        "return Output(predictions=...) and compute it in evaluate.",
+        /*suits_groups=*/true);
+  }
   return Advice(
-      absl::StrCat("the loss or the model couples samples. ", evidence),
+      "the loss or the model couples samples. A sample's loss depends on the others, as with a "
+      "contrastive or Dice loss, mixup, or batch statistics by hand.",
       "make each sample's loss depend on that sample alone, and use nn.BatchNorm for batch "
       "statistics. If samples must meet, set group_size, so that the same ones meet on any "
-      "devices.");
+      "devices. "
+      "If the loss only adds up means with divisors of their own, return each as a gradsum.Mean.",
+      /*suits_groups=*/true);
+}
+
+Cause Padding() {
+  return Advice(
+      "padding. A sample's result depends on the largest one in its call, as when images are "
+      "padded "
+      "to the share's largest image, or when padded positions are not masked.",
+      "pad all samples to one fixed size in the dataset, or mask the padding. Or set group_size, "
+      "so "
+      "that the same samples are padded together on any devices.",
+      /*suits_groups=*/true);
 }
 
 bool Near(double a, double b, const Tolerance& tolerance) {
   return std::abs(a - b) <= std::max(1e-3, tolerance.loss) * std::max(std::abs(a), std::abs(b));
 }
 
-std::optional<std::string> ExplainCount(const Measurement& whole, const Measurement& split,
-                                        const std::string& name, const Tolerance& tolerance) {
-  if (whole.scalar_losses.contains(name) || split.scalar_losses.contains(name)) return std::nullopt;
-  const double count = whole.Loss(name).count();
-  const double added = split.Loss(name).count();
-  if (Near(count, added, tolerance)) return std::nullopt;
+std::optional<Cause> ExplainCount(const Measurement& whole, const Measurement& split,
+                                  const TermName& name, const Tolerance& tolerance) {
+  if (whole.scalars.contains(name) || split.scalars.contains(name) || whole.TermOf(name).is_sum()) {
+    return std::nullopt;
+  }
+  const double count = whole.TermOf(name).count();
+  const double added = split.TermOf(name).count();
+  if (Near(count, added, tolerance)) {
+    const auto has_no_count = [&](const Measurement::Call& call) {
+      const auto terms = TermsOf(call.report);
+      return terms.contains(name) && terms.at(name)->count() == 0 &&
+             (terms.at(name)->total() == 0 || std::isnan(terms.at(name)->total()));
+    };
+    const bool lost = std::isnan(split.Value(name)) || whole.TermOf(name).floor() > 0 ||
+                      whole.TermOf(name).eps() > 0;
+    if (!lost || std::ranges::none_of(split.calls, has_no_count)) return std::nullopt;
+    return Advice(
+        "a call whose count is 0 loses its total, as when a mean is multiplied by its count again.",
+        "give the sum itself as the total, or return gradsum.Mean.of(mean, count) with the floor "
+        "or "
+        "eps that the mean was divided with.");
+  }
   if (count > 1 && Near(count * std::ssize(split.calls), added, tolerance)) {
-    return Advice(absl::StrCat("a batch size baked into the loss. The count of \"", name, "\" is ",
-                               count, " whatever the number of samples."),
+    return Advice(absl::StrCat("a batch size baked into the loss. The count of \"", name.name,
+                               "\" is ", count, " whatever the number of samples."),
                   "count this call's samples, as in gradsum.Mean(total, len(labels)).");
   }
+  // Pairs of samples and padded positions are fewer in the parts.
   return Advice(
-      absl::StrCat("the count of \"", name, "\" is no sum over samples. It is ", count,
+      absl::StrCat("the count of \"", name.name, "\" is no sum over samples. It is ", count,
                    " for the whole batch, and the parts' add up to ", added, "."),
       "give the plain sum as the count. In place of clamp, max or + 1e-4, use Mean's floor= or "
-      "eps=, which apply once to the whole batch. If it counts padding, count a mask instead.");
+      "eps=, which apply once to the whole batch. If it counts padding, count a mask instead.",
+      /*suits_groups=*/added < count);
 }
 
 // Taking each sample twice doubles any sum over samples.
-std::optional<std::string> ExplainByDoubling(Probe& probe, const SampleRequest& batch,
-                                             const std::string& name, const Tolerance& tolerance) {
-  const SampleRequest half = CutEvenly(batch, 2)[0];
-  const v1::Term once = probe.Losses({half}).Loss(name);
-  const v1::Term twice = probe.Losses({Join({half, half})}).Loss(name);
-  const double growth = twice.total() / once.total();
-  if (!std::isfinite(growth)) return std::nullopt;
-  if (Near(growth, 4, tolerance) && !once.is_sum()) {
+std::optional<Cause> ExplainByRepeating(Probe& probe, const SampleRequest& batch,
+                                        const TermName& name) {
+  const auto total_on = [&](const Parts& together) {
+    return probe.Terms({Join(together)}).TermOf(name);
+  };
+  const auto near = [&](double a, double b) { return Near(a, b, probe.tolerance()); };
+  for (const SampleRequest& half : CutEvenly(batch, 2)) {
+    const v1::Term once = total_on({half});
+    const double growth = total_on({half, half}).total() / once.total();
+    if (!std::isfinite(growth)) continue;
+    if (near(growth, 4) && !once.is_sum() &&
+        near(total_on({half, half, half}).total(), 9 * once.total())) {
+      return Advice(
+          "a batch size baked into the loss. Taking each sample twice doubles its value, so it is "
+          "divided by a constant, or is a sum.",
+          absl::StrCat(
+              "write \"", name.name,
+              "\": gradsum.Mean(total, len(labels)), or gradsum.Sum(total) if a sum is meant."));
+    }
+    if (!near(growth, 1)) break;
     return Advice(
-        "a batch size baked into the loss. Taking each sample twice doubles its value, so it is "
-        "divided by a constant, or is a sum.",
-        absl::StrCat("write \"", name,
-                     "\": gradsum.Mean(total, len(labels)), or gradsum.Sum(total) "
-                     "if a sum is meant."));
-  }
-  if (Near(growth, 1, tolerance)) {
-    return Advice(
-        "a hidden divisor. The total stays the same when each sample is taken twice, so it is "
-        "already a mean, or doesn't depend on the samples.",
-        "give a sum over this call's samples as the total, as with reduction=\"sum\". Return a "
-        "penalty on the weights as a plain scalar.");
+        "the total is already a mean, or doesn't depend on the samples. It stays the same when "
+        "each "
+        "sample is taken twice.",
+        "give a sum over this call's samples as the total, or return gradsum.Mean.of(mean, count). "
+        "Return a penalty on the weights as a plain scalar.");
   }
   return std::nullopt;
 }
 
+// With all samples added to each part, every call has the same largest one. That only thins out a
+// difference of another kind.
+template <typename Gap>
+bool IsDueToPadding(Probe& probe, const Parts& parts, const Gap& gap) {
+  const SampleRequest all = Join(parts);
+  const auto shape_of = [&](const SampleRequest& samples) {
+    return WatchInputShape([&] { probe.Terms({samples}); });
+  };
+  const std::vector<int64_t> padded = shape_of(all);
+  if (std::ranges::all_of(parts, [&](const auto& part) { return shape_of(part) == padded; }))
+    return false;
+  const Parts two = parts.size() == 2 ? parts : CutEvenly(all, 2);
+  const double before = gap(two);
+  return std::isfinite(before) && gap({Join({two[0], all}), Join({two[1], all})}) < before / 100;
+}
+
+// A curved function of a mean, such as its root, mixes nearly as a mean over the samples does.
+bool WeighsPartsOtherwise(const Measurement& whole, const Measurement& split,
+                          const TermName& name) {
+  double least = whole.Value(name);
+  double most = least;
+  for (const Measurement::Call& call : split.calls) {
+    const double value = Measurement{.sum = call.report}.Value(name);
+    least = std::fmin(least, value);
+    most = std::fmax(most, value);
+  }
+  return std::abs(whole.Value(name) - split.Value(name)) > 0.015 * (most - least);
+}
+
 // As with a last layer that starts at zero: then any weighted mean has the same value.
-bool SamplesHaveOneValue(Probe& probe, const SampleRequest& batch, const std::string& name,
-                         const Tolerance& tolerance) {
-  const double value = probe.Losses({batch}).Value(name);
-  return value != 0 && std::ranges::all_of(CutEvenly(batch, SizeOf(batch)), [&](const auto& one) {
-           return Near(probe.Losses({one}).Value(name), value, tolerance);
+bool PartsHaveOneValue(const Measurement& whole, const Measurement& split, const TermName& name,
+                       const Tolerance& tolerance) {
+  return whole.Value(name) != 0 &&
+         std::ranges::all_of(split.calls, [&](const Measurement::Call& call) {
+           return Near(Measurement{.sum = call.report}.Value(name), whole.Value(name), tolerance);
          });
 }
 
 }  // namespace
 
-std::string ExplainLoss(Probe& probe, const Parts& parts, const std::string& name,
-                        const Tolerance& tolerance) {
+Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name) {
   const SampleRequest batch = Join(parts);
-  const Measurement whole = probe.Losses({batch});
-  if (auto advice = ExplainCount(whole, probe.Losses(parts), name, tolerance)) return *advice;
-  if (auto advice = ExplainByDoubling(probe, batch, name, tolerance)) return *advice;
-  if (IsWeightedMean(probe, batch, name, tolerance)) return HiddenDivisor(name);
-  std::string advice = Coupling(
-      "A sample's loss depends on the others, as with a contrastive or Dice loss, batch statistics "
-      "by hand, or padding that is not masked.");
-  if (whole.scalar_losses.contains(name)) {
-    advice +=
-        "\nIf it only adds up several means, return each as its own gradsum.Mean(total, count).";
+  Draws draws(probe.runner().workload());
+  const Measurement whole = probe.Terms({batch}, {.draws = &draws});
+  const Measurement split = probe.Terms(parts, {.draws = &draws});
+  if (auto cause = ExplainCount(whole, split, name, probe.tolerance())) return *cause;
+  if (auto cause = ExplainByRepeating(probe, batch, name)) return *cause;
+  const auto gap = [&](const Parts& cut) {
+    const Measurement together = probe.Terms({Join(cut)});
+    const Measurement apart = probe.Terms(cut);
+    if (!together.status.ok() || !apart.status.ok()) return std::nan("");
+    return LossDifference(together.Value(name), apart.Value(name));
+  };
+  if (IsDueToPadding(probe, parts, gap)) return Padding();
+  if (std::isnan(split.Value(name))) return HiddenDivisor(name);
+  if (!WeighsPartsOtherwise(whole, split, name) || !IsWeightedMean(probe, batch, name) ||
+      DivisorHasGradient(probe, batch, name)) {
+    return Coupling(name);
   }
-  return advice;
+  Cause cause = HiddenDivisor(name);
+  // A Mean has said how to weight the groups' values. And only training can tell a Dice loss from a
+  // mean, by its gradient.
+  cause.suits_groups =
+      !whole.scalars.contains(name) || (!name.is_metric && batch.split == Split::kEval);
+  return cause;
 }
 
-std::string ExplainGradient(Probe& probe, const Parts& parts, const Tolerance& tolerance) {
+Cause ExplainGradient(Probe& probe, const Parts& parts) {
   const SampleRequest batch = Join(parts);
-  const Measurement whole = probe.Losses({batch});
-  const Measurement split = probe.Losses(parts);
-  for (const v1::Term& term : whole.sum.losses()) {
-    if (auto advice = ExplainCount(whole, split, term.name(), tolerance)) return *advice;
+  const Measurement whole = probe.Gradients({batch});
+  for (const double scale : {1024.0, 1 / 1024.0}) {
+    if (probe.tolerance().is_fp32() &&
+        GradientDifference(whole, probe.Gradients({batch}, {.loss_scale = scale})) >
+            probe.tolerance().gradient) {
+      return Advice(
+          "a hook, or a custom backward, clips or normalizes gradients. It sees each part's "
+          "gradient, and not the whole batch's.",
+          "remove it, and set clip_grad_norm in the job, which clips the whole batch's gradient.");
+    }
   }
-  for (const std::string& name : whole.scalar_losses) {
-    if (SamplesHaveOneValue(probe, batch, name, tolerance)) return HiddenDivisor(name);
+  const Measurement split = probe.Terms(parts);
+  for (const auto& [name, term] : TermsOf(whole.sum)) {
+    if (name.is_metric) continue;
+    if (auto cause = ExplainCount(whole, split, name, probe.tolerance())) return *cause;
   }
-  return Coupling(
-      "The losses agree, so it happens in backward: look for a detached batch statistic, or a hook "
-      "that rescales or clips gradients.");
+  const auto gap = [&](const Parts& cut) {
+    const Measurement together = probe.Gradients({Join(cut)});
+    const Measurement apart = probe.Gradients(cut);
+    return together.status.ok() && apart.status.ok() ? GradientDifference(together, apart)
+                                                     : std::nan("");
+  };
+  if (IsDueToPadding(probe, parts, gap)) return Padding();
+  for (const TermName& name : whole.scalars) {
+    if (name.is_metric || !PartsHaveOneValue(whole, split, name, probe.tolerance())) continue;
+    Cause cause = HiddenDivisor(name);
+    // Samples that meet can have one value at the start too.
+    cause.suits_groups = true;
+    return cause;
+  }
+  return Advice(
+      "the model couples samples in backward, since the losses agree. Look for a batch statistic "
+      "that is detached, or for a hook.",
+      "make each sample's gradient depend on that sample alone. If samples must meet, set "
+      "group_size, so that the same ones meet on any devices.",
+      /*suits_groups=*/true);
 }
 
-std::string ExplainFailure(Probe& probe, const SampleRequest& batch, int64_t failed_size) {
-  const int64_t size = SizeOf(batch);
-  if (failed_size == 1 && size > 2 && probe.Losses({Slice(batch, 0, size - 1)}).status.ok()) {
-    return Advice("a batch size baked into the model or the step: it can't take a single sample.",
+Cause ExplainFailure(Probe& probe, const SampleRequest& working, int64_t failed_size) {
+  const int64_t size = SizeOf(working);
+  const auto runs_on = [&](int64_t count) {
+    Parts samples;
+    for (int64_t i = 0; i < count; ++i) samples.push_back(Slice(working, i % size, i % size + 1));
+    return probe.Gradients({Join(samples)}).status.ok();
+  };
+  if (failed_size == 1 && runs_on(3)) {
+    return Advice("the model or the step can't take a call with one sample.",
                   "give squeeze() the dimension to drop, and allow for a call with no targets.");
+  }
+  std::string fix =
+      "take sizes from the input, as in x.view(len(x), -1), and allow for a call with no targets.";
+  // Groups that divide the batch are all of one size, apart from those of an epoch's last batch.
+  const int64_t batch_size = probe.runner().job().batch_size();
+  for (int64_t group = std::min(size, batch_size); group > 1; --group) {
+    if (batch_size % group != 0 || !runs_on(group)) continue;
+    absl::StrAppend(&fix, " If it needs such a size, as mixup does, set group_size: ", group,
+                    " and drop_last: true in the job.");
+    break;
   }
   return Advice(absl::StrCat("a batch size baked into the model or the step. It runs on ",
                              Counted(size, "sample"), " but not on ", failed_size, "."),
-                "take sizes from the input, as in x.view(len(x), -1).");
-}
-
-std::string ExplainWrongCounts(const absl::Status& error) {
-  return absl::StrCat("First difference: ", error.message(),
-                      "\nFix: make counts return what step does, or remove it.");
+                fix);
 }
 
 }  // namespace gradsum

@@ -3,24 +3,25 @@
 #include <string>
 
 #include "worker/verify/probe.h"
-#include "worker/verify/rounding.h"
 
-// Each returns "Likely cause: ...\nFix: ...", found by further experiments with the step.
+// Each finds the likely cause of a difference by further experiments with the step.
 
 namespace gradsum {
 
-// For a loss whose value over these parts is not that of their samples together.
-std::string ExplainLoss(Probe& probe, const Parts& parts, const std::string& name,
-                        const Tolerance& tolerance);
+struct Cause {
+  // "Likely cause: ...\nFix: ..."
+  std::string text;
+  // The samples of a call are meant to meet, which a group_size allows for.
+  bool suits_groups = false;
+};
+
+// For a term whose value over these parts is not that of their samples together.
+Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name);
 
 // For gradients that differ although every loss agrees.
-std::string ExplainGradient(Probe& probe, const Parts& parts, const Tolerance& tolerance);
+Cause ExplainGradient(Probe& probe, const Parts& parts);
 
-// For a step that runs on a whole batch but fails on `failed_size` of its samples.
-std::string ExplainFailure(Probe& probe, const SampleRequest& batch, int64_t failed_size);
-
-// For an error from Probe::CheckAnnouncedCounts. It needs no experiment, and gives the error
-// instead of a cause.
-std::string ExplainWrongCounts(const absl::Status& error);
+// For a step that runs on `working` but fails on `failed_size` of those samples.
+Cause ExplainFailure(Probe& probe, const SampleRequest& working, int64_t failed_size);
 
 }  // namespace gradsum

@@ -1,48 +1,64 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "worker/verify/probe.h"
-#include "worker/verify/rounding.h"
 
 namespace gradsum {
 
-// The largest difference that one loss or gradient showed.
+// Some samples, and the ways to cut them that are compared with one call on all.
+struct Trial {
+  SampleRequest whole;
+  std::vector<Parts> splits;
+};
+
+// The largest difference that one term or gradient showed.
 struct Difference {
-  std::string name;
   // Negative if it was never finite in a whole batch.
   double largest = -1;
   // The split that showed it.
   Parts parts;
-  // A loss's two values there.
+  // A term's two values there.
   double whole = 0;
   double split = 0;
+  // It differed by chance, where the draws could not be made the same.
   bool random = false;
   bool beyond_rounding = false;
 };
 
-// How a task's batches came out whole and split, in the mode that its model was in.
+// How a task's batches came out whole and split.
 struct Comparison {
-  bool Agrees() const;
-  int RandomCount() const;
+  struct Failure {
+    Parts parts;
+    Measurement measured;
+  };
 
-  std::vector<Difference> losses;
-  // In the model's order.
-  std::vector<Difference> gradients;
-  // The first split that failed though its whole batch ran, and how.
-  Parts failed_parts;
-  Measurement failure;
-  // Not OK if Task::Counts disagrees with the step.
-  absl::Status counts;
+  std::map<TermName, Difference> terms;
+  // By parameter, in the order of Replica::trained.
+  std::vector<std::pair<std::string, Difference>> gradients;
+  // Between the step's total loss, in `split`, and the task's reference loss.
+  std::optional<Difference> reference;
+  // A loss that is not the same in two calls with the same samples, state and seed.
+  std::optional<TermName> unrepeatable;
+  // An attribute with a random generator that those calls drew from.
+  std::string own_generator;
+
+  // The first whole batch that failed, and the first split that failed though its batch didn't.
+  absl::Status whole_failure;
+  std::optional<Failure> split_failure;
+  // The first split whose parts called other BatchNorm layers than the whole did, and such a layer.
+  std::optional<std::pair<Parts, std::string>> other_layers;
+  // The calls on parts that were judged.
+  std::vector<Measurement::Call> calls;
 };
 
-// Null if all are within rounding.
-const Difference* FirstBeyondRounding(const std::vector<Difference>& differences);
-
-// Throws if the task fails on a whole batch.
-Comparison Compare(Probe& probe, const std::vector<SampleRequest>& batches,
-                   const Tolerance& tolerance);
+// `on_progress` gets the number of trials that are done, after each measurement.
+Comparison Compare(
+    Probe& probe, const std::vector<Trial>& trials,
+    const std::function<void(size_t)>& on_progress = [](size_t) {});
 
 }  // namespace gradsum

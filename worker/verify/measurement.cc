@@ -12,8 +12,7 @@ namespace {
 
 double Norm(const at::Tensor& tensor) {
   if (!tensor.defined()) return 0;
-  const at::Tensor precise = tensor.to(at::kDouble);
-  return (tensor.is_sparse() ? precise.coalesce()._values() : precise).norm().item<double>();
+  return (tensor.is_sparse() ? tensor.coalesce()._values() : tensor).norm().item<double>();
 }
 
 double Distance(const at::Tensor& a, const at::Tensor& b) {
@@ -23,40 +22,53 @@ double Distance(const at::Tensor& a, const at::Tensor& b) {
 }
 
 // What the term's value would be if no call's total cancelled another's.
-double Magnitude(const Measurement& measured, const std::string& name) {
-  v1::Term unsigned_sum = measured.Loss(name);
+double Magnitude(const Measurement& measured, const TermName& name) {
+  v1::Term unsigned_sum = measured.TermOf(name);
   unsigned_sum.set_total(0);
-  for (const v1::Report& call : measured.calls) {
-    for (const v1::Term& term : call.losses()) {
-      if (term.name() != name) continue;
-      unsigned_sum.set_total(unsigned_sum.total() + std::abs(term.total()));
-    }
+  for (const Measurement::Call& call : measured.calls) {
+    const auto terms = TermsOf(call.report);
+    if (terms.contains(name))
+      unsigned_sum.set_total(unsigned_sum.total() + std::abs(terms.at(name)->total()));
   }
-  return TermValue(unsigned_sum);
+  return TermValue(unsigned_sum, measured.sum);
 }
 
 }  // namespace
 
-v1::Term Measurement::Loss(const std::string& name) const {
-  for (const v1::Term& term : sum.losses()) {
-    if (term.name() == name) return term;
+std::map<TermName, const v1::Term*> TermsOf(const v1::Report& report) {
+  std::map<TermName, const v1::Term*> terms;
+  for (const v1::Term& term : report.losses()) terms[{false, term.name()}] = &term;
+  for (const v1::Term& term : report.metrics()) terms[{true, term.name()}] = &term;
+  return terms;
+}
+
+v1::Term Measurement::TermOf(const TermName& name) const {
+  for (const v1::Term& term : name.is_metric ? sum.metrics() : sum.losses()) {
+    if (term.name() == name.name) return term;
   }
   return {};
 }
 
-double Measurement::Value(const std::string& name) const { return TermValue(Loss(name)); }
+double Measurement::Value(const TermName& name) const { return TermValue(TermOf(name), sum); }
 
-std::map<std::string, double> LossDifferences(const Measurement& whole, const Measurement& split) {
-  std::map<std::string, double> differences;
+std::map<TermName, double> TermDifferences(const Measurement& whole, const Measurement& split) {
+  std::map<TermName, double> differences;
   for (const Measurement* either : {&whole, &split}) {
-    for (const v1::Term& term : either->sum.losses()) {
-      const std::string& name = term.name();
-      if (!std::isfinite(whole.Value(name))) continue;
-      differences[name] =
-          LossDifference(whole.Value(name), split.Value(name), Magnitude(split, name));
+    for (const auto& [name, term] : TermsOf(either->sum)) {
+      const double value = whole.Value(name);
+      if (!std::isfinite(value) || differences.contains(name)) continue;
+      const double other = split.Value(name);
+      differences[name] = value == other ? 0 : LossDifference(value, other, Magnitude(split, name));
     }
   }
   return differences;
+}
+
+double GradientDifference(const Measurement& whole, const Measurement& split) {
+  double largest = 0;
+  for (const double difference : GradientDifferences(whole, split))
+    largest = std::fmax(largest, difference);
+  return largest;
 }
 
 std::vector<double> GradientDifferences(const Measurement& whole, const Measurement& split) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -10,32 +11,59 @@
 #include <absl/status/status.h>
 
 #include "gradsum/v1/step.pb.h"
+#include "worker/task/step_result.h"
 
 namespace gradsum {
 
-using NameSet = std::set<std::string>;
+struct TermName {
+  bool is_metric = false;
+  std::string name;
+
+  // Such as `loss "tokens"`.
+  std::string Label() const { return (is_metric ? "metric \"" : "loss \"") + name + '"'; }
+  auto operator<=>(const TermName&) const = default;
+};
+
+// A report's losses, and then its metrics.
+std::map<TermName, const v1::Term*> TermsOf(const v1::Report& report);
 
 // What some calls of a task's step came to, added up as in training.
 struct Measurement {
-  // A term that no call returned has a total and a count of 0.
-  v1::Term Loss(const std::string& name) const;
-  double Value(const std::string& name) const;
+  struct Call {
+    v1::Report report;
+    // These two are as in StepResult.
+    std::vector<double> other_divisors;
+    std::vector<AttributeChange> attributes;
+    // See FixedBatchNorm::TakeLayers.
+    std::vector<std::string> norm_layers;
+    // The state of the generators that are not LibTorch's, after collate and after the step.
+    std::pair<uint64_t, uint64_t> other_generators;
+  };
+
+  // A term that no call returned has no name, and a total and a count of 0.
+  v1::Term TermOf(const TermName& name) const;
+  double Value(const TermName& name) const;
 
   // If a call failed, the error and that call's size. The rest is then incomplete.
   absl::Status status;
   int64_t failed_size = 0;
 
   v1::Report sum;
-  std::vector<v1::Report> calls;
-  NameSet scalar_losses;
+  std::vector<Call> calls;
+  // The terms that were given as one number.
+  std::set<TermName> scalars;
+  // As in StepResult, over all calls.
+  std::map<std::string, int> mean_sites;
   // Of each trained parameter, if they were asked for. Undefined stands for zero.
   std::vector<at::Tensor> gradients;
 };
 
-// How far the split's value is from the whole's, for each loss that is finite in the whole.
-std::map<std::string, double> LossDifferences(const Measurement& whole, const Measurement& split);
+// How far the split's value is from the whole's, for each term that is finite in the whole.
+std::map<TermName, double> TermDifferences(const Measurement& whole, const Measurement& split);
 
 // The same for each parameter's gradient, by its norm. NaN where the whole's is not finite.
 std::vector<double> GradientDifferences(const Measurement& whole, const Measurement& split);
+// The largest of those, or 0.
+double GradientDifference(const Measurement& whole, const Measurement& split);
 
 }  // namespace gradsum

@@ -1,117 +1,139 @@
 #include "worker/verify/probe.h"
 
-#include <optional>
+#include <utility>
 
-#include <c10/core/GradMode.h>
-
+#include "common/base/random.h"
 #include "common/step/tally.h"
 #include "common/tensor/guard.h"
-#include "worker/step/passes.h"
+#include "worker/step/mean_losses.h"
 #include "worker/step/terms.h"
 
 namespace gradsum {
+namespace {
 
-Probe::Probe(Workload& workload, const v1::Job& job, c10::Device device)
-    : workload_(workload), device_(device), job_precision_(job.precision()) {
-  std::set<const c10::TensorImpl*> seen;
-  for (const Workload::Entry& entry : workload.State()) {
-    const at::Tensor& tensor = entry.tensor;
-    if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
-    if (entry.is_buffer) {
-      buffers_.emplace_back(tensor, tensor.detach().clone());
-    } else if (tensor.requires_grad()) {
-      parameter_names_.push_back(entry.name);
-      parameters_.push_back(tensor);
-    }
-  }
+std::set<std::string> EmptyMeansOf(const Measurement& measured) {
+  return MeanLosses::EmptyKeys({measured.sum.divisors().begin(), measured.sum.divisors().end()});
+}
+
+}  // namespace
+
+Probe::Probe(TaskRunner& runner, Workload::Mode training_mode)
+    : runner_(runner),
+      training_mode_(training_mode),
+      precision_(runner.job().precision()),
+      fixed_batch_norm_(runner.workload(), runner.replica()) {
+  runner_.workload().SetProbing(true);
   // Fixed statistics need no second sample either.
-  workload_.ShareBatchNorm(true);
+  runner_.workload().ShareBatchNorm(true);
 }
 
 Probe::~Probe() {
-  Guard([&] { workload_.ShareBatchNorm(false); }).IgnoreError();
+  for (const at::Tensor& parameter : runner_.replica().trained()) parameter.mutable_grad().reset();
+  runner_.TakeFailedSamples();
+  Guard([&] {
+    runner_.workload().ShareBatchNorm(false);
+    runner_.workload().SetProbing(false);
+    runner_.state().Rest();
+  }).IgnoreError();
 }
 
 Measurement Probe::Calibrate(const SampleRequest& samples) {
   Measurement measured;
-  for (const v1::Precision precision : {v1::PRECISION_UNSPECIFIED, job_precision_}) {
-    settings_.set_precision(precision);
-    tolerance_ = WatchPrecision([&] { measured = Losses({samples}); });
-    if (measured.status.ok() || precision == job_precision_) break;
+  for (const v1::Precision precision : {v1::PRECISION_UNSPECIFIED, runner_.job().precision()}) {
+    precision_ = precision;
+    tolerance_ = WatchPrecision([&] { measured = Terms({samples}); });
+    if (measured.status.ok() || precision == runner_.job().precision()) break;
   }
   return measured;
 }
 
-Measurement Probe::Losses(const Parts& parts, uint64_t seed) {
-  return Run(parts, seed, [](StepResult&) {});
-}
-
-Measurement Probe::Gradients(const Parts& parts, const NameSet& left_out, uint64_t seed) {
-  // A pass of its own for the counts, as each call's graph must go before the buffers are restored.
-  std::optional<CountsByName> batch_counts;
-  if (parts.size() > 1) {
-    Measurement forward = Losses(parts, seed);
-    if (!forward.status.ok()) return forward;
-    CountsByName& counts = batch_counts.emplace();
-    for (const v1::Term& term : forward.sum.losses()) counts[term.name()] = term.count();
-  }
-  for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
-  Measurement measured = Run(parts, seed, [&](StepResult& result) {
-    for (const std::string& name : left_out) result.losses.erase(name);
-    const at::Tensor loss = ShareOfLoss(result, batch_counts ? *batch_counts : ReadCounts(result));
-    if (loss.defined()) workload_.Backward(loss);
-  });
-  for (const at::Tensor& parameter : parameters_) {
-    const at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
-    measured.gradients.push_back(gradient.defined() ? gradient.detach() : gradient);
-  }
-  return measured;
-}
-
-absl::Status Probe::CheckAnnouncedCounts(const Parts& parts, const Measurement& measured) {
-  return Guard([&] {
-    for (size_t i = 0; i < measured.calls.size(); ++i) {
-      const std::optional<CountsByName> announced = workload_.Counts(workload_.Take(parts[i]));
-      if (!announced) return;
-      CheckCounts(*announced, measured.calls[i]);
-    }
-  });
-}
-
-Measurement Probe::Run(const Parts& parts, uint64_t seed, const AfterStep& after_step) {
-  settings_.set_seed(seed);
+Measurement Probe::Terms(const Parts& parts, const ProbeOptions& options,
+                         const std::function<void(const StepResult&)>& backward) {
+  ProbeOptions own = options;
+  own.call.mode = parts[0].split == Split::kTrain ? training_mode_ : Workload::Mode::kEval;
+  own.call.precision = precision_;
+  own.call.preserve = true;
+  own.call.is_part = options.call.is_part || parts.size() > 1;
+  if (options.draws != nullptr) options.draws->Rewind();
   Measurement measured;
   for (const SampleRequest& part : parts) {
-    v1::Report report;
-    const auto call = [&] {
-      const AnyBatch batch = workload_.Take(part);
-      StepResult result = RunForward(workload_, settings_, device_, Split::kTrain, v1::Range(),
-                                     batch, /*preserve=*/true);
-      report = ReadReport(result);
-      measured.scalar_losses.merge(result.scalar_losses);
-      after_step(result);
-    };
-    measured.status = Guard([&] { OnSamples(part, call); });
-    RestoreBuffers();
-    if (!measured.status.ok()) {
-      measured.failed_size = SizeOf(part);
-      break;
-    }
-    report.set_samples(SizeOf(part));
-    measured.status = AddReport(measured.sum, report);
-    if (!measured.status.ok()) break;
-    measured.calls.push_back(std::move(report));
+    measured.status =
+        Guard([&] { runner_.OnSamples(part, [&] { AddCall(part, own, backward, measured); }); });
+    if (measured.status.ok()) continue;
+    measured.failed_size = SizeOf(part);
+    return measured;
   }
-  return measured;
+  // As in training.
+  own.call.empty_means = EmptyMeansOf(measured);
+  const bool repeats = parts.size() > 1 && !backward && options.call.empty_means.empty() &&
+                       !own.call.empty_means.empty();
+  return repeats ? Terms(parts, own) : measured;
 }
 
-void Probe::RestoreBuffers() {
-  workload_.SettleBuffers();
-  const c10::NoGradGuard no_grad;
-  for (const auto& [buffer, first_value] : buffers_) {
-    // Some, such as expanded ones, can't be written to.
-    if (!buffer.equal(first_value)) buffer.copy_(first_value);
+void Probe::AddCall(SampleRequest part, const ProbeOptions& options,
+                    const std::function<void(const StepResult&)>& backward, Measurement& measured) {
+  Workload& workload = runner_.workload();
+  // So that what is drawn once for a batch is the same for each of its parts.
+  part.collate_seed = Mix(options.call.seed);
+  workload.Fetch(part);
+  std::optional<Draws::Scope> drawing;
+  if (options.draws != nullptr) drawing.emplace(*options.draws, SizeOf(part));
+  const LoadedBatch batch = workload.Take(part);
+  if (!batch.data) return;
+
+  Measurement::Call call;
+  call.other_generators.first = workload.OtherGenerators();
+  fixed_batch_norm_.TakeLayers();
+  StepResult result = runner_.Call(batch, options.call, [&](const StepResult& output) {
+    drawing.reset();
+    call.norm_layers = fixed_batch_norm_.TakeLayers();
+    call.other_generators.second = workload.OtherGenerators();
+    if (backward) backward(output);
+  });
+  call.report = ReadReport(result);
+  call.report.set_samples(SizeOf(part));
+  if (options.reads_state)
+    runner_.state().AddTensorChanges(call.report, SizeOf(part), /*thorough=*/true);
+  call.other_divisors = StartReading(result.other_divisors)();
+  call.attributes = std::move(result.attributes);
+  for (const bool is_metric : {false, true}) {
+    for (const auto& [name, term] : is_metric ? result.metrics : result.losses) {
+      if (term.form == Term::Form::kScalar) measured.scalars.insert({is_metric, name});
+    }
   }
+  for (const auto& [site, calls] : result.mean_sites) measured.mean_sites[site] += calls;
+  ThrowIfError(AddReport(measured.sum, call.report));
+  measured.calls.push_back(std::move(call));
+}
+
+Measurement Probe::Gradients(const Parts& parts, ProbeOptions options) {
+  if (parts[0].split == Split::kEval) return Terms(parts, options);
+  // As in training, the counts are needed before the first backward.
+  std::optional<CountsByName> batch_counts;
+  if (parts.size() > 1) {
+    Measurement forward = Terms(parts, options);
+    if (!forward.status.ok()) return forward;
+    options.call.empty_means = EmptyMeansOf(forward);
+    CountsByName& counts =
+        batch_counts.emplace(forward.sum.divisors().begin(), forward.sum.divisors().end());
+    for (const v1::Term& term : forward.sum.losses()) counts[term.name()] = term.count();
+  }
+  for (const at::Tensor& parameter : runner_.replica().trained()) parameter.mutable_grad().reset();
+  Measurement measured = Terms(parts, options, [&](StepResult result) {
+    if (options.only_loss) {
+      std::erase_if(result.losses,
+                    [&](const auto& loss) { return loss.first != *options.only_loss; });
+    }
+    const at::Tensor loss = ShareOfLoss(result, batch_counts ? *batch_counts : ReadCounts(result));
+    if (loss.defined()) runner_.workload().Backward(loss.mul(options.loss_scale));
+  });
+  for (const at::Tensor& parameter : runner_.replica().trained()) {
+    at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
+    if (gradient.defined()) gradient = gradient.detach().to(at::kCPU, at::kFloat);
+    if (gradient.defined() && options.loss_scale != 1) gradient = gradient.div(options.loss_scale);
+    measured.gradients.push_back(std::move(gradient));
+  }
+  return measured;
 }
 
 }  // namespace gradsum

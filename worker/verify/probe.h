@@ -2,15 +2,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include <absl/status/status.h>
-
-#include "gradsum/v1/job.pb.h"
 #include "worker/step/batch_norm.h"
-#include "worker/task/workload.h"
+#include "worker/step/task_runner.h"
+#include "worker/verify/draws.h"
 #include "worker/verify/dropout_off.h"
 #include "worker/verify/measurement.h"
 #include "worker/verify/rounding.h"
@@ -18,47 +16,51 @@
 
 namespace gradsum {
 
-// Calls a task's step so that only the choice of samples can change the result: BatchNorm is fixed,
-// dropout is off, and every call starts from the same buffers and seed.
+struct ProbeOptions {
+  // The probe sets the mode and the precision. One part counts as a whole batch.
+  CallOptions call = {.is_part = false};
+  Draws* draws = nullptr;
+  // Adds the changes to the kept tensors to each call's report.
+  bool reads_state = false;
+  // For Probe::Gradients: the one loss to take them of, and a factor for backward, which is taken
+  // out of the gradients again.
+  std::optional<std::string> only_loss;
+  double loss_scale = 1;
+};
+
+// Tries a task's step out, so that only the choice of samples can change the result: BatchNorm is
+// fixed, dropout is off, and every call starts from the same state and seed. Training samples run
+// in training mode, and evaluation samples in eval mode. Only one may exist at a time.
 class Probe {
  public:
-  Probe(Workload& workload, const v1::Job& job, c10::Device device);
+  Probe(TaskRunner& runner, Workload::Mode training_mode);
   ~Probe();
 
   // Runs the step on `samples`, to choose the arithmetic of later calls and its tolerance. Half
   // precision would round away small differences, so the job's is used only if the step needs it.
+  // Without this call it is the job's.
   Measurement Calibrate(const SampleRequest& samples);
   const Tolerance& tolerance() const { return tolerance_; }
 
-  Measurement Losses(const Parts& parts, uint64_t seed = 0);
-  // The terms in `left_out` add nothing to the gradients.
-  Measurement Gradients(const Parts& parts, const NameSet& left_out, uint64_t seed = 0);
+  // `backward` gets each call's result.
+  Measurement Terms(const Parts& parts, const ProbeOptions& options = {},
+                    const std::function<void(const StepResult&)>& backward = nullptr);
+  // With the gradients of TaskRunner::replica().trained(), on the host. Evaluation has none.
+  Measurement Gradients(const Parts& parts, ProbeOptions options = {});
 
-  // Fails if Task::Counts disagrees with the step on one of the measured parts.
-  absl::Status CheckAnnouncedCounts(const Parts& parts, const Measurement& measured);
-
-  // In the order of Measurement::gradients.
-  const std::vector<std::string>& parameter_names() const { return parameter_names_; }
-  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  TaskRunner& runner() { return runner_; }
 
  private:
-  using AfterStep = std::function<void(StepResult&)>;
+  void AddCall(SampleRequest part, const ProbeOptions& options,
+               const std::function<void(const StepResult&)>& backward, Measurement& measured);
 
-  Measurement Run(const Parts& parts, uint64_t seed, const AfterStep& after_step);
-  void RestoreBuffers();
-
-  Workload& workload_;
-  const c10::Device device_;
-  const v1::Precision job_precision_;
-  // Holds the precision and the seed of the next call.
-  v1::Job settings_;
+  TaskRunner& runner_;
+  const Workload::Mode training_mode_;
+  v1::Precision precision_;
   Tolerance tolerance_;
   FixedBatchNorm fixed_batch_norm_;
   DropoutOff dropout_off_;
-  std::vector<std::string> parameter_names_;
-  std::vector<at::Tensor> parameters_;
-  // Each with a copy of its first value.
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
+  FullPrecision full_precision_;
 };
 
 }  // namespace gradsum

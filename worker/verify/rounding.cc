@@ -11,6 +11,8 @@
 #include <ATen/record_function.h>
 #include <absl/cleanup/cleanup.h>
 
+#include "common/tensor/guard.h"
+
 namespace gradsum {
 namespace {
 
@@ -51,16 +53,36 @@ std::unique_ptr<at::ObserverContext> Observe(const at::RecordFunction& call) {
 
 }  // namespace
 
-void UseFullPrecision() {
+// LibTorch has older and newer settings, and raises if they disagree. So an older one that can't be
+// read still has its default.
+FullPrecision::FullPrecision() {
   at::Context& context = at::globalContext();
-  // LibTorch has older and newer settings, and raises if they disagree.
-  context.setFloat32MatmulPrecision("highest");
-  context.setAllowTF32CuDNN(false);
+  auto matmul = at::Float32MatmulPrecision::HIGHEST;
+  bool cudnn = true;
+  Guard([&] { matmul = context.float32MatmulPrecision(); }).IgnoreError();
+  Guard([&] { cudnn = context.allowTF32CuDNN(); }).IgnoreError();
+  restore_.emplace_back([&context, matmul, cudnn] {
+    constexpr const char* kNames[] = {"highest", "high", "medium"};
+    context.setFloat32MatmulPrecision(kNames[static_cast<int>(matmul)]);
+    context.setAllowTF32CuDNN(cudnn);
+  });
+  std::vector<std::pair<at::Float32Backend, at::Float32Op>> settings;
   for (const auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
     for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN}) {
-      context.setFloat32Precision(backend, op, at::Float32Precision::IEEE);
+      settings.emplace_back(backend, op);
+      restore_.emplace_back([&context, backend, op, was = context.float32Precision(backend, op)] {
+        context.setFloat32Precision(backend, op, was);
+      });
     }
   }
+  context.setFloat32MatmulPrecision("highest");
+  context.setAllowTF32CuDNN(false);
+  for (const auto& [backend, op] : settings)
+    context.setFloat32Precision(backend, op, at::Float32Precision::IEEE);
+}
+
+FullPrecision::~FullPrecision() {
+  for (const auto& restore : restore_) restore();
 }
 
 Tolerance WatchPrecision(const std::function<void()>& step) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 namespace gradsum {
 
@@ -9,10 +10,20 @@ namespace gradsum {
 struct Tolerance {
   double loss = 1e-4;
   double gradient = 5e-3;
+
+  bool is_fp32() const { return loss <= Tolerance().loss; }
 };
 
-// Turns off TF32 and bf16 in fp32 products, which would round away small differences.
-void UseFullPrecision();
+// While it lives, fp32 products use neither TF32 nor bf16, which would round away small
+// differences.
+class FullPrecision {
+ public:
+  FullPrecision();
+  ~FullPrecision();
+
+ private:
+  std::vector<std::function<void()>> restore_;
+};
 
 // Runs `step`, and returns the tolerance for the coarsest arithmetic that it used. A task can ask
 // for half precision or TF32 itself, whatever the job says.

@@ -4,13 +4,13 @@
 
 #include "common/base/random.h"
 #include "common/step/shares.h"
-#include "worker/step/passes.h"
 
 namespace gradsum {
 
-std::vector<SampleRequest> PickBatches(const v1::Job& job, int64_t dataset_size, int64_t count,
+std::vector<SampleRequest> PickBatches(const TaskRunner& runner, Split split, int64_t count,
                                        int64_t size) {
-  const int64_t batch_size = std::min(job.batch_size(), dataset_size);
+  const int64_t dataset_size = runner.size(split);
+  const int64_t batch_size = std::min(runner.job().batch_size(), dataset_size);
   if (batch_size == 0) return {};
   const int64_t batches = dataset_size / batch_size;
   size = std::min(size, batch_size);
@@ -22,23 +22,29 @@ std::vector<SampleRequest> PickBatches(const v1::Job& job, int64_t dataset_size,
     for (int64_t k = 0; k < size; ++k) {
       // Uneven, in case the data repeats with the same period.
       const auto jitter = static_cast<int64_t>(Mix(i * size + k) % spacing);
-      v1::Range position;
-      position.set_begin(i * batches / count * batch_size + k * batch_size / size + jitter);
-      position.set_end(position.begin() + 1);
-      samples.push_back(RequestFor(job, Split::kTrain, dataset_size, position));
+      const int64_t position = i * batches / count * batch_size + k * batch_size / size + jitter;
+      samples.push_back(SamplesAt(runner, split, position, position + 1));
     }
     picked.push_back(Join(samples));
   }
   return picked;
 }
 
+SampleRequest SamplesAt(const TaskRunner& runner, Split split, int64_t begin, int64_t end) {
+  v1::Range range;
+  range.set_begin(std::min(begin, runner.size(split)));
+  range.set_end(std::min(end, runner.size(split)));
+  return runner.RequestFor(split, range);
+}
+
 SampleRequest Slice(const SampleRequest& samples, int64_t begin, int64_t end) {
-  return {.indices = {samples.indices.begin() + begin, samples.indices.begin() + end},
+  return {.split = samples.split,
+          .indices = {samples.indices.begin() + begin, samples.indices.begin() + end},
           .seeds = {samples.seeds.begin() + begin, samples.seeds.begin() + end}};
 }
 
 SampleRequest Join(const Parts& parts) {
-  SampleRequest joined;
+  SampleRequest joined{.split = parts.front().split};
   for (const SampleRequest& part : parts) {
     joined.indices.insert(joined.indices.end(), part.indices.begin(), part.indices.end());
     joined.seeds.insert(joined.seeds.end(), part.seeds.begin(), part.seeds.end());

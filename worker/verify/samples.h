@@ -3,8 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "gradsum/v1/job.pb.h"
-#include "worker/task/workload.h"
+#include "worker/step/task_runner.h"
 
 // Choosing samples to try, and cutting them into the calls of a split.
 
@@ -14,9 +13,13 @@ using Parts = std::vector<SampleRequest>;
 
 inline int64_t SizeOf(const SampleRequest& samples) { return std::ssize(samples.indices); }
 
-// Up to `count` batches from across the first epoch, each thinned to at most `size` samples.
-std::vector<SampleRequest> PickBatches(const v1::Job& job, int64_t dataset_size, int64_t count,
+// Up to `count` batches from across the first epoch or the evaluation set, each thinned to at most
+// `size` samples.
+std::vector<SampleRequest> PickBatches(const TaskRunner& runner, Split split, int64_t count,
                                        int64_t size);
+
+// The samples at the positions [begin, end), as far as there are any.
+SampleRequest SamplesAt(const TaskRunner& runner, Split split, int64_t begin, int64_t end);
 
 SampleRequest Slice(const SampleRequest& samples, int64_t begin, int64_t end);
 SampleRequest Join(const Parts& parts);

@@ -14,43 +14,47 @@ namespace {
 
 constexpr size_t kMostGradients = 10;
 
+using Row = std::pair<std::string, Difference>;
+
 std::string Verdict(const Difference& difference) {
-  if (difference.random) return "         -  random, not judged";
+  if (difference.beyond_rounding) return absl::StrFormat("%10.1e  DIFFERS", difference.largest);
+  if (difference.random) return "         -  random, no steady difference";
   if (difference.largest < 0) return "         -  not finite, not judged";
-  return absl::StrFormat("%10.1e  %s", difference.largest,
-                         difference.beyond_rounding ? "DIFFERS" : "ok");
+  return absl::StrFormat("%10.1e  ok", difference.largest);
 }
 
-std::vector<Difference> Worst(std::vector<Difference> gradients) {
+std::vector<Row> Worst(std::vector<Row> gradients) {
   if (gradients.size() <= kMostGradients) return gradients;
-  std::ranges::stable_sort(gradients, std::greater(), [](const Difference& gradient) {
-    return std::tuple(gradient.beyond_rounding, gradient.largest < 0, gradient.largest);
+  std::ranges::stable_sort(gradients, std::greater(), [](const Row& row) {
+    return std::tuple(row.second.beyond_rounding, row.second.largest < 0, row.second.largest);
   });
   gradients.resize(kMostGradients);
   return gradients;
 }
 
-std::string Section(const char* title, const std::vector<Difference>& rows, int width) {
-  std::string text = absl::StrFormat("\n  %-*s  difference\n", width, title);
-  for (const Difference& row : rows) {
-    absl::StrAppendFormat(&text, "  %-*s  %s\n", width, Printable(row.name), Verdict(row));
-  }
-  return text;
-}
-
 }  // namespace
 
 std::string FormatTable(const Comparison& comparison) {
-  const std::vector<Difference> gradients = Worst(comparison.gradients);
-  int width = std::ssize("gradient");
-  for (const auto* rows : {&comparison.losses, &gradients}) {
-    for (const Difference& row : *rows) width = std::max(width, static_cast<int>(row.name.size()));
+  std::vector<std::pair<const char*, std::vector<Row>>> sections = {
+      {"loss", {}}, {"metric", {}}, {"gradient", Worst(comparison.gradients)}};
+  for (const auto& [name, term] : comparison.terms) {
+    sections[name.is_metric ? 1 : 0].second.emplace_back(name.name, term);
   }
-  std::string text = Section("loss", comparison.losses, width);
-  // With no loss left to take them from, they would all be zero.
-  if (std::ranges::all_of(comparison.losses, &Difference::random)) return text;
-  text += Section("gradient", gradients, width);
-  if (const int64_t more = std::ssize(comparison.gradients) - std::ssize(gradients); more > 0) {
+  if (comparison.reference)
+    sections[0].second.emplace_back("reference_loss", *comparison.reference);
+  int width = std::ssize("gradient");
+  for (const auto& [title, rows] : sections) {
+    for (const Row& row : rows) width = std::max(width, static_cast<int>(row.first.size()));
+  }
+  std::string text;
+  for (const auto& [title, rows] : sections) {
+    if (!rows.empty()) absl::StrAppendFormat(&text, "\n  %-*s  difference\n", width, title);
+    for (const auto& [name, difference] : rows) {
+      absl::StrAppendFormat(&text, "  %-*s  %s\n", width, Printable(name), Verdict(difference));
+    }
+  }
+  if (const int64_t more = std::ssize(comparison.gradients) - std::ssize(sections[2].second);
+      more > 0) {
     absl::StrAppend(&text, "  and ", Counted(more, "other parameter"), ", none worse\n");
   }
   return text;

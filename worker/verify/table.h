@@ -6,7 +6,7 @@
 
 namespace gradsum {
 
-// Lines with the largest difference of each loss and of the worst gradients.
+// Lines with the largest difference of each loss and metric, and of the worst gradients.
 std::string FormatTable(const Comparison& comparison);
 
 }  // namespace gradsum

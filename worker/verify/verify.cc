@@ -3,150 +3,154 @@
 #include <algorithm>
 
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 
 #include "common/base/input_error.h"
 #include "common/base/log.h"
-#include "common/base/status.h"
+#include "common/base/random.h"
 #include "common/base/text.h"
+#include "common/step/shares.h"
+#include "common/step/tally.h"
 #include "common/tensor/guard.h"
+#include "worker/step/passes.h"
+#include "worker/step/terms.h"
 #include "worker/verify/cause.h"
-#include "worker/verify/comparison.h"
-#include "worker/verify/groups.h"
-#include "worker/verify/scalar_check.h"
+#include "worker/verify/evaluation_trial.h"
 #include "worker/verify/table.h"
+#include "worker/verify/verdict.h"
 
 namespace gradsum {
 namespace {
 
-using Mode = Workload::Mode;
+using Fault = std::optional<std::string>;
 
 constexpr int64_t kBatches = 3;
 constexpr int64_t kPreferredSize = 32;
 
+int64_t CallSize(const v1::Job& job) {
+  return job.group_size() > 0 ? job.group_size() : job.batch_size();
+}
+
 // Small batches are quicker, but a task may run only on the size that training gives it.
-std::vector<SampleRequest> ChooseBatches(Probe& probe, const v1::Job& job, int64_t dataset_size) {
-  std::vector<SampleRequest> batches = PickBatches(job, dataset_size, kBatches, kPreferredSize);
-  if (probe.Calibrate(batches[0]).status.ok()) return batches;
-  batches = PickBatches(job, dataset_size, kBatches, job.batch_size());
-  ThrowIfError(probe.Calibrate(batches[0]).status);
-  return batches;
+std::vector<Trial> ChooseTrials(Probe& probe, Split split) {
+  TaskRunner& runner = probe.runner();
+  const int64_t full = CallSize(runner.job());
+  std::vector<SampleRequest> batches =
+      PickBatches(runner, split, kBatches, std::clamp<int64_t>(full, 2, kPreferredSize));
+  if (!batches.empty() && !probe.Calibrate(batches[0]).status.ok()) {
+    batches = PickBatches(runner, split, kBatches, full);
+  }
+  std::vector<Trial> trials;
+  for (const SampleRequest& batch : batches) {
+    Trial& trial = trials.emplace_back(Trial{batch});
+    if (SizeOf(batch) > 1) trial.splits.push_back(CutUnevenly(batch));
+    if (SizeOf(batch) > 2) trial.splits.push_back(CutEvenly(batch, SizeOf(batch)));
+  }
+  return trials;
 }
 
-std::string DescribeSplit(const Parts& parts) {
-  if (parts.size() == 2) return absl::StrCat("as ", SizeOf(parts[0]), " + ", SizeOf(parts[1]));
-  return SizeOf(parts[0]) == 1 ? "one by one" : absl::StrCat("in ", parts.size(), " groups");
+// An epoch's last batch may have groups of another size.
+Fault FindFailingGroup(Probe& probe, const SampleRequest& working) {
+  const TaskRunner& runner = probe.runner();
+  const int64_t samples = runner.size(Split::kTrain);
+  const int64_t size = std::min(runner.job().batch_size(), samples);
+  for (const int64_t begin :
+       {int64_t{0}, (samples - (runner.job().drop_last() ? size : 1)) / size * size}) {
+    v1::Range batch;
+    batch.set_begin(begin);
+    batch.set_end(std::min(begin + size, samples));
+    const std::vector<v1::Range> groups = PassesOver(InGroups(batch, runner.job().group_size()));
+    for (const v1::Range& group : {groups.front(), groups.back()}) {
+      const Measurement measured = probe.Gradients({runner.RequestFor(Split::kTrain, group)});
+      if (measured.status.ok()) continue;
+      return absl::StrCat("The step fails on a group: ", measured.status.message(), "\n",
+                          ExplainFailure(probe, working, SizeOf(group)).text);
+    }
+  }
+  return std::nullopt;
 }
 
-std::string DescribeFirstFault(Probe& probe, const Comparison& comparison,
-                               const Tolerance& tolerance) {
-  if (const Measurement& failure = comparison.failure; !failure.status.ok()) {
-    std::string error =
-        absl::StrCat("The step fails when a batch is run ", DescribeSplit(comparison.failed_parts),
-                     ": ", failure.status.message());
-    if (failure.failed_size == 0) return error;
-    return absl::StrCat(error, "\n",
-                        ExplainFailure(probe, Join(comparison.failed_parts), failure.failed_size));
-  }
-  if (const Difference* loss = FirstBeyondRounding(comparison.losses)) {
-    return absl::StrFormat("First difference: loss \"%s\" is %.7g whole and %.7g when run %s.\n%s",
-                           loss->name, loss->whole, loss->split, DescribeSplit(loss->parts),
-                           ExplainLoss(probe, loss->parts, loss->name, tolerance));
-  }
-  if (const Difference* gradient = FirstBeyondRounding(comparison.gradients)) {
-    return absl::StrFormat(
-        "First difference: the gradient of \"%s\" is off by %.2g of its norm when run %s.\n%s",
-        gradient->name, gradient->largest, DescribeSplit(gradient->parts),
-        ExplainGradient(probe, gradient->parts, tolerance));
-  }
-  return ExplainWrongCounts(comparison.counts);
+// What training would refuse in its first step: wrong counts, and state that can't commit.
+Fault FindFirstStepFault(Probe& probe, const TaskStudy& study, const Parts& parts) {
+  Workload& workload = probe.runner().workload();
+  Measurement measured = probe.Terms(parts, {.reads_state = true});
+  if (measured.calls.size() != parts.size()) return std::nullopt;
+  const absl::Status status = Guard([&] {
+    v1::Report sum;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      Measurement::Call& call = measured.calls[i];
+      SampleRequest part = parts[i];
+      part.collate_seed = Mix(0);
+      if (const auto announced = workload.Counts(workload.Take(part)))
+        CheckCounts(*announced, call.report);
+      study.AddAttributeChanges(call.attributes, /*splits=*/true, call.report);
+      ThrowIfError(AddReport(sum, call.report));
+    }
+    ThrowIfError(CheckSharesAgree(sum.changes(), probe.runner().replica().schema()));
+  });
+  if (status.ok()) return std::nullopt;
+  return absl::StrCat("First difference: ", status.message());
 }
 
-// Empty if everything was judged.
-std::string DescribeUnjudged(const Comparison& comparison) {
-  if (comparison.losses.empty()) return "Nothing was verified: the step gives no loss.";
-  std::vector<std::string> unjudged;
-  for (const Difference& loss : comparison.losses) {
-    if (!loss.random && loss.largest >= 0) continue;
-    unjudged.push_back(absl::StrCat("loss \"", loss.name, "\" could not be judged: it is ",
-                                    loss.random ? "random even without dropout" : "not finite"));
+Fault FindUnjudged(const Comparison& comparison) {
+  bool any_loss = false;
+  for (const auto& [name, term] : comparison.terms) {
+    if (name.is_metric) continue;
+    any_loss = true;
+    if (term.largest < 0 && !term.random && !comparison.calls.empty()) {
+      return name.Label() + " could not be judged: it is not finite.";
+    }
   }
-  const bool judged_a_loss = unjudged.size() < comparison.losses.size();
-  const int64_t gradients = std::ranges::count_if(
-      comparison.gradients, [](const auto& one) { return one.random || one.largest < 0; });
-  if (judged_a_loss && gradients > 0) {
-    unjudged.push_back(Counted(gradients, "gradient") + " could not be judged");
-  }
-  if (unjudged.empty()) return "";
-  return absl::StrCat(judged_a_loss ? "No difference was found, but " : "Nothing was verified: ",
-                      absl::StrJoin(unjudged, "; "), ".",
-                      comparison.RandomCount() == 0
-                          ? ""
-                          : "\nFix: draw noise and masks in the dataset, where each sample has its "
-                            "own seed, instead "
-                            "of in collate or step. Or set group_size, which makes the draws the "
-                            "same on any devices.");
+  return any_loss ? Fault() : "Nothing was verified: the step gives no loss.";
 }
 
-// Eval mode can turn off more randomness, but also the very code at fault, so it comes second.
-Comparison CompareInBestMode(Workload& workload, Probe& probe,
-                             const std::vector<SampleRequest>& batches, std::ostream& report) {
-  Comparison training = Compare(probe, batches, probe.tolerance());
-  if (!training.Agrees() || training.RandomCount() == 0) return training;
+Fault VerifyOn(TaskRunner& runner, const TaskStudy& study, Split split, std::ostream& report) {
+  Probe probe(runner, Workload::Mode::kTrainWithoutDropout);
+  const std::vector<Trial> trials = ChooseTrials(probe, split);
+  if (trials.empty()) return std::nullopt;
+  report << "Comparing " << trials.size() << (split == Split::kTrain ? " training" : " evaluation")
+         << (trials.size() == 1 ? " batch" : " batches") << " of "
+         << Counted(SizeOf(trials[0].whole), "sample") << " whole and split, on " << runner.device()
+         << ", with dropout off and BatchNorm fixed.\n"
+         << std::flush;
+  const Comparison comparison = Compare(probe, trials);
+  ThrowIfError(comparison.whole_failure);
+  if (!comparison.calls.empty()) report << FormatTable(comparison) << "\n";
 
-  workload.SetMode(Mode::kEval);
-  Comparison evaluating;
-  const absl::Status status =
-      Guard([&] { evaluating = Compare(probe, batches, probe.tolerance()); });
-  if (!status.ok() || evaluating.losses.size() < training.losses.size()) {
-    report << "The step is random in training mode, and doesn't give its losses in eval mode.\n";
-    return training;
+  const bool in_groups = runner.job().group_size() > 0;
+  Fault fault = FindWrongResult(probe, comparison);
+  if (!fault && !in_groups) fault = FindPossibleStop(probe, comparison);
+  if (split == Split::kEval) return fault;
+  if (!fault && in_groups) fault = FindFailingGroup(probe, trials[0].whole);
+  if (!fault) {
+    const Parts parts = trials[0].splits.empty() ? Parts{trials[0].whole} : trials[0].splits[0];
+    fault = FindFirstStepFault(probe, study, parts);
   }
-  report << "The step is random in training mode, so this is in eval mode.\n";
-  // Task::Counts speaks only for training.
-  evaluating.counts = absl::OkStatus();
-  return evaluating;
+  return fault ? fault : FindUnjudged(comparison);
 }
 
 }  // namespace
 
-absl::Status VerifySplitting(Workload& workload, const v1::Job& job, c10::Device device,
-                             std::ostream& report) {
-  const int64_t dataset_size = workload.Describe(Split::kTrain).size;
-  if (dataset_size == 0) throw InputError("the task has no training samples");
-  UseFullPrecision();
-  if (job.group_size() > 0) {
-    GRADSUM_RETURN_IF_ERROR(VerifyGroups(workload, job, device, report));
-    for (const std::string& warning : CheckScalarLosses(workload, job, device, /*pass_size=*/0)) {
-      LogWarning(warning);
-    }
-    return absl::OkStatus();
+absl::Status VerifySplitting(TaskRunner& runner, std::ostream& report) {
+  if (runner.size(Split::kTrain) == 0) throw InputError("the task has no training samples");
+  runner.workload().CheckSeeding(SamplesAt(runner, Split::kTrain, 0, kPreferredSize));
+  TaskStudy study(runner);
+  study.TryTraining();
+  study.TryEvaluation();
+  Fault fault = VerifyOn(runner, study, Split::kTrain, report);
+  if (!fault) {
+    TryEvaluationEarly(runner, study, CallSize(runner.job()));
+    fault = VerifyOn(runner, study, Split::kEval, report);
   }
-  workload.SetMode(Mode::kTrainWithoutDropout);
-  Probe probe(workload, job, device);
-
-  const std::vector<SampleRequest> batches = ChooseBatches(probe, job, dataset_size);
-  const int64_t size = SizeOf(batches[0]);
-  if (size == 1) {
-    report << "Each call of the step has one sample, so there is nothing to split.\n";
-    return absl::OkStatus();
+  if (fault) {
+    for (const absl::string_view line : absl::StrSplit(*fault, '\n'))
+      report << Printable(line) << "\n";
+    return absl::AbortedError("this task may not train to the one-device result");
   }
-  report << "Comparing " << batches.size() << (batches.size() == 1 ? " batch" : " batches")
-         << " of " << size << " samples whole and split, on " << device
-         << ", with dropout off and BatchNorm fixed.\n"
-         << std::flush;
-  const Comparison comparison = CompareInBestMode(workload, probe, batches, report);
-  if (comparison.failure.status.ok()) report << FormatTable(comparison);
-  if (!comparison.Agrees()) {
-    report << "\n" << DescribeFirstFault(probe, comparison, probe.tolerance()) << "\n";
-    return absl::AbortedError("splitting a batch changes this task's result");
-  }
-  if (const std::string unjudged = DescribeUnjudged(comparison); !unjudged.empty()) {
-    report << "\n" << unjudged << "\n";
-    return absl::AbortedError("this task could not be verified");
-  }
-  report << "\nSplitting the batch changes no loss and no gradient.\n";
+  report << (runner.job().group_size() > 0
+                 ? "Any devices make the same calls of the step, and their results add up as they "
+                   "should.\n"
+                 : "Splitting the batch changes no loss, no metric and no gradient.\n");
   return absl::OkStatus();
 }
 

@@ -43,6 +43,8 @@ std::string ToYaml(const Job& job) {
   for (const Settings& group : job.groups) yaml << "    - {" << Entries(group) << "}\n";
   yaml << "schedule: {" << Entries(job.schedule) << "}\n";
   if (job.clip_grad_norm > 0) yaml << "clip_grad_norm: " << job.clip_grad_norm << "\n";
+  // The check would meet a gate before training does.
+  if (job.args.gate_from != kNever || job.args.gate_after != kNever) yaml << "verify: false\n";
   return yaml.str() + job.more;
 }
 

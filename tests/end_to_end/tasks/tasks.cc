@@ -41,11 +41,9 @@ class TaggerTask : public Task {
     const at::Tensor labels = batch["labels"].flatten();
     const at::Tensor labelled = labels.ne(kIgnoredLabel).sum();
     const at::Tensor detected = out.size.gt(0);
-    const at::Tensor tag_loss =
-        at::cross_entropy_loss(out.logits, labels, {}, at::Reduction::Sum, kIgnoredLabel);
 
     Terms losses = {
-        {"tag", Mean{tag_loss, labelled}},
+        {"tag", at::cross_entropy_loss(out.logits, labels, {}, at::Reduction::Mean, kIgnoredLabel)},
         {"size", Mean{.total = ((out.size - batch["size"]).square() * detected).sum(),
                       .count = detected.sum(),
                       .weight = 0.5,

@@ -78,18 +78,6 @@ class StrayGradients(Points):
         return super().step(model, points)
 
 
-class WritesThroughData(Points):
-    def model(self):
-        model = super().model()
-        model.large = nn.Parameter(torch.zeros(129 << 18), requires_grad=False)
-        return model
-
-    def step(self, model, points):
-        model[2].bias.data.mul_(0.5)
-        model.large.data[7] += 1
-        return super().step(model, points)
-
-
 class TiedByStorage(Points):
     def model(self):
         model = super().model()

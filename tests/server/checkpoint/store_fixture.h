@@ -24,8 +24,7 @@ inline v1::Schema SmallSchema() {
       parameters {names: "scale" dtype: DTYPE_F32}
       kept {names: "count" dtype: DTYPE_I64}
       kept {names: "unused" shape: 0 dtype: DTYPE_F32}
-      kept {names: ["frozen", "also_frozen"] shape: 3 dtype: DTYPE_F16}
-      buffers: 2)");
+      kept {names: ["frozen", "also_frozen"] shape: 3 dtype: DTYPE_F16})");
 }
 
 // Different for each of its arguments, and too fine for half precision. Row 0 is the weights.

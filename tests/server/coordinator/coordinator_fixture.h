@@ -15,7 +15,7 @@ namespace gradsum::test {
 
 inline constexpr char kModel[] =
     "schema {parameters {names: 'w' shape: 64 dtype: DTYPE_F32}"
-    "        kept {names: 'b' shape: 2 dtype: DTYPE_U8} buffers: 1} kept_hashes: 5 ";
+    "        kept {names: 'b' shape: 2 dtype: DTYPE_U8}} kept_hashes: 5 ";
 inline constexpr MemberId kShardA = 1;
 inline constexpr MemberId kShardB = 2;
 

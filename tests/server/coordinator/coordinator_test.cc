@@ -87,7 +87,7 @@ TEST_F(CoordinatorTest, ClipsByTheNormOverAllShards) {
 
 TEST_F(CoordinatorTest, ANanOnOneShardSkipsTheStepAndItsBuffers) {
   Begin();
-  for (const MemberId id : {10, 11}) Report(id, 2, "buffers {data: 'zz'}");
+  for (const MemberId id : {10, 11}) Report(id, 2, "changes {data: 'zz'}");
   Update(2, "nan");
   EXPECT_TRUE(All<Record>().at(0).skipped);
   EXPECT_EQ(Told(10).assignment().base(), 1);
@@ -147,7 +147,7 @@ TEST_F(CoordinatorTest, AJoinerWaitsForTheNextAttemptAndGetsTheCommittedBuffers)
   Load(12);
   Worker(12, "done {}");
   EXPECT_TRUE(Told(12).has_setup());
-  for (const MemberId id : {10, 11}) Report(id, 2, "buffers {data: 'zz'}");
+  for (const MemberId id : {10, 11}) Report(id, 2, "changes {data: 'zz'}");
   Update(2);
   EXPECT_EQ(Told(12, 1).piece().data(), "zz");
   EXPECT_EQ(Told(12).assignment().shares(), 3);

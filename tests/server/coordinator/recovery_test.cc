@@ -107,10 +107,10 @@ TEST_F(RecoveryTest, AWorkerThatSendsNonsenseIsDismissedAndTheStepIsRedone) {
   const std::string long_name(kMaxNameBytes + 1, 'n');
   for (const std::string& nonsense : std::vector<std::string>{
            "report {attempt: 2 samples: 3}",
-           "report {attempt: 2 samples: 2 buffers {tensor: 1 data: 'zz'}}",
-           "report {attempt: 2 samples: 2 buffers {tensor: -1}}",
-           "report {attempt: 2 samples: 2 buffers {data: 'zzz'}}",
-           "report {attempt: 2 samples: 2 buffers {weighted_change: [1, 2]}}",
+           "report {attempt: 2 samples: 2 changes {tensor: 1 data: 'zz'}}",
+           "report {attempt: 2 samples: 2 changes {tensor: -1}}",
+           "report {attempt: 2 samples: 2 changes {data: 'zzz'}}",
+           "report {attempt: 2 samples: 2 changes {weighted_change: [1, 2]}}",
            "report {attempt: 2 samples: 2 metrics {name: '" + long_name + "'}}",
            "exchange {attempt: 2 label: '" + long_name + "'}",
            "predictions {attempt: 2 first: 9223372036854775807 values: 'x'}",
@@ -130,8 +130,7 @@ TEST_F(RecoveryTest, AFirstWorkerWithAnImpossibleModelIsDismissed) {
        {"parameters {names: 'w' shape: -1 dtype: DTYPE_F32}",
         "parameters {names: 'w' shape: [4294967296, 4294967296] dtype: DTYPE_F32}",
         "parameters {names: 'w' names: 'w' shape: 1 dtype: DTYPE_F32}",
-        "parameters {shape: 1 dtype: DTYPE_F32}",
-        "parameters {names: 'w' shape: 1 dtype: DTYPE_F32} buffers: 1"}) {
+        "parameters {shape: 1 dtype: DTYPE_F32}"}) {
     Create();
     Load(10, absl::StrCat("schema {", schema, "} train {size: 10}"));
     EXPECT_NE(Told(10).stop().code(), 0) << schema;

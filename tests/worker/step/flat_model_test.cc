@@ -7,8 +7,6 @@
 #include <gmock/gmock.h>
 
 #include "tests/support/protos.h"
-#include "worker/step/backward_order.h"
-#include "worker/step/terms.h"
 
 namespace gradsum {
 namespace {
@@ -94,16 +92,6 @@ TEST(FlatModel, KeepsAParametersStridesAndTypeOutOfTheFlatArray) {
   EXPECT_FALSE(transposed.is_contiguous());
   flat.Backward(From(transposed.square().sum()), [](const auto&) {});
   EXPECT_THAT(GradientIn(*group), ElementsAre(0, 2, 4, 6, 8, 10));
-}
-
-TEST(LearnBackwardOrder, FollowsTheGraphAndPutsUnusedParametersLast) {
-  const std::vector<at::Tensor> p = {Parameter(), Parameter(), Parameter(), Parameter()};
-  const auto forward = [&] {
-    return StepResult{.losses = {{"a", Mean::Of(p[2].exp().mul(p[0]).mul(p[1]))}}};
-  };
-  EXPECT_THAT(LearnBackwardOrder(p, forward, [](const auto& loss) { loss.backward(); }),
-              ElementsAre(1, 0, 2, 3));
-  EXPECT_FALSE(p[0].grad().defined());
 }
 
 }  // namespace

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include <absl/status/status.h>
+
+#include "gradsum/v1/model.pb.h"
+
+// The rule for state: a change commits if every call of the step in the batch makes it.
+
+namespace gradsum {
+
+using StateChanges = google::protobuf::RepeatedPtrField<v1::StateChange>;
+
+// Equal for two changes to the same tensor or attribute.
+inline std::pair<int, std::string> TargetOf(const v1::StateChange& change) {
+  return {change.tensor(), change.attribute()};
+}
+
+// Adds the next share's changes to those of the shares before it. Groups' running statistics are
+// summed. Any other change that the two don't both make, up to rounding, is marked as differing.
+void AddChanges(StateChanges& sum, const StateChanges& share);
+
+// Fails, with the names and a remedy, if the shares differed on state that a later call may read.
+absl::Status CheckSharesAgree(const StateChanges& sum, const v1::Schema& schema);
+
+}  // namespace gradsum

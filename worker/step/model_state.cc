@@ -1,0 +1,338 @@
+#include "worker/step/model_state.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/base/input_error.h"
+#include "common/step/limits.h"
+#include "common/tensor/dtype.h"
+#include "common/wire/channel.h"
+
+namespace gradsum {
+namespace {
+
+// The rest of the report needs room too.
+constexpr size_t kMostChangedBytes = kMaxMessageBytes - (1 << 20);
+
+// A plain loop, since a GPU stands idle meanwhile, and a model may have hundreds of small buffers.
+template <typename Real>
+void SetWeightedChange(v1::StateChange& change, const std::string& before, const std::string& after,
+                       int64_t samples) {
+  const auto* from = reinterpret_cast<const Real*>(before.data());
+  const auto* to = reinterpret_cast<const Real*>(after.data());
+  const auto count = static_cast<int>(after.size() / sizeof(Real));
+  change.mutable_weighted_change()->Resize(count, 0);
+  double* weighted = change.mutable_weighted_change()->mutable_data();
+  for (int i = 0; i < count; ++i) {
+    weighted[i] = (double{to[i]} - from[i]) * static_cast<double>(samples);
+  }
+}
+
+std::string WithChange(const at::Tensor& like, std::string bytes, const v1::StateChange& change) {
+  if (change.weighted_change().empty()) return change.data();
+  return BytesOf(
+      at::from_blob(const_cast<double*>(change.weighted_change().data()), like.sizes(), at::kDouble)
+          .add(at::from_blob(bytes.data(), like.sizes(), like.dtype()))
+          .to(like.scalar_type()));
+}
+
+}  // namespace
+
+ModelState::ModelState(Workload& workload, const Replica& replica, bool averages_statistics)
+    : workload_(workload) {
+  workload_.OnStateWritten();
+  workload_.SetMode(mode_);
+  const auto add_flag = [&](const std::string& name, const at::Tensor& parameter, bool frozen) {
+    const bool on = parameter.requires_grad();
+    flags_[name + ".requires_grad"] = {parameter, on, on, frozen ? name : ""};
+  };
+  for (const at::Tensor& tensor : replica.kept()) {
+    Kept& kept = kept_.emplace_back(tensor);
+    kept.name = replica.NameOf(tensor);
+    kept.is_buffer = std::cmp_less_equal(kept_.size(), replica.buffers());
+    kept.is_statistic =
+        averages_statistics &&
+        (kept.name.ends_with("running_mean") || kept.name.ends_with("running_var")) &&
+        (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble);
+    kept.counts_batches = averages_statistics && kept.name.ends_with("num_batches_tracked");
+    if (kept.is_buffer) kept.watched.KeepStart();
+    if (!kept.is_buffer) add_flag(kept.name, tensor, /*frozen=*/true);
+  }
+  for (const at::Tensor& parameter : replica.trained()) {
+    trained_.emplace_back(parameter);
+    add_flag(trained_names_.emplace_back(replica.NameOf(parameter)), parameter, /*frozen=*/false);
+  }
+  for (const Workload::Entry& table : replica.tables()) {
+    if (!table.tensor.requires_grad()) add_flag(table.name, table.tensor, /*frozen=*/true);
+  }
+}
+
+void ModelState::Receive(const v1::KeptPiece& piece) {
+  if (!piece.attribute().empty()) {
+    committed_attributes_[piece.attribute()] = piece.data();
+    outdated_attributes_.insert(piece.attribute());
+    return;
+  }
+  Kept& kept = kept_.at(piece.tensor());
+  arriving_ += piece.data();
+  if (arriving_.size() < kept.watched.tensor().nbytes()) return;
+  if (arriving_.size() > kept.watched.tensor().nbytes()) {
+    throw std::out_of_range("the server sent more bytes than a tensor has");
+  }
+  kept.committed.reset();
+  kept.watched.SetStart(std::exchange(arriving_, {}));
+  if (kept.is_buffer || kept.is_live) return;
+  kept.watched.Undo();
+  kept.watched.Accept();
+}
+
+void ModelState::RunAhead(const StateChanges& changes) {
+  for (Kept& kept : kept_) {
+    if (kept.committed) kept.watched.SetStart(*kept.committed);
+    kept.committed.reset();
+  }
+  for (const auto& [name, value] : std::exchange(attributes_ahead_, {})) {
+    outdated_attributes_.insert(name);
+  }
+  for (const v1::StateChange& change : changes) {
+    if (!change.attribute().empty()) {
+      attributes_ahead_[change.attribute()] = change.data();
+      outdated_attributes_.insert(change.attribute());
+      continue;
+    }
+    Kept& kept = kept_.at(change.tensor());
+    kept.is_live = true;
+    kept.watched.KeepStart();
+    const std::string& committed = kept.committed.emplace(kept.watched.start().value_or(""));
+    kept.watched.SetStart(WithChange(kept.watched.tensor(), committed, change));
+  }
+  // Now, since the task's other methods may read them.
+  ApplyAttributes();
+}
+
+void ModelState::Begin(Mode mode, const std::optional<Carry>& carry) {
+  if (carry && attributes_marked_) {
+    std::set<std::string> carried = carry->attributes;
+    if (mode == Mode::kEval)
+      carried.insert(eval_mode_attributes_.begin(), eval_mode_attributes_.end());
+    workload_.UndoAttributes(carried);
+    if (!carry->tensors && mode != Mode::kEval) UndoTensors();
+  } else {
+    UndoAttributes();
+    UndoTensors();
+    workload_.MarkAttributes();
+    attributes_marked_ = true;
+  }
+  // They have new weights.
+  for (WatchedTensor& parameter : trained_) parameter.Accept();
+  SwitchTo(mode);
+  for (Kept& kept : kept_) {
+    if (kept.is_live && mode != Mode::kEval) kept.watched.Suspect();
+  }
+}
+
+// A model's train() and eval() may change its state too, as when they fold an adapter into a
+// weight.
+void ModelState::SwitchTo(Mode mode) {
+  if (std::exchange(mode_, mode) == mode) return;
+  workload_.SetMode(mode);
+  if (mode != Mode::kEval) return;
+  eval_mode_attributes_.clear();
+  for (const AttributeChange& change : workload_.ChangedAttributes()) {
+    eval_mode_attributes_.insert(change.name);
+  }
+  eval_mode_changes_state_ =
+      !eval_mode_attributes_.empty() || std::ranges::any_of(trained_, &WatchedTensor::WasWritten);
+  std::vector<int> written;
+  size_t bytes = 0;
+  for (int i = 0; i < std::ssize(kept_); ++i) {
+    if (!kept_[i].watched.WasWritten()) continue;
+    written.push_back(i);
+    bytes += kept_[i].watched.tensor().nbytes();
+    eval_mode_changes_state_ = true;
+  }
+  eval_mode_changes_.Clear();
+  if (bytes < kMostChangedBytes) ReadChanges(written, /*samples=*/0, eval_mode_changes_);
+}
+
+void ModelState::ApplyAttributes() {
+  for (const std::string& name : std::exchange(outdated_attributes_, {})) {
+    std::optional<std::string> value;
+    if (committed_attributes_.contains(name)) value = committed_attributes_.at(name);
+    if (attributes_ahead_.contains(name)) value = attributes_ahead_.at(name);
+    if (!IsFlag(name)) {
+      workload_.SetAttribute(name, value);
+      continue;
+    }
+    Flag& flag = flags_.at(name);
+    flag.committed = value ? *value == "true" : flag.at_first;
+    flag.parameter.set_requires_grad(flag.committed);
+  }
+}
+
+std::vector<AttributeChange> ModelState::End() {
+  std::vector<AttributeChange> changes = workload_.ChangedAttributes();
+  unfrozen_.clear();
+  if (mode_ == Mode::kEval) {
+    std::erase_if(changes,
+                  [&](const auto& one) { return eval_mode_attributes_.contains(one.name); });
+  } else {
+    CheckWrites();
+  }
+  AddFlagChanges(changes);
+  return changes;
+}
+
+void ModelState::CheckWrites() {
+  for (size_t i = 0; i < trained_.size(); ++i) {
+    if (!trained_[i].Changed()) continue;
+    throw InputError(absl::StrCat(
+        "the step changes the trained parameter \"", trained_names_[i],
+        "\" in place, as a clamp or an embedding's max_norm does, but only the optimizer on the "
+        "servers can change it.\n"
+        "Fix: compute the constrained value under another name, as in F.linear(x, "
+        "weight.clamp(-c, c)). Initialize it in model(), and if it is not meant to be trained, "
+        "call requires_grad_(False) on it there"));
+  }
+  for (Kept& kept : kept_) {
+    WatchedTensor& watched = kept.watched;
+    if (!watched.WasWritten()) continue;
+    if (watched.WasResized()) {
+      throw InputError(absl::StrCat(
+          "the step changes the shape or type of \"", kept.name,
+          "\", which checkpoints hold at a fixed size.\n"
+          "Fix: register a cache with persistent=False. Calibrate a quantization observer in "
+          "model(), and then disable it"));
+    }
+    if (!watched.start() && !watched.WasMoved()) {
+      throw InputError(absl::StrCat("compiled code changes the frozen parameter \"", kept.name,
+                                    "\" in some steps only, which gradsum can't undo.\n"
+                                    "Fix: make it a buffer, or change it outside torch.compile"));
+    }
+    watched.Suspect();
+    kept.is_live = true;
+  }
+}
+
+void ModelState::AddFlagChanges(std::vector<AttributeChange>& changes) {
+  for (const auto& [name, flag] : flags_) {
+    const bool on = flag.parameter.requires_grad();
+    if (on != flag.committed) {
+      changes.push_back({.name = name, .value = on ? "true" : "false", .is_plain = true});
+    }
+    if (!on || flag.frozen_name.empty()) continue;
+    if (std::ranges::count(kept_, flag.frozen_name, &Kept::name) == 0) {
+      throw InputError("the step unfreezes the table \"" + flag.frozen_name +
+                       "\"; leave it trainable in model(), and freeze it in the first steps");
+    }
+    unfrozen_.push_back(flag.frozen_name);
+  }
+}
+
+void ModelState::UndoAttributes() {
+  if (!std::exchange(attributes_marked_, false)) return;
+  // By its own train(), which may go by the mode that it finds.
+  if (mode_ == Mode::kEval && eval_mode_changes_state_) SwitchTo(Mode::kTrain);
+  workload_.UndoAttributes({});
+  for (const auto& [name, flag] : flags_) {
+    if (flag.parameter.requires_grad() != flag.committed) {
+      flag.parameter.set_requires_grad(flag.committed);
+    }
+  }
+  for (WatchedTensor& parameter : trained_) {
+    if (parameter.Changed()) parameter.Undo();
+  }
+}
+
+void ModelState::UndoTensors() {
+  for (Kept& kept : kept_) {
+    kept.watched.Undo();
+    if (!kept.is_buffer && !kept.is_live) kept.watched.Accept();
+  }
+  workload_.OnStateWritten();
+}
+
+void ModelState::Rest() {
+  const WatchedTensor::Scope watching;
+  Begin(Mode::kTrain);
+  UndoAttributes();
+  UndoTensors();
+}
+
+void ModelState::AddTensorChanges(v1::Report& report, int64_t samples, bool thorough) {
+  std::vector<int> written;
+  for (int i = 0; i < std::ssize(kept_); ++i) {
+    if (kept_[i].is_live || (thorough && kept_[i].is_buffer)) written.push_back(i);
+  }
+  ReadChanges(written, samples, *report.mutable_changes());
+  for (const v1::StateChange& change : report.changes()) {
+    if (change.attribute().empty()) kept_[change.tensor()].is_live = true;
+  }
+}
+
+void ModelState::ReadChanges(const std::vector<int>& tensors, int64_t samples,
+                             StateChanges& changes) {
+  if (tensors.empty()) return;
+  // Joined first, so that a GPU is waited for once.
+  std::vector<at::Tensor> parts;
+  parts.reserve(tensors.size());
+  for (const int i : tensors) parts.push_back(AsBytes(kept_[i].watched.tensor()));
+  const std::string all = BytesOf(at::cat(parts));
+  size_t offset = 0;
+  for (const int i : tensors) {
+    Kept& kept = kept_[i];
+    const at::Tensor& tensor = kept.watched.tensor();
+    std::string bytes = all.substr(offset, tensor.nbytes());
+    offset += bytes.size();
+    kept.watched.KeepStart();
+    const std::optional<std::string>& start = kept.watched.start();
+    if (start && bytes != *start && !(kept.is_statistic && samples == 0)) {
+      v1::StateChange& change = *changes.Add();
+      change.set_tensor(i);
+      change.set_dtype(ToDtype(tensor.scalar_type()));
+      change.set_counts_batches(kept.counts_batches);
+      if (!kept.is_statistic) {
+        change.set_data(bytes);
+      } else if (tensor.scalar_type() == at::kFloat) {
+        SetWeightedChange<float>(change, *start, bytes, samples);
+      } else {
+        SetWeightedChange<double>(change, *start, bytes, samples);
+      }
+    }
+    kept.watched.NoteBytes(std::move(bytes));
+  }
+}
+
+void ModelState::CheckSize(const v1::Report& report) const {
+  if (report.changes().empty()) return;
+  std::map<std::string, size_t> attributes;
+  for (const auto& [name, value] : committed_attributes_) attributes[name] = value.size();
+  for (const v1::StateChange& change : report.changes()) {
+    if (!change.attribute().empty()) attributes[change.attribute()] = change.data().size();
+  }
+  size_t bytes = 0;
+  for (const auto& [name, size] : attributes) bytes += size;
+  if (bytes > kMaxAttributeBytes) {
+    const auto largest =
+        std::ranges::max_element(attributes, {}, [](auto& one) { return one.second; });
+    throw InputError(absl::StrCat("the step keeps ", bytes >> 20, " MiB of state outside the ",
+                                  "state_dict, but the limit is ", kMaxAttributeBytes >> 20,
+                                  " MiB. The largest is \"", largest->first,
+                                  "\"; make it a persistent buffer"));
+  }
+  bytes = report.ByteSizeLong();
+  const auto largest =
+      std::ranges::max_element(report.changes(), {}, &v1::StateChange::ByteSizeLong);
+  if (bytes <= kMostChangedBytes || !largest->attribute().empty()) return;
+  throw InputError(absl::StrCat(
+      "the step changes buffers or frozen parameters that take ", bytes >> 20,
+      " MiB to send, but the limit is ", kMostChangedBytes >> 20, " MiB a step. The largest is \"",
+      kept_[largest->tensor()].name, "\"; make it smaller, or update a part of them in each step"));
+}
+
+}  // namespace gradsum

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace gradsum {
+
+// A dense tensor's elements in row-major order, as bytes on its device, and copied to the host.
+at::Tensor AsBytes(const at::Tensor& tensor);
+std::string BytesOf(const at::Tensor& tensor);
+
+// Notices writes to a dense tensor, and can undo them. The tensor is copied only when an operator
+// is about to write to its memory under a Scope, so one that is only read costs nothing. That
+// covers writes through `.data` and views. Compiled code calls no operators, so its writes show
+// only in the version counter, and can be undone only after KeepStart.
+class WatchedTensor {
+ public:
+  // Watches the operators that this thread calls while it lives.
+  class Scope {
+   public:
+    Scope();
+
+   private:
+    c10::impl::IncludeDispatchKeyGuard guard_;
+  };
+
+  explicit WatchedTensor(at::Tensor tensor);
+  WatchedTensor(const WatchedTensor&) = delete;
+  WatchedTensor& operator=(const WatchedTensor&) = delete;
+  ~WatchedTensor();
+
+  const at::Tensor& tensor() const { return tensor_; }
+  // The bytes that Undo goes back to, if they have been copied.
+  const std::optional<std::string>& start() const { return start_; }
+  // Copies them now, unless that has been done.
+  void KeepStart();
+  void SetStart(std::string bytes);
+
+  // Has it count as written, since something that can't be seen may write to it.
+  void Suspect();
+  bool WasWritten() const;
+  // It has been given other memory or another shape, as by `tensor.data = other`.
+  bool WasMoved() const;
+  bool WasResized() const;
+  // Whether it differs from the start. That is assumed after a write that there is no copy for.
+  bool Changed();
+  // Says what it holds, so that Undo needn't write if that becomes the start.
+  void NoteBytes(std::string bytes);
+
+  void Undo();
+  // Makes what it holds the start, and frees the copy.
+  void Accept();
+
+ private:
+  void Register();
+  void Unregister();
+
+  const at::Tensor tensor_;
+  // Keeps its memory and shape, which `tensor.data = other` would take away.
+  at::Tensor alias_;
+  int64_t version_ = 0;
+  std::atomic<bool> written_ = false;
+  std::optional<std::string> start_;
+  std::optional<std::string> known_bytes_;
+  // It may differ from the start without having been written.
+  bool stale_ = false;
+};
+
+}  // namespace gradsum
