@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import plain_loop
-from plain_loop import PlainRun, assert_record, assert_same_state, evaluate, make_task
+from plain_loop import PlainRun, assert_record, assert_same_state, make_task
 
 OPTIMIZERS = plain_loop.OPTIMIZERS | {
     "adagrad": torch.optim.Adagrad,
@@ -64,6 +64,12 @@ class Batch(NamedTuple):
     indices: torch.Tensor
     lr_factor: float
     is_evaluated: bool  # it is the last of an epoch or of the job
+
+
+def evaluate(task, model):
+    record = plain_loop.evaluate(task, model)
+    model.train()
+    return record
 
 
 def batches_of(settings):

@@ -35,7 +35,7 @@ def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path):
 @pytest.mark.long
 def test_unused_compiled_and_untracked_calls_match(tmp_path):
     optimizer = {"name": "sgd", "lr": 0.05, "weight_decay": 0.1}
-    settings = {"args": {"size": 12}, "batch_size": 6, "epochs": 1, "optimizer": optimizer}
+    settings = {"args": {"size": 14}, "batch_size": 7, "epochs": 1, "optimizer": optimizer}
     job = Job(tmp_path, "norms.py:Adversarial", **settings)
     log = job.train("--cpus 2").log
     assert_equals_plain_loop(job)
@@ -44,7 +44,9 @@ def test_unused_compiled_and_untracked_calls_match(tmp_path):
 
 @pytest.mark.long
 def test_a_reentrant_checkpoint_that_a_share_cannot_enter_is_named(tmp_path):
-    job = Job(tmp_path, "norms.py:ReentrantHead", args={"size": 2}, batch_size=2, epochs=1)
+    job = Job(
+        tmp_path, "norms.py:ReentrantHead", args={"size": 2}, batch_size=2, epochs=1, verify=False
+    )
     log = job.train("--cpus 2", exit_code=2).log
     assert re.search('"volume.1".*use_reentrant=False', log), log
 

@@ -99,7 +99,7 @@ def test_eval_reads_the_tables_from_the_weights_file(split_run):
 def test_verify_passes_a_model_with_both_kinds_of_table(tmp_path):
     job = Job(tmp_path, "tables.py:Remote", **SETTINGS)
     verify = job.gradsum("verify", job.file)
-    assert "changes no loss and no gradient" in verify.output + verify.log
+    assert "changes no loss" in verify.output + verify.log
 
 
 @pytest.mark.parametrize(

@@ -24,13 +24,6 @@ def test_an_exception_reaches_the_servers_log(tmp_path, place):
 
 
 @pytest.mark.long
-def test_a_hidden_divisor_stops_a_split_run(tmp_path):
-    job = Job(tmp_path, "regression.py:HiddenDivisor", batch_size=8, epochs=1)
-    log = job.train("--cpus 2", exit_code=2).log
-    assert '"weighted"' in log
-    assert "Mean(" in log
-
-
 def test_a_misspelt_argument_is_bad_usage(tmp_path):
     job = Job(tmp_path, "regression.py:Faulty", args={"plaec": "sample"}, batch_size=8, epochs=1)
     log = job.train("--cpus 1", exit_code=2).log

@@ -1,6 +1,8 @@
 """nn.Embedding and nn.EmbeddingBag with sparse=True, against torch's sparse optimizers."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from forked import Job
 from plain_tables import assert_equals_one_device, assert_moves_only_rows
@@ -69,10 +71,14 @@ def test_a_group_with_its_own_optimizer_starts_from_that_ones_defaults(tmp_path)
     assert_equals_one_device(job)
 
 
-def test_a_table_of_another_dtype_keeps_it(tmp_path):
-    job = Job(tmp_path, "tables.py:InDoubles", batch_size=6, epochs=1, optimizer=SGD)
-    job.train("--cpus 1")
-    assert_equals_one_device(job)
+def test_a_table_of_another_dtype_keeps_it_and_trains_alike_on_any_layout(tmp_path):
+    settings = {"batch_size": 6, "group_size": 3, "epochs": 1, "optimizer": SGD}
+    jobs = [Job(tmp_path / name, "tables.py:InHalves", **settings) for name in ("1", "2")]
+    for job in jobs:
+        job.train_apart(f"--workers {job.folder.name} --cpus 1")
+    one, two = (load_file(job.out / "model.safetensors")["users.weight"] for job in jobs)
+    assert one.dtype == torch.bfloat16
+    torch.testing.assert_close(one, two)
 
 
 def test_a_killed_workers_step_leaves_no_trace_in_the_rows(tmp_path):

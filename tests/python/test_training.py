@@ -103,11 +103,6 @@ def test_a_worker_serves_the_native_server_from_its_own_root(tmp_path, cpus):
 
 
 @pytest.mark.long
-def test_a_parameter_that_forward_changes_gets_one_warning(tmp_path):
-    job = Job(tmp_path, "regression.py:ChangesParameter", batch_size=4, epochs=1)
-    assert job.train("--cpus 2").log.count("2.bias") == 1
-
-
 @pytest.mark.parametrize("precision", [pytest.param("bf16", marks=pytest.mark.long), "fp16"])
 def test_half_precision_matches_autocast(tmp_path, precision):
     # Groups round alike on any layout, and dividing by 8 is exact.

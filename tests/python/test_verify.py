@@ -54,7 +54,7 @@ def test_draws_in_the_step_and_in_collate_are_judged(tmp_path: Path) -> None:
         ("CoupledInBackward", 'gradient of "0.weight"', "couples samples"),
         ("DividedByConstant", 'loss "loss"', "batch size baked"),
         ("ReshapedToConstant", "is invalid for input", "batch size baked"),
-        ("WrongCounts", "count of 17", None),
+        ("WrongCounts", "count of 6", None),
     ],
 )
 def test_a_fault_is_named_with_its_cause(
@@ -73,7 +73,7 @@ def test_a_fault_is_named_with_its_cause(
         ("Noisy", 0, "add up as they should"),
         ("IgnoredLabels", 1, "hidden divisor"),
         ("OwnGenerator", 1, "generator of its own"),
-        ("WrongCounts", 1, "count of 5"),
+        ("WrongCounts", 1, "count of 2"),
     ],
 )
 def test_groups_need_only_be_independent_of_each_other(

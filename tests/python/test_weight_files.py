@@ -155,7 +155,7 @@ def test_nothing_in_a_file_is_run(file: Path) -> None:
         ({"G": network().state_dict(), "D": network().state_dict()}, "dicts of tensors (G, D)"),
         ([torch.ones(2)], "no dict of tensors"),
         ({"w": torch.eye(2).to_sparse()}, '"w" is no dense tensor'),
-        ({"w": torch.ones(2, dtype=torch.complex64)}, "unsupported dtype"),
+        ({"w": torch.ones(2, dtype=torch.complex128)}, "unsupported dtype"),
     ],
 )
 def test_other_contents_are_explained(file: Path, contents: Any, cause: str) -> None:

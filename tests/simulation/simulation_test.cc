@@ -44,6 +44,7 @@ Problem AnyProblem(Schedule& schedule, Mode mode) {
     return problem;
   }
   problem.table = static_cast<Problem::Table>(schedule.Below(3));
+  if (problem.table == Problem::Table::kNone) return problem;
   v1::ParameterGroup& group = *job.mutable_optimizer()->add_groups();
   group.set_match("table");
   group.mutable_settings()->set_lr(1);

@@ -52,6 +52,16 @@ SampleRequest Join(const Parts& parts) {
   return joined;
 }
 
+SampleRequest Without(const SampleRequest& samples, const SampleRequest& left_out) {
+  SampleRequest rest{.split = samples.split};
+  for (size_t i = 0; i < samples.indices.size(); ++i) {
+    if (std::ranges::count(left_out.indices, samples.indices[i]) > 0) continue;
+    rest.indices.push_back(samples.indices[i]);
+    rest.seeds.push_back(samples.seeds[i]);
+  }
+  return rest;
+}
+
 Parts CutEvenly(const SampleRequest& samples, int64_t parts) {
   v1::Range all;
   all.set_end(SizeOf(samples));

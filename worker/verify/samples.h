@@ -23,6 +23,7 @@ SampleRequest SamplesAt(const TaskRunner& runner, Split split, int64_t begin, in
 
 SampleRequest Slice(const SampleRequest& samples, int64_t begin, int64_t end);
 SampleRequest Join(const Parts& parts);
+SampleRequest Without(const SampleRequest& samples, const SampleRequest& left_out);
 
 // Consecutive parts, sized as by torch.tensor_split.
 Parts CutEvenly(const SampleRequest& samples, int64_t parts);

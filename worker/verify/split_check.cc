@@ -93,8 +93,11 @@ void SplitCheck::CatchUp() {
     const auto earlier = last_checked_.find(samples.split);
     if (earlier != last_checked_.end()) partners.push_back(earlier->second);
     last_checked_[samples.split] = some;
-    for (const SampleRequest& others : partners)
-      trials.push_back({Join({some, others}), {{some, others}}});
+    for (const SampleRequest& partner : partners) {
+      // A step may tell its samples apart by their names.
+      const SampleRequest others = Without(partner, some);
+      if (SizeOf(others) > 0) trials.push_back({Join({some, others}), {{some, others}}});
+    }
     if (SizeOf(samples) > 1) trials.push_back({samples, {CutUnevenly(samples)}});
     last_line_ = absl::Now();
     Judge(trials).IgnoreError();

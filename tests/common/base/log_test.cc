@@ -11,6 +11,10 @@ TEST(Log, UsersTextCannotDriveTheTerminalOrPassForAnotherMessage) {
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "warning: café \\x1b[2J\n  error: forged\n");
 }
 
+TEST(Log, AControlCharacterBeyondAsciiIsEscapedToo) {
+  EXPECT_EQ(Printable("\u009b2J \u00a0"), "\\u009b2J \u00a0");
+}
+
 TEST(ReportExit, TellsAUsersMistakeFromAFailure) {
   EXPECT_EQ(ReportExit(absl::OkStatus()), 0);
   EXPECT_EQ(ReportExit(absl::UnavailableError("lost")), 1);

@@ -40,8 +40,8 @@ TEST(ParameterGroupsTest, ShadowedAndUnmatchedGroupsAreUnused) {
   *schema.add_parameters() = Named({"fc.bias"});
   *schema.add_parameters() = Named({"fc.weight"});
   *schema.add_kept() = Named({"frozen.weight"});
-  EXPECT_THAT(UnusedGroups(WithGroups({"*.bias", "fc.bias", "frozen.*"}), schema),
-              testing::ElementsAre("fc.bias", "frozen.*"));
+  EXPECT_THAT(UnusedGroups(WithGroups({"*.bias", "fc.bias", "frozen.*", "head.*"}), schema),
+              testing::ElementsAre("fc.bias", "head.*"));
 }
 
 }  // namespace

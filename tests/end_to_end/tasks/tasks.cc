@@ -43,7 +43,8 @@ class TaggerTask : public Task {
     const at::Tensor detected = out.size.gt(0);
 
     Terms losses = {
-        {"tag", at::cross_entropy_loss(out.logits, labels, {}, at::Reduction::Mean, kIgnoredLabel)},
+        {"tag", at::cross_entropy_loss(out.logits, labels, {}, at::Reduction::Mean, kIgnoredLabel)
+                    .nan_to_num()},
         {"size", Mean{.total = ((out.size - batch["size"]).square() * detected).sum(),
                       .count = detected.sum(),
                       .weight = 0.5,

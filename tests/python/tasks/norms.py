@@ -152,6 +152,3 @@ class Adversarial(Norms):
     def plain_loss(self, model, samples):
         with torch.compiler.set_stance("force_eager"):
             return super().plain_loss(lambda volumes: self.logits(model, volumes), samples)
-
-    def plain_evaluation(self, model, samples):
-        return {}

@@ -59,21 +59,6 @@ class Noisy(Regression):
         return points * (1 + 0.1 * torch.rand(())), targets, indices
 
 
-class HiddenDivisor(Regression):
-    def step(self, model, batch):
-        points, _, indices = batch
-        logits = model[0](points)
-        loss = F.cross_entropy(logits, indices % 8, weight=torch.arange(1.0, 9.0) ** 2)
-        return gradsum.Output(losses={"weighted": loss})
-
-
-class ChangesParameter(Regression):
-    def step(self, model, batch):
-        with torch.no_grad():
-            model[2].bias.add_(batch[0].mean())
-        return super().step(model, batch)
-
-
 class Slow(Regression):
     def step(self, model, batch):
         time.sleep(0.05)

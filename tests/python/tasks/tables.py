@@ -152,9 +152,9 @@ class Sparse(Weighted):
         return Ranker(sparse_table, **self.options)
 
 
-class InDoubles(Sparse):
+class InHalves(Sparse):
     def build(self, remote_table):
-        return Ranker(sparse_table).double()
+        return Ranker(sparse_table).bfloat16()
 
 
 class PartlyDense(Sparse):

@@ -56,13 +56,12 @@ TEST(MetricsLogTest, WritesAStepAsOneFlatObjectInTheDocumentedOrder) {
             "\n");
 }
 
-TEST(MetricsLogTest, AppendsAnEvaluationWithoutRateOrNorm) {
-  const Record eval = {
-      .evaluation = true, .step = 7, .epoch = 2, .samples = 10, .workers = 1, .loss = 0.5};
+TEST(MetricsLogTest, AppendsAnEvaluationWithoutRateOrNormOrALossThatItLacks) {
+  const Record eval = {.evaluation = true, .step = 7, .epoch = 2, .samples = 10, .workers = 1};
   EXPECT_EQ(Logged({Step(), eval}),
             Logged({Step()}) +
                 R"({"split":"eval","step":7,"epoch":2,"time":1700000000.25,"samples":10,)"
-                R"("workers":1,"loss":0.5})"
+                R"("workers":1})"
                 "\n");
 }
 

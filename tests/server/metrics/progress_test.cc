@@ -61,6 +61,7 @@ class ProgressTest : public ::testing::Test {
                  .epoch = 3,
                  .samples = 10000,
                  .loss = 0.34119,
+                 .losses = {{"fit", 0.34119}},
                  .metrics = {{metric, 0.8791}}},
                 time);
   }

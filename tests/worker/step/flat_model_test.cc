@@ -7,6 +7,7 @@
 #include <gmock/gmock.h>
 
 #include "tests/support/protos.h"
+#include "worker/step/terms.h"
 
 namespace gradsum {
 namespace {
@@ -55,7 +56,7 @@ TEST_F(FlatModelTest, TellsAZeroGradientFromNone) {
 }
 
 TEST_F(FlatModelTest, ATermWithNoDivisorGivesZerosEvenWhereItsDerivativeIsInfinite) {
-  const StepResult output = {.losses = {{"masked", Mean{p[1].mul(0).square().sum().sqrt(), 0}}}};
+  const StepResult output = {.losses = {{"masked", {.total = p[1].mul(0).square().sum().sqrt()}}}};
   std::string used;
   flat.Backward(From(ShareOfLoss(output, {})), [&](const auto& bucket) { used += bucket.used(); });
   EXPECT_THAT(used, ElementsAre(0, 1, 0));

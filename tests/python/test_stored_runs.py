@@ -1,0 +1,31 @@
+"""Every later release must pass these with the stored files as they are."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from forked import Job
+from plain_loop import assert_equals_plain_loop
+from processes import TASKS
+
+STORED = Path(__file__).with_name("stored_runs")
+SGD = {"name": "sgd", "lr": 0.05, "momentum": 0.9}
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "optimizer"),
+    [
+        # It names tensors and its group as torch.compile's wrapper does: "_orig_mod.head.*".
+        ("version_1_compiled", {"compiled": True}, SGD | {"groups": [{"match": "head.*"}]}),
+        # It has a Python counter, and a layer that was unfrozen.
+        ("version_2", {"unfreezes": True}, SGD),
+    ],
+)
+def test_a_stored_run_goes_on_as_a_plain_loop_does(tmp_path, name, args, optimizer):
+    shutil.copy(TASKS / "stored.py", tmp_path)
+    shutil.copytree(STORED / name, tmp_path / "run")
+    job = Job(tmp_path, "stored.py:Stored", args=args, batch_size=4, epochs=2, optimizer=optimizer)
+    assert "resuming from" in job.train("--cpus 1 task=stored.py:Stored").log
+    job.settings |= {"args": args | {"compiled": False}, "optimizer": SGD}
+    assert_equals_plain_loop(job)
