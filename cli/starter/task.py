@@ -39,10 +39,10 @@ class Spirals(gradsum.Task):
     def step(self, model: nn.Module, batch: list[Tensor]) -> gradsum.Output:
         points, labels = batch
         logits = model(points)
-        # Give a total and a count. gradsum divides by the whole batch's count, over all devices.
-        total = functional.cross_entropy(logits, labels, reduction="sum")
+        # A torch loss stays as it is. For a mean of your own, give a total and a count, which
+        # gradsum adds up over all devices.
         right = (logits.argmax(dim=1) == labels).sum()
         return gradsum.Output(
-            losses={"cross_entropy": gradsum.Mean(total, len(labels))},
+            losses={"cross_entropy": functional.cross_entropy(logits, labels)},
             metrics={"accuracy": gradsum.Mean(right, len(labels))},
         )

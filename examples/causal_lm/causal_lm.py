@@ -46,7 +46,7 @@ class CausalLm(gradsum.Task):
         return {"next_token": int((batch["labels"] != PADDING).sum())}
 
     def step(self, model: nn.Module, batch: Batch) -> gradsum.Output:
-        # The model's own `loss` is already divided by this share's tokens, so it is not used.
+        # The model's own `loss` would be exact too, but perplexity needs each paragraph's total.
         output = model(input_ids=batch["inputs"], attention_mask=batch["mask"], use_cache=False)
         logits, labels = output.logits.float(), batch["labels"]
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")

@@ -88,6 +88,12 @@ TEST_F(JobFileTest, TypoGivesLineAndSuggestionRatherThanMissingKey) {
   EXPECT_THAT(Error(kMinimalJob + "lr: 0.1"), HasSubstr(R"(under "optimizer")"));
 }
 
+TEST_F(JobFileTest, AnotherTrainersKeyPointsToOurs) {
+  EXPECT_THAT(Error(kMinimalJob + "eval_steps: 5"), HasSubstr("after each epoch"));
+  EXPECT_THAT(Error(kMinimalJob + "gradient_accumulation_steps: 4"), HasSubstr("batch_size"));
+  EXPECT_THAT(Error(kMinimalJob + "max_grad_norm: 1"), HasSubstr("clip_grad_norm"));
+}
+
 TEST_F(JobFileTest, NamesAMissingKey) {
   EXPECT_THAT(Error(kMinimalJob, {"task=null"}), HasSubstr("task is required"));
   EXPECT_THAT(Error("task: t\nepochs: 1\noptimizer: sgd"), HasSubstr("batch_size is required"));
