@@ -159,6 +159,11 @@ class TrainingRun:
                         self._evaluations.append(record)
         return self._commit_times
 
+    def first_step_seconds(self) -> float:
+        with self._metrics.open("rb") as lines:
+            record = json.loads(lines.readline())
+        return float(sum(value for key, value in record.items() if key.startswith("seconds/")))
+
     def worker_counts(self) -> Sequence[int]:
         """How many workers had a share in each step so far."""
         self.commit_times()

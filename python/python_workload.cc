@@ -151,6 +151,7 @@ class PythonWorkload final : public Workload {
     return Call<std::optional<at::Tensor>>("reference_loss", Open(batch)).value_or(at::Tensor());
   }
   std::string CallSite() override { return Call<std::string>("call_site"); }
+  std::string CallPath() override { return Call<std::string>("call_path"); }
   // Through Python, which releases the GIL itself, so that an error in it keeps its traceback.
   void Backward(const at::Tensor& loss) override { Call<void>("backward", loss); }
 

@@ -73,15 +73,18 @@ absl::Status CheckSharesAgree(const StateChanges& sum, const v1::Schema& schema)
                         ? absl::StrCat("\"", schema.kept(change.tensor()).names(0), "\"")
                         : absl::StrCat("the attribute \"", change.attribute(), "\""));
   }
-  if (names.empty()) return absl::OkStatus();
+  return names.empty() ? absl::OkStatus() : SharesDifferOn(names);
+}
+
+absl::Status SharesDifferOn(const std::vector<std::string>& names) {
   return BadInput(
       "the step changes ", ListNames(names),
       " in a way that depends on the samples or on random draws, so the parts of a batch disagree "
       "on the new value.\n"
       "Fix: for a running mean or variance, use nn.BatchNorm1d, whose statistics cover the whole "
-      "batch. For a figure to log, return a gradsum.Mean or Sum among the metrics. For a codebook, "
-      "a queue or an observer, stop its updates before model() returns, or train on one device "
-      "with no group_size");
+      "batch. Count steps, not samples. For a figure to log, return a gradsum.Mean or Sum among "
+      "the metrics. For a codebook, a queue or an observer, stop its updates before model() "
+      "returns, or train on one device with no group_size");
 }
 
 }  // namespace gradsum

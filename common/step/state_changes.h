@@ -2,6 +2,7 @@
 
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <absl/status/status.h>
 
@@ -21,6 +22,9 @@ inline std::pair<int, std::string> TargetOf(const v1::StateChange& change) {
 // Adds the next share's changes to those of the shares before it. Groups' running statistics are
 // summed. Any other change that the two don't both make, up to rounding, is marked as differing.
 void AddChanges(StateChanges& sum, const StateChanges& share);
+
+// The error for state whose new value depends on the call. `names` are quoted.
+absl::Status SharesDifferOn(const std::vector<std::string>& names);
 
 // Fails, with the names and a remedy, if the shares differed on state that a later call may read.
 absl::Status CheckSharesAgree(const StateChanges& sum, const v1::Schema& schema);

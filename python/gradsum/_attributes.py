@@ -13,7 +13,15 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradsum._contents import GENERATORS, Contents, generator_state, memory_of, refill
+from gradsum._contents import (
+    GENERATORS,
+    IN_EVERY_STEP,
+    THOROUGH,
+    Contents,
+    generator_state,
+    memory_of,
+    refill,
+)
 from gradsum._errors import InputError
 from gradsum._holders import Holder
 from gradsum._predictions import decode, encode
@@ -80,12 +88,18 @@ class Attributes:
         self._contents: dict[_Slot, Contents] = {}
         # Compiled code may write to these again unseen, so they are always compared.
         self._written: set[_Slot] = set()
+        self._thorough = False
         self._first_values: dict[str, bytes] = {}
         for slots in self._all:
             self._by_prefix.setdefault(slots.name(""), []).append(slots)
             for key in list(slots.live):
                 self._accept(slots, key)
         self._flatten()
+
+    def set_thorough(self, thorough: bool) -> None:
+        """Call it between steps."""
+        self._thorough = thorough
+        self._accept_all([slot for slot, contents in self._contents.items() if contents.is_large])
 
     def any_replaced(self) -> bool:
         return any(True for _ in self._replaced())
@@ -193,8 +207,9 @@ class Attributes:
         value = slots.live.get(key, _ABSENT)
         _assign(slots.before, key, value)
         self._contents.pop((slots, key), None)
+        limits = THOROUGH if self._thorough or (slots, key) in self._written else IN_EVERY_STEP
         if key not in slots.holder.skipped and (
-            contents := Contents(value, self._watched_elsewhere)
+            contents := Contents(value, self._watched_elsewhere, limits)
         ):
             self._contents[slots, key] = contents
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch._guards import TracingContext
-from torch.jit._fuser import optimized_execution
 
 _FUNCTIONAL = vars(torch.nn.functional)
 # F.batch_norm calls it whenever it is to use the batch's statistics.
@@ -14,17 +13,12 @@ _VERIFY_BATCH_SIZE = _FUNCTIONAL["_verify_batch_size"]
 
 
 class BatchNormSharing:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self) -> None:
         self._shared = False
         self.is_compiled = False
         # While probing, compiled code runs eagerly.
         self.probing = False
         self._eager = contextlib.ExitStack()
-        self._unoptimized = contextlib.ExitStack()
-        scripted = (m for m in model.modules() if isinstance(m, torch.jit.ScriptModule))
-        if any("BatchNorm" in getattr(module, "original_name", "") for module in scripted):
-            # TorchScript's optimizer would replace the operator, for good, after a few calls.
-            self._unoptimized.enter_context(optimized_execution(False))
         _FUNCTIONAL["_verify_batch_size"] = self._on_call
 
     def share(self, shared: bool) -> None:
@@ -36,7 +30,6 @@ class BatchNormSharing:
 
     def close(self) -> None:
         self.share(False)
-        self._unoptimized.close()
         _FUNCTIONAL["_verify_batch_size"] = _VERIFY_BATCH_SIZE
 
     def _on_call(self, size: Sequence[int]) -> None:

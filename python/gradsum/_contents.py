@@ -4,23 +4,32 @@ import operator
 import random
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gradsum import _core
 
-# A longer container, such as a vocabulary, is compared only by its length.
-MOST_ENTRIES = 1024
-_MOST_ARRAY_BYTES = 1 << 16
+
+class Limits(NamedTuple):
+    """A longer container is compared only by its length, and a larger array not at all."""
+
+    entries: int
+    array_bytes: int
+
+
+IN_EVERY_STEP = Limits(1 << 10, 1 << 16)
+# For calls that only try the task out, and for what those have seen to change.
+THOROUGH = Limits(1 << 17, 1 << 23)
+
 _CONTAINERS = (list, dict, set, deque)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def entries_of(value: Any) -> Iterable[Any]:
+def entries_of(value: Any, most: int = IN_EVERY_STEP.entries) -> Iterable[Any]:
     """Those of a short container. Anything else has none."""
-    if not isinstance(value, (*_CONTAINERS, tuple)) or len(value) > MOST_ENTRIES:
+    if not isinstance(value, (*_CONTAINERS, tuple)) or len(value) > most:
         return ()
     return value.values() if isinstance(value, dict) else value
 
@@ -49,7 +58,10 @@ def memory_of(tensor: torch.Tensor) -> int | None:
 class Contents:
     """Covers the tensors, arrays, generators and containers in a value, two levels deep."""
 
-    def __init__(self, value: object, watched_elsewhere: set[int | None]) -> None:
+    def __init__(self, value: object, watched_elsewhere: set[int | None], limits: Limits) -> None:
+        self._limits = limits
+        # It holds something that the limits of every step leave out.
+        self.is_large = False
         self._tensors: list[_core.WatchedTensor] = []
         self._containers: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[np.ndarray[Any, Any], bytes]] = []
@@ -58,7 +70,9 @@ class Contents:
         self._add(value, watched_elsewhere, depth=0)
 
     def __bool__(self) -> bool:
-        return bool(self._tensors or self._containers or self._arrays or self._generators)
+        return bool(
+            self._tensors or self._containers or self._arrays or self._generators or self.is_large
+        )
 
     def was_written(self) -> bool:
         return any(t.was_written() for t in self._tensors) or self._others_changed()
@@ -78,7 +92,7 @@ class Contents:
         for tensor in self._tensors:
             tensor.undo()
         for container, before in self._containers:
-            if _differs(container, before):
+            if _differs(container, before, self._limits.entries):
                 refill(container, before)
         for array, data in self._arrays:
             if array.tobytes() != data:
@@ -86,7 +100,10 @@ class Contents:
 
     def _others_changed(self) -> bool:
         return (
-            any(_differs(container, before) for container, before in self._containers)
+            any(
+                _differs(container, before, self._limits.entries)
+                for container, before in self._containers
+            )
             or any(array.tobytes() != data for array, data in self._arrays)
             or self.drew()
         )
@@ -99,10 +116,12 @@ class Contents:
         elif isinstance(value, GENERATORS):
             self._generators.append((value, generator_state(value)))
         elif isinstance(value, np.ndarray):
-            if value.nbytes <= _MOST_ARRAY_BYTES and not value.dtype.hasobject:
+            self.is_large |= value.nbytes > IN_EVERY_STEP.array_bytes
+            if value.nbytes <= self._limits.array_bytes and not value.dtype.hasobject:
                 self._arrays.append((value, value.tobytes()))
         elif depth < 2:
             if isinstance(value, _CONTAINERS):
+                self.is_large |= len(value) > IN_EVERY_STEP.entries
                 self._containers.append(
                     (value, dict(value) if isinstance(value, dict) else list(value))
                 )
@@ -115,11 +134,11 @@ def refill(container: Any, entries: Any) -> None:
     (container.update if isinstance(container, dict | set) else container.extend)(entries)
 
 
-def _differs(container: Any, before: Any) -> bool:
+def _differs(container: Any, before: Any, most: int) -> bool:
     if len(container) != len(before):
         return True
     if isinstance(container, deque) and container and container[-1] is not before[-1]:
         return True  # a full queue keeps its length
     if isinstance(container, set):
-        return len(before) <= MOST_ENTRIES and not container.issuperset(before)
-    return not all(map(operator.is_, entries_of(container), entries_of(before)))
+        return len(before) <= most and not container.issuperset(before)
+    return not all(map(operator.is_, entries_of(container, most), entries_of(before, most)))

@@ -52,7 +52,9 @@ def _to_tree(value: Any, arrays: io.BytesIO) -> Any:
     if type(value) is torch.Size:
         return ["size", *value]
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        flat = value.detach().contiguous().as_strided([value.numel()], [1])
+        # A copy, since memory that NumPy has seen can never be resized.
+        dense = value.detach().clone(memory_format=torch.contiguous_format)
+        flat = dense.as_strided([value.numel()], [1])
         return ["tensor", arrays.write(bytes_of(flat)), str(value.dtype), list(value.shape)]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
         tag, array = "array" if isinstance(value, np.ndarray) else "scalar", np.asarray(value)

@@ -17,10 +17,12 @@ import torch
 from gradsum._attributes import Attributes, Change, Obstacle
 from gradsum._batch import describe_shapes, pinned, to_device
 from gradsum._batch_norm import BatchNormSharing
+from gradsum._call_site import call_path, call_site
+from gradsum._compiled_losses import cut_graphs_at_losses, when_compiling
 from gradsum._errors import InputError, type_name
+from gradsum._global_counters import counters_restored
 from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
-from gradsum._mean_losses import call_site, cut_graphs_at_losses, when_compiling
 from gradsum._model import Entry, Model
 from gradsum._predictions import decode, encode_predictions
 from gradsum._samples import Batch, Request, Samples, hash64
@@ -54,8 +56,8 @@ class Workload:
             if self._device.type != "cpu":
                 torch.accelerator.set_device_index(self._device)
             self.seed(seed)
-            self._task, module = load_task(spec)
-            self._source_hash = _source_hash(module)
+            self._task, self._module = load_task(spec)
+            self._source_hash = _source_hash(self._module)
             self.seed(seed)
             self._model = Model(self._task.model(), self._device)
             self._samples = Samples(self._task, seed, spec.folder)
@@ -66,7 +68,7 @@ class Workload:
             self._close_loaders()
             raise
         # Last, because torch.jit.script could not compile what it puts in place.
-        self._batch_norm = BatchNormSharing(self._model.module)
+        self._batch_norm = BatchNormSharing()
         when_compiling(self._prepare_compiler)
 
     def state(self) -> list[Entry]:
@@ -121,6 +123,9 @@ class Workload:
     def set_probing(self, probing: bool) -> None:
         self._probing.close()
         self._batch_norm.probing = probing
+        self._attributes.set_thorough(probing)
+        if probing:
+            self._probing.enter_context(counters_restored(self._module))
         if "torch._dynamo" in sys.modules:
             self._prepare_compiler()
 
@@ -156,6 +161,9 @@ class Workload:
 
     def call_site(self) -> str:
         return call_site()
+
+    def call_path(self) -> str:
+        return call_path()
 
     def backward(self, loss: torch.Tensor) -> None:
         torch.autograd.backward(loss)
@@ -209,7 +217,9 @@ class Workload:
     def _call(self, method: Callable[[Any, Any], Any], batch: Batch, preserve: bool) -> Any:
         on_device = to_device(batch.collated, self._device, preserve)
         try:
-            return method(self._model.module, on_device)
+            # TorchScript's optimizer would hide losses, dropout and BatchNorm from the dispatcher.
+            with torch.jit.optimized_execution(False):
+                return method(self._model.module, on_device)
         except Exception as error:
             error.add_note(
                 f"in {getattr(method, '__name__', 'step')}, where {describe_shapes(batch.collated)}"

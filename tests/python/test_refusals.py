@@ -6,7 +6,13 @@ import pytest
 from safetensors.torch import load_file
 
 from forked import Job
-from plain_loop import assert_equals_plain_loop, assert_same_state, assert_steps_equal_plain_loop
+from plain_loop import (
+    RTOL,
+    assert_equals_plain_loop,
+    assert_same_state,
+    assert_steps_equal_plain_loop,
+    train_plainly,
+)
 
 SETTINGS = {"batch_size": 6, "epochs": 1}
 THREE = "--workers 3 --cpus 1"
@@ -28,6 +34,8 @@ def refusal(folder, task, flags=THREE, **settings):
         ("HiddenDivisor", r"hidden divisor.*Mean\.of\(.*floor=1"),
         long("RareHiddenDivisor", "hidden divisor"),
         ("LateHiddenDivisor", '"late".*hidden divisor'),
+        long("DivisorInASum", "hidden divisor.*term of its own"),
+        long("CountedSamples", '"seen".*Count steps'),
         long("AlreadyAMean", r"already a mean.*Mean\.of"),
         long("LostBackground", r"count is 0.*Mean\.of"),
         ("OtherThanTheReference", "reference_loss"),
@@ -63,6 +71,7 @@ def test_mending_the_task_as_advised_gives_the_one_device_result(tmp_path, task,
         long("ClippingHook", {}, "hook.*clip_grad_norm", MENDED | {"clip_grad_norm": 0.5}),
         ("BareSqueeze", {"batch_size": 4}, "one sample.*squeeze", MENDED | {"batch_size": 4}),
         long("HiddenDivisor", {"group_size": 2}, "hidden divisor", MENDED | {"group_size": 2}),
+        long("DivisorInASum", {"group_size": 2}, "hidden divisor", MENDED | {"group_size": 2}),
         long("AlreadyAMean", {"group_size": 2}, "already a mean", MENDED | {"group_size": 2}),
         long(
             "EvenCalls",
@@ -106,6 +115,9 @@ def test_a_dataset_that_seeds_its_generator_as_advised_is_the_same_on_any_layout
     ("task", "settings", "cause"),
     [
         ("RandomHiddenDivisor", {}, 'loss "loss"'),
+        long("HardestSamples", {"args": {"size": 48}, "batch_size": 24}, "couples samples"),
+        long("LargestSeen", {}, 'attribute "scale"'),
+        long("LargeBank", {}, r'"self\.bank"'),
         long("Mixup", {}, "mixup.*group_size"),
         long("StepsOwnGenerator", {}, r'generator of its own, in the attribute "self\.generator"'),
         long("MisnamedCollate", {}, r'"collate_fn".*collate\(samples\)'),
@@ -120,6 +132,33 @@ def test_a_fault_is_found_before_the_first_step(tmp_path, task, settings, cause)
     job, error = refusal(tmp_path, task, **settings)
     assert re.search(cause, error, re.DOTALL), error
     assert not (job.out / "metrics.jsonl").exists() or job.records("train") == []
+
+
+@pytest.mark.parametrize(
+    ("how", "start", "steps_kept", "doubted_after"),
+    [
+        long("branch", 4, 3, None),
+        long("weight", 4, 3, None),
+        ("factor", 4, 8, 0),
+        long("factor", 10, 11, 8),
+    ],
+)
+def test_samples_that_meet_only_later_stop_the_run(tmp_path, how, start, steps_kept, doubted_after):
+    job, error = refusal(tmp_path, "LateCoupling", args={"how": how, "start": start})
+    assert "couples samples" in error
+    assert job.checkpoints() == [steps_kept]
+    doubted = re.search(r"steps after step (\d+) may be affected", error)
+    assert (doubted and int(doubted[1])) == doubted_after
+
+
+@pytest.mark.long
+def test_a_loss_is_exact_until_it_bends(tmp_path):
+    job, error = refusal(tmp_path, "Flooding", epochs=20)
+    assert 'loss "loss"' in error
+    losses = [record["loss"] for record in job.records("train")]
+    plain = [step["loss"] for step in train_plainly(job.settings).steps]
+    assert losses
+    assert losses == pytest.approx(plain[: len(losses)], rel=RTOL)
 
 
 def test_samples_that_one_device_could_not_stack_are_named(tmp_path):

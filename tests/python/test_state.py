@@ -51,6 +51,20 @@ def test_evaluation_is_the_one_devices(tmp_path, task):
 
 
 @pytest.mark.long
+def test_a_tensor_that_the_step_resizes_is_its_own(tmp_path):
+    job = Job(tmp_path, "state_layers.py:Resizing", **SETTINGS)
+    job.train_apart(THREE)
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
+def test_the_check_does_not_advance_a_global_counter(tmp_path):
+    job = Job(tmp_path, "state_layers.py:GlobalCounter", batch_size=6, epochs=19)
+    job.train_apart(THREE)
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
 def test_state_commits_once_for_all_groups(tmp_path):
     job = stateful(tmp_path, "counter cache teacher pruned", group_size=2)
     job.train_apart("--workers 2 --cpus 1")

@@ -183,6 +183,7 @@ absl::Status Hub::SetUp(const v1::WorkerSetup& setup) {
       local_ = MakeLocalReplica(job_, setup.partition().schema(), layout, buckets, port_);
     }));
     port_ = local_->port();
+    local_schema_ = setup.partition().schema();
   }
   GRADSUM_RETURN_IF_ERROR(ConnectRows(setup, layout));
 

@@ -145,6 +145,7 @@ class Hub {
 
   // For local mode. Its steps and versions are numbered together, and only the devices know them.
   std::unique_ptr<LocalReplica> local_;
+  v1::Schema local_schema_;
   uint64_t local_versions_ = 0;
   LossScale loss_scale_;
 };

@@ -107,6 +107,7 @@ absl::StatusOr<std::optional<v1::Report>> Hub::TakeLocalStep(uint64_t round_atte
     if (scales) report->set_loss_scale(inner.loss_scale());
     if (!loss_is_finite || !std::isfinite(norm)) return report;
 
+    GRADSUM_RETURN_IF_ERROR(BlameTaskFor(CheckSharesAgree(report->changes(), local_schema_)));
     GRADSUM_RETURN_IF_ERROR(
         Guard([&] { local_->Step(ClipScale(job_.clip_grad_norm(), norm), report->lr_factor()); }));
     if (scales) loss_scale_.NoteGoodStep();

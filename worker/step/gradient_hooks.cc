@@ -4,6 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include <absl/strings/str_join.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
@@ -86,6 +87,21 @@ std::vector<at::Tensor> ParametersBehind(const at::Tensor& value) {
     return false;
   });
   return parameters;
+}
+
+std::string ScalarOperationsBehind(const at::Tensor& value) {
+  // More than a few of one kind come from a loop, whose length may follow the samples.
+  constexpr size_t kMostOfOneKind = 6;
+  std::multiset<std::string> names;
+  if (!value.defined()) return "";
+  ForEachNodeBehind(value, [&](const autograd::Edge& edge) {
+    const auto& result = edge.function->input_metadata(edge.input_nr);
+    if (result.is_nested_tensor() || !result.shape_as_dim_vector().empty()) return false;
+    const std::string name = edge.function->name();
+    if (names.count(name) < kMostOfOneKind) names.insert(name);
+    return true;
+  });
+  return absl::StrJoin(names, " ");
 }
 
 std::set<uint64_t> NodesBehind(const at::Tensor& value) {

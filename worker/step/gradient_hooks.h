@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <set>
+#include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -27,6 +28,9 @@ class GradientHooks {
 // The parameters that backward from `value` would give a gradient. In place of an embedding's
 // there are zeros that lead to it as the looked-up rows do, so that its gradient stays sparse.
 std::vector<at::Tensor> ParametersBehind(const at::Tensor& value);
+
+// Names the operations on single numbers by which `value` was put together.
+std::string ScalarOperationsBehind(const at::Tensor& value);
 
 // The sequence numbers of the nodes that backward from `value`, which may be undefined, would run.
 std::set<uint64_t> NodesBehind(const at::Tensor& value);

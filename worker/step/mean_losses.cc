@@ -156,8 +156,11 @@ MeanLosses::~MeanLosses() {
 at::Tensor MeanLosses::Note(const std::string& name, const at::Tensor& losses,
                             const Number& divisor) {
   const std::string site = absl::StrCat(name, " ", workload_.CallSite());
-  const std::string key = absl::StrCat(site, " #", ++sites_[site]);
+  ++sites_[site];
   if (per_sample_sites_.contains(site)) return Average(losses, divisor, /*zero_if_empty=*/false);
+  // A share may skip a call, as for a head that it has no labels for.
+  const std::string path = absl::StrCat(site, " ", workload_.CallPath());
+  const std::string key = absl::StrCat(path, "#", ++calls_by_path_[path]);
   const at::Tensor value = Average(losses, divisor, !empty_keys_.contains(key));
   means_.push_back({key, value, divisor});
   // The step may add to it in place.

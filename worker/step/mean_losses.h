@@ -50,6 +50,7 @@ class MeanLosses {
   const c10::impl::IncludeDispatchKeyGuard intercepting_;
   std::vector<MeanLoss> means_;
   std::map<std::string, int> sites_;
+  std::map<std::string, int> calls_by_path_;
   std::vector<Number> other_divisors_;
   std::pair<at::Tensor, int64_t> divergence_;
   std::optional<Slopes> slopes_;

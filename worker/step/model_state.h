@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -50,6 +51,8 @@ class ModelState {
   // every buffer is read, since code outside LibTorch may write to one. Calls nothing of the
   // task's.
   void AddTensorChanges(v1::Report& report, int64_t samples, bool thorough = false);
+  // Whether any call in training has written to one.
+  bool ChangesKeptTensors() const { return std::ranges::any_of(kept_, &Kept::is_live); }
   // What the model's eval() last did to the kept tensors. Empty if that is too much to send.
   const StateChanges& eval_mode_changes() const { return eval_mode_changes_; }
   // Throws if the changes in `report` are too large to be committed.

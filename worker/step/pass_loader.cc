@@ -18,7 +18,7 @@ bool SamePositions(const v1::Range& a, const v1::Range& b) {
 
 std::vector<Pass> PassLoader::Take(const v1::Range& share, int64_t pass_size) {
   Announce(share, pass_size);
-  LoadAhead();
+  LoadAnnounced();
   Share taken = std::exchange(announced_, {});
   ThrowIfError(taken.outcome.value_or(absl::OkStatus()));
   return std::move(taken.passes);
@@ -36,7 +36,7 @@ void PassLoader::Announce(const v1::Range& share, int64_t pass_size) {
   runner_.workload().Prefetch(requests);
 }
 
-void PassLoader::LoadAhead() {
+void PassLoader::LoadAnnounced() {
   if (announced_.outcome) return;
   announced_.outcome = Guard([&] {
     for (Pass& pass : announced_.passes) runner_.OnSamples(pass.request, [&] { Load(pass); });

@@ -38,7 +38,14 @@ class PassLoader {
   void Announce(const v1::Range& share, int64_t pass_size);
 
   // Makes the announced share's batches now. Call it when this thread would only wait.
-  void LoadAhead();
+  void LoadAhead() {
+    if (loads_ahead_) LoadAnnounced();
+  }
+  // From now on batches are made only when they are taken. That includes any made already.
+  void StopLoadingAhead() {
+    loads_ahead_ = false;
+    announced_.outcome.reset();
+  }
 
  private:
   struct Share {
@@ -47,10 +54,12 @@ class PassLoader {
     std::optional<absl::Status> outcome;
   };
 
+  void LoadAnnounced();
   LoadedBatch LoadStandIn();
 
   TaskRunner& runner_;
   Share announced_;
+  bool loads_ahead_ = true;
 };
 
 }  // namespace gradsum

@@ -100,7 +100,8 @@ StepResult TaskRunner::Call(const LoadedBatch& batch, const CallOptions& options
   StepResult result;
   const absl::Status status = Guard([&] {
     state_.Begin(options.mode, options.carry);
-    const at::AutoGradMode with_gradients(options.mode != Workload::Mode::kEval);
+    const at::AutoGradMode grad_mode(options.with_gradients &&
+                                     options.mode != Workload::Mode::kEval);
     std::optional<MeanLosses> means;
     if (options.is_part) means.emplace(workload_, mean_sites_.per_sample, options.empty_means);
     result = Forward(batch, options);

@@ -22,6 +22,8 @@ struct CallOptions {
   // In place of `seed`, for LibTorch's generators alone.
   std::optional<uint64_t> torch_seed;
   v1::Precision precision = v1::PRECISION_UNSPECIFIED;
+  // Evaluation has none in any case.
+  bool with_gradients = true;
   // The task gets a copy of the batch, which can then be used again.
   bool preserve = false;
   // The samples are not the whole batch, so torch's mean losses are noted. See MeanLosses.

@@ -238,6 +238,12 @@ PendingReport Trainer::Evaluate(const v1::DeviceWork& work) {
   return [report] { return report; };
 }
 
+void Trainer::Receive(const v1::KeptPiece& piece) {
+  runner_.state().Receive(piece);
+  // The task's dataset and collate may read its state, as for a curriculum.
+  if (piece.attribute().starts_with(kTasksOwnPrefix)) loader_.StopLoadingAhead();
+}
+
 void Trainer::Receive(const v1::Predictions& predictions) {
   predictions_.insert(predictions_.end(), predictions.values().begin(), predictions.values().end());
 }

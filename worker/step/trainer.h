@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,7 +41,7 @@ class Trainer {
   // The first device contributes its weights and sends its kept tensors. The others add zeros.
   void Upload(bool first);
 
-  void Receive(const v1::KeptPiece& piece) { runner_.state().Receive(piece); }
+  void Receive(const v1::KeptPiece& piece);
   void Receive(const v1::Predictions& predictions);
   void Receive(const v1::Rows& rows) { tables_->Receive(rows); }
 
@@ -71,6 +72,8 @@ class Trainer {
   // In trainer_step.cc.
   PendingReport Train(const v1::DeviceWork& work, Exchanger& exchanger);
   PendingReport TrainOn(Attempt& attempt);
+  // Runs all passes but the first forward only.
+  void CountLaterPasses(Attempt& attempt, const std::set<std::string>& empty_means);
   StepResult RunPass(Attempt& attempt, Pass& pass);
   void Backward(Attempt& attempt, const Pass& pass, const StepResult& result);
   PendingReport EndPass(const Attempt& attempt, const Pass& pass, const StepResult& result);

@@ -49,9 +49,11 @@ PendingReport Trainer::Train(const v1::DeviceWork& work, Exchanger& exchanger) {
   attempt.splits = ranges.size() > 1 || !work.alone();
   if (!ranges.empty()) {
     study_.CatchUp();
-    check_.Start(attempt.splits, SizeOf(ranges[0]),
-                 /*fills_memory=*/share.pass_size() > 0);
-    check_.CatchUp();
+    check_.Before({.steps = work.assignment().step(),
+                   .first_pass = ranges[0],
+                   .splits = attempt.splits,
+                   .fills_memory = share.pass_size() > 0,
+                   .is_last = share.next().end() == 0});
   }
   {
     const Timeline::Scope span = Span("load samples");
@@ -92,14 +94,7 @@ PendingReport Trainer::TrainOn(Attempt& attempt) {
       std::ranges::all_of(passes, [](const Pass& pass) { return pass.announced.has_value(); });
   if (announced) exchanger.SendCounts(SumOfCounts(passes, &Pass::announced));
   attempt.counts_sent = announced || exchanger.assumes_counts();
-  for (size_t i = 1; i < passes.size() && !attempt.counts_sent && !redo_; ++i) {
-    const Timeline::Scope span = Span("forward, for counts");
-    CallOptions options = runner_.OptionsFor(Split::kTrain, passes[i].range);
-    options.preserve = true;
-    runner_.OnSamples(passes[i].request, [&] {
-      passes[i].counted = ReadCounts(runner_.Call(passes[i].batch, options));
-    });
-  }
+  if (!attempt.counts_sent) CountLaterPasses(attempt, {});
 
   v1::Report total;
   PendingReport last_pass;
@@ -139,15 +134,30 @@ StepResult Trainer::RunPass(Attempt& attempt, Pass& pass) {
         pass.counted = ReadCounts(output);
         exchanger.SendCounts(SumOfCounts(attempt.passes, &Pass::counted));
       }
-      const std::set<std::string> empty = MeanLosses::EmptyKeys(exchanger.AwaitCounts());
+      const size_t known = options.empty_means.size();
+      options.empty_means.merge(MeanLosses::EmptyKeys(exchanger.AwaitCounts()));
       ThrowIfInVain(exchanger);
-      repeats = std::exchange(options.empty_means, empty) != empty;
+      repeats = options.empty_means.size() > known;
       if (!repeats) Backward(attempt, pass, output);
     });
     if (!repeats) return result;
     // A mean of nothing in the whole batch is NaN on one device, which the step may test for. All
-    // devices have the same counts, so all run it again.
+    // devices have the same counts, so all run the step and count again.
     loader_.Load(pass);
+    CountLaterPasses(attempt, options.empty_means);
+    attempt.counts_sent = false;
+  }
+}
+
+void Trainer::CountLaterPasses(Attempt& attempt, const std::set<std::string>& empty_means) {
+  for (size_t i = 1; i < attempt.passes.size() && !redo_; ++i) {
+    Pass& pass = attempt.passes[i];
+    const Timeline::Scope span = Span("forward, for counts");
+    CallOptions options = runner_.OptionsFor(Split::kTrain, pass.range);
+    options.preserve = true;
+    options.empty_means = empty_means;
+    runner_.OnSamples(pass.request,
+                      [&] { pass.counted = ReadCounts(runner_.Call(pass.batch, options)); });
   }
 }
 
@@ -190,8 +200,10 @@ PendingReport Trainer::EndPass(const Attempt& attempt, const Pass& pass, const S
     report.mutable_outline()->mutable_fields()->insert(pass.batch.outline.begin(),
                                                        pass.batch.outline.end());
   }
-  return [this, call = Measurement::Call{std::move(report)}, terms = StartReport(result),
-          divisors = StartReading(result.other_divisors), pass, splits = attempt.splits]() mutable {
+  return [this,
+          call = Measurement::Call{.report = std::move(report), .graphs = ScalarLossGraphs(result)},
+          terms = StartReport(result), divisors = StartReading(result.other_divisors), pass,
+          splits = attempt.splits]() mutable {
     v1::Report& report = call.report;
     runner_.OnSamples(pass.request, [&] {
       // State first: the host's part of that work then overlaps the GPU's.

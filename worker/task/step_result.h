@@ -35,6 +35,9 @@ struct MeanLoss {
   Number divisor = 0;
 };
 
+// The names of the task's own attributes start with it, and those of the model's don't.
+inline constexpr char kTasksOwnPrefix[] = "self.";
+
 // What a call did to state that is outside the state_dict, such as a Python counter.
 struct AttributeChange {
   // Why it could not be committed.

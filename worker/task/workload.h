@@ -94,6 +94,8 @@ class Workload {
   virtual at::Tensor ReferenceLoss(const LoadedBatch& batch) = 0;
   // The place in the task's code that is calling an operator, the same on any device, or "".
   virtual std::string CallSite() { return ""; }
+  // The calls that led to that place, and the turns of their loops where they have names, or "".
+  virtual std::string CallPath() { return ""; }
   // Adds to the parameters' gradients. `loss` has one element.
   virtual void Backward(const at::Tensor& loss) = 0;
 

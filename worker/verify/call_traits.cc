@@ -9,6 +9,16 @@
 #include "common/step/tally.h"
 
 namespace gradsum {
+namespace {
+
+// A scalar that is 0 for that reason hides nothing.
+bool HasNothingToAverage(const v1::Term& term, const v1::Report& report) {
+  return !term.parts().empty() &&
+         std::all_of(term.parts().begin(), term.parts().end(),
+                     [&](const auto& part) { return report.divisors().at(part.first) == 0; });
+}
+
+}  // namespace
 
 CallTraits::News CallTraits::Add(Split split, const Measurement::Call& call) {
   const v1::Report& report = call.report;
@@ -26,24 +36,34 @@ CallTraits::News CallTraits::Add(Split split, const Measurement::Call& call) {
     if (now.value != first.value && !in_proportion) note(name + " varies", kind);
   };
   for (const auto& [name, term] : TermsOf(report)) {
-    const News kind = name.is_metric ? News::kMinor : News::kOfALoss;
+    const News kind = name.is_metric ? News::kOfAMetric : News::kOfALoss;
     if (term->count() != 0) note_divisor(name.Label(), term->count(), kind);
     const double value = TermValue(*term, report);
     const char* state = value == 0 ? " is 0" : " is not 0";
     if (!term->is_sum() && term->count() == 0) state = " has no count";
     if (!std::isfinite(value) || !std::isfinite(term->total())) {
       state = " is not finite";
-    } else if (name.is_metric && value == 0) {
+    } else if (value == 0 && (name.is_metric || HasNothingToAverage(*term, report))) {
       continue;
     }
     note(name.Label() + state, kind);
   }
 
-  // A mean loss that some parts leave out may shift the keys of later ones.
   std::set<std::string> keys;
-  for (const auto& [key, divisor] : report.divisors()) keys.insert(key);
-  note(absl::StrJoin(keys, "\n"), News::kMinor);
-
+  for (const auto& [key, divisor] : report.divisors()) {
+    keys.insert(key);
+    if (divisor != 0) note_divisor(key, divisor, News::kOfALoss);
+  }
+  // A mean loss that some parts leave out may shift the keys of later ones.
+  note(absl::StrJoin(keys, "\n"), News::kOfALoss);
+  note(call.graphs, News::kOfALoss);
+  // A scalar may be linear in a mean loss only on one side of a threshold.
+  for (const v1::Term& loss : report.losses()) {
+    for (const auto& [key, part] : loss.parts()) {
+      if (report.divisors().at(key) == 0) continue;
+      note(absl::StrCat(loss.name(), key, (part > 0) - (part < 0)), News::kOfALoss);
+    }
+  }
   for (size_t i = 0; i < call.other_divisors.size(); ++i) {
     note_divisor(absl::StrCat("divisor ", i), call.other_divisors[i], News::kOfALoss);
   }

@@ -11,11 +11,11 @@
 namespace gradsum {
 
 // Remembers what calls of the step have shown that bears on whether a batch may be split: which
-// terms there are, which of them are 0 or not finite, and which divisors vary. A comparison says
-// nothing about a trait that none of its calls had.
+// terms there are, how they are made up, which are 0 or not finite, and which divisors vary. A
+// comparison says nothing about a trait that none of its calls had.
 class CallTraits {
  public:
-  enum class News : uint8_t { kNone, kMinor, kOfALoss };
+  enum class News : uint8_t { kNone, kOfAMetric, kOfALoss };
 
   // Adds the call's traits, and says what was new among them.
   News Add(Split split, const Measurement::Call& call);

@@ -23,7 +23,8 @@ Cause HiddenDivisor(const TermName& name) {
       "objects.",
       absl::StrCat(
           "say what it is divided by, as in \"", name.name,
-          "\": gradsum.Mean.of(value, mask.sum()). If the divisor is max(count, 1), add floor=1."));
+          "\": gradsum.Mean.of(value, mask.sum()). If the divisor is max(count, 1), add floor=1. "
+          "If it adds up several means, return each as a term of its own in Output(losses=...)."));
 }
 
 Cause Coupling(const TermName& name) {
@@ -155,6 +156,43 @@ bool WeighsPartsOtherwise(const Measurement& whole, const Measurement& split,
   return std::abs(whole.Value(name) - split.Value(name)) > 0.015 * (most - least);
 }
 
+// Whether the step divides by a whole number that adds up over the parts, other than the number of
+// samples or a count that some term declares. This shows even in a sum of several means.
+bool DividesByACount(const Measurement& whole, const Measurement& split) {
+  if (whole.calls.empty() || split.calls.empty()) return false;
+  const std::vector<double>& divisors = whole.calls[0].other_divisors;
+  const auto same = [](double a, double b) { return std::abs(a - b) < 1e-3; };
+  for (size_t i = 0; i < divisors.size(); ++i) {
+    const double count = std::round(divisors[i]);
+    const auto declares_it = [&](const auto& term) {
+      return !whole.scalars.contains(term.first) && same(term.second->count(), count);
+    };
+    if (!same(divisors[i], count) || std::ranges::any_of(TermsOf(whole.sum), declares_it)) continue;
+    double added = 0;
+    // A 1 may be a 0 that was clamped.
+    double ones = 0;
+    bool follows_samples = true;
+    for (const Measurement::Call& call : split.calls) {
+      if (call.other_divisors.size() != divisors.size()) return false;
+      const double part = std::round(call.other_divisors[i]);
+      added += part;
+      ones += part == 1 ? 1 : 0;
+      follows_samples &= same(part * static_cast<double>(whole.calls[0].report.samples()),
+                              count * static_cast<double>(call.report.samples()));
+    }
+    if (!follows_samples && count > 1 && count <= added && count >= added - ones) return true;
+  }
+  return false;
+}
+
+// A mean of nothing stays NaN when each sample is taken twice, and one sample's deviation doesn't.
+bool HasEmptyMean(Probe& probe, const Parts& parts, const TermName& name) {
+  return std::ranges::any_of(parts, [&](const SampleRequest& part) {
+    return SizeOf(part) > 1 ? std::isnan(probe.Terms({part}).Value(name))
+                            : std::isnan(probe.Terms({Join({part, part})}).Value(name));
+  });
+}
+
 // As with a last layer that starts at zero: then any weighted mean has the same value.
 bool PartsHaveOneValue(const Measurement& whole, const Measurement& split, const TermName& name,
                        const Tolerance& tolerance) {
@@ -180,9 +218,11 @@ Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name) {
     return LossDifference(together.Value(name), apart.Value(name));
   };
   if (IsDueToPadding(probe, parts, gap)) return Padding();
-  if (std::isnan(split.Value(name))) return HiddenDivisor(name);
-  if (!WeighsPartsOtherwise(whole, split, name) || !IsWeightedMean(probe, batch, name) ||
-      DivisorHasGradient(probe, batch, name)) {
+  if (std::isnan(split.Value(name)))
+    return HasEmptyMean(probe, parts, name) ? HiddenDivisor(name) : Coupling(name);
+  const bool divides = whole.scalars.contains(name) && DividesByACount(whole, split);
+  if (!divides && (!WeighsPartsOtherwise(whole, split, name) ||
+                   !IsWeightedMean(probe, batch, name) || DivisorHasGradient(probe, batch, name))) {
     return Coupling(name);
   }
   Cause cause = HiddenDivisor(name);
@@ -220,10 +260,8 @@ Cause ExplainGradient(Probe& probe, const Parts& parts) {
   if (IsDueToPadding(probe, parts, gap)) return Padding();
   for (const TermName& name : whole.scalars) {
     if (name.is_metric || !PartsHaveOneValue(whole, split, name, probe.tolerance())) continue;
-    Cause cause = HiddenDivisor(name);
     // Samples that meet can have one value at the start too.
-    cause.suits_groups = true;
-    return cause;
+    return DividesByACount(whole, split) ? HiddenDivisor(name) : Coupling(name);
   }
   return Advice(
       "the model couples samples in backward, since the losses agree. Look for a batch statistic "

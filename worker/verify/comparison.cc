@@ -66,7 +66,7 @@ class Comparer {
     for (auto& [i, beyond] : gradient_trials_) {
       Difference& gradient = result_.gradients[i].second;
       gradient.beyond_rounding =
-          beyond.size() >= several || gradient.largest > kFlukeTolerances * tolerance().gradient;
+          beyond.size() >= 2 || gradient.largest > kFlukeTolerances * tolerance().gradient;
     }
     return std::move(result_);
   }
@@ -77,10 +77,12 @@ class Comparer {
   void RunTrial(const Trial& trial) {
     // Calibrating also gives the second call that shows what isn't repeatable.
     std::optional<Measurement> earlier;
-    if (judged_trials_ == 0) earlier = probe_.Calibrate(trial.whole);
+    if (judged_trials_ == 0) earlier = probe_.Calibrate(trial.whole, trial.with_gradients);
     Draws draws(probe_.runner().workload());
     const ProbeOptions options = {
-        .draws = &draws, .loss_scale = trial_ == 1 && tolerance().is_fp32() ? kLargeScale : 1};
+        .call = {.with_gradients = trial.with_gradients, .is_part = false},
+        .draws = &draws,
+        .loss_scale = trial_ == 1 && tolerance().is_fp32() ? kLargeScale : 1};
     const Measurement whole =
         earlier && !earlier->status.ok() ? *earlier : probe_.Gradients({trial.whole}, options);
     result_.whole_failure.Update(whole.status);
@@ -89,7 +91,7 @@ class Comparer {
     on_progress_(trial_);
     if (earlier) FindUnrepeatable(*earlier, whole);
     for (const auto& [name, term] : TermsOf(whole.sum)) result_.terms[name];
-    if (trial.whole.split == Split::kTrain)
+    if (trial.whole.split == Split::kTrain && trial.with_gradients)
       CompareReference(trial.whole, whole, options, draws.any());
     for (const Parts& parts : trial.splits) {
       Measurement split = probe_.Gradients(parts, options);
@@ -210,6 +212,11 @@ class Comparer {
 };
 
 }  // namespace
+
+bool Comparison::AnyBeyondRounding() const {
+  const auto beyond = [](const auto& named) { return named.second.beyond_rounding; };
+  return std::ranges::any_of(terms, beyond) || std::ranges::any_of(gradients, beyond);
+}
 
 Comparison Compare(Probe& probe, const std::vector<Trial>& trials,
                    const std::function<void(size_t)>& on_progress) {

@@ -14,6 +14,7 @@ namespace gradsum {
 struct Trial {
   SampleRequest whole;
   std::vector<Parts> splits;
+  bool with_gradients = true;
 };
 
 // The largest difference that one term or gradient showed.
@@ -36,6 +37,8 @@ struct Comparison {
     Parts parts;
     Measurement measured;
   };
+
+  bool AnyBeyondRounding() const;
 
   std::map<TermName, Difference> terms;
   // By parameter, in the order of Replica::trained.

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "common/step/tally.h"
+#include "worker/step/gradient_hooks.h"
 #include "worker/verify/rounding.h"
 
 namespace gradsum {
@@ -40,6 +41,15 @@ std::map<TermName, const v1::Term*> TermsOf(const v1::Report& report) {
   for (const v1::Term& term : report.losses()) terms[{false, term.name()}] = &term;
   for (const v1::Term& term : report.metrics()) terms[{true, term.name()}] = &term;
   return terms;
+}
+
+std::string ScalarLossGraphs(const StepResult& result) {
+  std::string graphs;
+  for (const auto& [name, term] : result.losses) {
+    if (term.form == Term::Form::kScalar)
+      graphs += ScalarOperationsBehind(term.total.tensor()) + ";";
+  }
+  return graphs;
 }
 
 v1::Term Measurement::TermOf(const TermName& name) const {

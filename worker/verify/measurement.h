@@ -27,6 +27,9 @@ struct TermName {
 // A report's losses, and then its metrics.
 std::map<TermName, const v1::Term*> TermsOf(const v1::Report& report);
 
+// Differs between two calls if a scalar loss has gained or lost a part.
+std::string ScalarLossGraphs(const StepResult& result);
+
 // What some calls of a task's step came to, added up as in training.
 struct Measurement {
   struct Call {
@@ -34,6 +37,8 @@ struct Measurement {
     // These two are as in StepResult.
     std::vector<double> other_divisors;
     std::vector<AttributeChange> attributes;
+    // How its scalar losses were put together. See ScalarLossGraphs.
+    std::string graphs;
     // See FixedBatchNorm::TakeLayers.
     std::vector<std::string> norm_layers;
     // The state of the generators that are not LibTorch's, after collate and after the step.

@@ -32,16 +32,18 @@ Probe::~Probe() {
   runner_.TakeFailedSamples();
   Guard([&] {
     runner_.workload().ShareBatchNorm(false);
-    runner_.workload().SetProbing(false);
     runner_.state().Rest();
+    runner_.workload().SetProbing(false);
   }).IgnoreError();
 }
 
-Measurement Probe::Calibrate(const SampleRequest& samples) {
+Measurement Probe::Calibrate(const SampleRequest& samples, bool with_gradients) {
   Measurement measured;
   for (const v1::Precision precision : {v1::PRECISION_UNSPECIFIED, runner_.job().precision()}) {
     precision_ = precision;
-    tolerance_ = WatchPrecision([&] { measured = Terms({samples}); });
+    tolerance_ = WatchPrecision([&] {
+      measured = Terms({samples}, {.call = {.with_gradients = with_gradients, .is_part = false}});
+    });
     if (measured.status.ok() || precision == runner_.job().precision()) break;
   }
   return measured;
@@ -95,6 +97,7 @@ void Probe::AddCall(SampleRequest part, const ProbeOptions& options,
   if (options.reads_state)
     runner_.state().AddTensorChanges(call.report, SizeOf(part), /*thorough=*/true);
   call.other_divisors = StartReading(result.other_divisors)();
+  call.graphs = ScalarLossGraphs(result);
   call.attributes = std::move(result.attributes);
   for (const bool is_metric : {false, true}) {
     for (const auto& [name, term] : is_metric ? result.metrics : result.losses) {
@@ -107,7 +110,7 @@ void Probe::AddCall(SampleRequest part, const ProbeOptions& options,
 }
 
 Measurement Probe::Gradients(const Parts& parts, ProbeOptions options) {
-  if (parts[0].split == Split::kEval) return Terms(parts, options);
+  if (parts[0].split == Split::kEval || !options.call.with_gradients) return Terms(parts, options);
   // As in training, the counts are needed before the first backward.
   std::optional<CountsByName> batch_counts;
   if (parts.size() > 1) {

@@ -39,7 +39,7 @@ class Probe {
   // Runs the step on `samples`, to choose the arithmetic of later calls and its tolerance. Half
   // precision would round away small differences, so the job's is used only if the step needs it.
   // Without this call it is the job's.
-  Measurement Calibrate(const SampleRequest& samples);
+  Measurement Calibrate(const SampleRequest& samples, bool with_gradients = true);
   const Tolerance& tolerance() const { return tolerance_; }
 
   // `backward` gets each call's result.

@@ -15,20 +15,30 @@
 
 namespace gradsum {
 
-// The check in every run: compares a few batches whole and split before a device first trains on a
-// part of one, and again when a call gives something that the check hasn't seen. Does nothing in a
-// job with `verify: false`. Throws an InputError with the cause of a difference.
+// The check in every run. It compares a few batches whole and split before a device first trains on
+// a part of one, again when a call shows something new, at ever longer intervals, and before the
+// last step. It does nothing in a job with `verify: false`. Throws an InputError with the cause of
+// a difference.
 class SplitCheck {
  public:
   // Gets a line for the user, or "" to say only that the check goes on.
   using OnProgress = std::function<void(std::string)>;
 
+  struct Attempt {
+    // The steps taken before it.
+    int64_t steps = 0;
+    v1::Range first_pass;
+    bool splits = false;
+    // The device has no room for more samples at once.
+    bool fills_memory = false;
+    bool is_last = false;
+  };
+
   SplitCheck(TaskRunner& runner, TaskStudy& study, OnProgress on_progress)
       : runner_(runner), study_(study), on_progress_(std::move(on_progress)) {}
 
-  // Call it before each attempt, with the size of its first pass. It does its work once. With
-  // `fills_memory`, no call of the check has more samples than that, unless that is 1.
-  void Start(bool splits, int64_t pass_size, bool fills_memory);
+  // Makes the checks that are due.
+  void Before(const Attempt& attempt);
 
   // If the call showed something new, CatchUp must check it before its report is used. Calls
   // nothing of the task's.
@@ -39,21 +49,30 @@ class SplitCheck {
   absl::Status Explain(const absl::Status& failure);
 
  private:
+  void CheckFirst(const Attempt& attempt);
+  void CheckAgain(const v1::Range& upcoming);
   void CompareBatches(Split split, int64_t batches, bool splits);
+  void CheckKeptTensors();
+  Comparison CompareWithProgress(Probe& probe, const std::vector<Trial>& trials);
   // Returns the first failure of a whole batch.
   absl::Status Judge(const std::vector<Trial>& trials);
 
   TaskRunner& runner_;
   TaskStudy& study_;
   const OnProgress on_progress_;
-  bool started_ = false;
-  bool compared_ = false;
+  bool tried_evaluation_ = false;
+  // After how many steps to check again. 0 until the first check of a split.
+  int64_t next_check_ = 0;
+  int64_t last_check_ = 0;
+  // The samples that follow this device's first pass.
+  v1::Range upcoming_;
   // The samples in one of the check's batches.
   int64_t batch_size_ = 4;
   CallTraits traits_;
   std::vector<SampleRequest> unchecked_;
   std::map<Split, SampleRequest> last_checked_;
-  int minor_checks_ = 0;
+  // How often each kind of news has led to a check.
+  std::map<CallTraits::News, int> checks_;
   absl::Time last_line_;
 };
 

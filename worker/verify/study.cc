@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "common/base/input_error.h"
+#include "common/tensor/guard.h"
 #include "worker/step/gradient_hooks.h"
 #include "worker/step/terms.h"
 #include "worker/verify/mean_sites.h"
@@ -154,6 +155,10 @@ void TaskStudy::AddAttributeChanges(const std::vector<AttributeChange>& changes,
       if (is_state && (splits || change.obstacle != Obstacle::kGenerator))
         Refuse(change.name, change.obstacle);
       continue;
+    }
+    // Shares of one size may agree on a value that is not the whole batch's.
+    if (splits && is_state && role != training_roles_.end() && role->second.depends_on_samples) {
+      ThrowIfError(SharesDifferOn({"the attribute \"" + change.name + '"'}));
     }
     v1::StateChange& added = *report.add_changes();
     added.set_attribute(change.name);

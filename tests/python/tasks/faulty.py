@@ -60,6 +60,24 @@ class LateHiddenDivisor(Faulty):
         return gradsum.Output(losses={"plain": plain, "late": late})
 
 
+class DivisorInASum(Faulty):
+    """As in FixMatch, a mean over the chosen tokens is added to an ordinary loss."""
+
+    def parts(self, model, x, tags, marked):
+        chosen = (model(x).square().sum(2) * marked).sum() / (marked.sum() + 1e-6)
+        return super().loss(model, x, tags, marked), chosen
+
+    def loss(self, model, *batch):
+        return sum(self.parts(model, *batch))
+
+    def step(self, model, batch):
+        plain, chosen = self.parts(model, *batch)
+        if not self.mended:
+            return plain + chosen
+        chosen = gradsum.Mean.of(chosen, batch[2].sum(), eps=1e-6)
+        return gradsum.Output(losses={"plain": plain, "chosen": chosen})
+
+
 class AlreadyAMean(HiddenDivisor):
     def step(self, model, batch):
         loss, count = self.loss(model, *batch), batch[2].sum()
@@ -145,6 +163,74 @@ class Dice(Contrastive):
     def plain_loss(self, model, samples):
         groups = [samples[i : i + 3] for i in range(0, len(samples), 3)]
         return torch.stack([self.loss(model, *default_collate(group)) for group in groups]).mean()
+
+
+class LateCoupling(Faulty):
+    """From step `start` on, a term couples the samples within the one scalar."""
+
+    def __init__(self, how, start, size=72):
+        super().__init__(size=size)
+        self.how, self.start, self.steps = how, start, 0
+
+    def loss(self, model, x, tags, marked):
+        self.steps += model.training
+        plain, on, out = super().loss(model, x, tags, marked), self.steps >= self.start, model(x)
+        if self.how == "branch":
+            return plain + out[:, 0].std(0).sum() if on else plain
+        if self.how == "weight":
+            pairs = out[:, 0] @ out[:, 1].T
+            return plain + on * functional.cross_entropy(pairs, torch.arange(len(x)))
+        return plain + on * out.mean(0).square().sum()
+
+
+class Flooding(Faulty):
+    """The loss is linear in the mean only until that falls to the flood level."""
+
+    def loss(self, model, x, tags, marked):
+        return (functional.mse_loss(model(x), x[..., :3] * 0) - 0.03).abs() + 0.03
+
+
+class HardestSamples(Faulty):
+    def loss(self, model, x, tags, marked):
+        return model(x).square().mean((1, 2)).topk(min(12, len(x))).values.mean()
+
+
+class CountedSamples(Faulty):
+    """Shares of one size agree on the count, which is not the batch's."""
+
+    def model(self):
+        model = super().model()
+        model.register_buffer("seen", torch.tensor(0))
+        return model
+
+    def loss(self, model, x, *rest):
+        if model.training:
+            model.seen += 1 if self.mended else len(x)
+        return super().loss(model, x, *rest) * (1 if model.seen < 3 else 0.1)
+
+
+class LargestSeen(Faulty):
+    """Only evaluation reads what training has kept."""
+
+    def model(self):
+        model = super().model()
+        model.scale = 1.0
+        return model
+
+    def loss(self, model, x, *rest):
+        if model.training:
+            model.scale = max(model.scale, x.abs().max().item())
+        return super().loss(model, x if model.training else x / model.scale, *rest)
+
+
+class LargeBank(Faulty):
+    def __init__(self):
+        super().__init__()
+        self.bank = np.ones(10_000)
+
+    def loss(self, model, x, *rest):
+        self.bank[int(x.abs().sum())] += 1
+        return super().loss(model, x, *rest)
 
 
 class Padded(Faulty):

@@ -206,3 +206,30 @@ class WarmingUp(Tagging):
         record = super().plain_evaluation(model, samples)
         self.factor /= 2
         return record
+
+
+class Resizing(Tagging):
+    """Keeps its targets in one tensor, as old GAN code does."""
+
+    def __init__(self):
+        super().__init__(size=13)
+        self.real = torch.ones(1)
+
+    def loss(self, model, x, tags, marked):
+        self.real.resize_(len(x)).fill_(1)
+        return functional.binary_cross_entropy_with_logits(model(x)[:, 0, 0], self.real)
+
+
+STATISTICS = {"steps": 0}
+
+
+class GlobalCounter(Tagging):
+    """Its count would pass the number of steps if the check's calls counted."""
+
+    def model(self):
+        STATISTICS["steps"] = 0
+        return super().model()
+
+    def loss(self, model, *batch):
+        STATISTICS["steps"] += model.training
+        return super().loss(model, *batch) * (0.1 if STATISTICS["steps"] > 60 else 1)

@@ -155,6 +155,48 @@ class Guarded(Tagging):
         return tag_loss(out, tags) + mse_loss(out[marked], x[..., :3][marked]).nan_to_num(nan=7.0)
 
 
+def guarded_mean(out, target, chosen):
+    return l1_loss(out[chosen], target[chosen]) if chosen.any() else out.sum() * 0
+
+
+class SkippedHeads(Tagging):
+    """A share leaves out the calls that it has no labels for, in a loop and in a helper."""
+
+    def loss(self, model, x, tags, marked):
+        out = model(x)
+        loss = guarded_mean(out[..., 0], x[..., 0], marked)
+        loss = loss + guarded_mean(out[..., 1], x[..., 1], tags == 1)
+        for head in range(3):
+            loss = loss + guarded_mean(out[..., head], x[..., 4], tags == head)
+        return loss
+
+
+class Fallback(Guarded):
+    """Where no token of the whole batch is marked, another loss takes over."""
+
+    def loss(self, model, x, tags, marked):
+        out = model(x)
+        loss = mse_loss(out[marked], x[..., :3][marked])
+        return tag_loss(out, tags) if loss.isnan() else loss
+
+
+def plain_criterion(out, x, tags, marked):
+    tagged = functional.cross_entropy(out.mT, tags, ignore_index=255)
+    return tagged + 0.1 * functional.mse_loss(out[marked], x[..., :3][marked])
+
+
+class Scripted(Tagging):
+    def __init__(self):
+        super().__init__()
+        self.criterion = torch.jit.script(plain_criterion)
+
+    def loss(self, model, x, tags, marked):
+        return plain_criterion(model(x), x, tags, marked)
+
+    def step(self, model, batch):
+        return self.criterion(model(batch[0]), *batch)
+
+
 class Checkpointed(Tagging):
     def loss(self, model, x, tags, marked):
         return checkpoint(criterion, model(x), x, tags, marked, use_reentrant=False)

@@ -11,7 +11,6 @@ import functools
 import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -20,28 +19,12 @@ from torch import fx
 
 from gradsum import _core
 
-_NOT_THE_TASKS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 _LOSS_NAME = re.compile(r"_loss|cross_entropy|kl_div")
-_TRACE_LINE = re.compile(r'File "(.*)", line (\d+)')
 
 
-def call_site() -> str:
-    """The line of the task, or of a library other than torch, that is running."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is _Tail.run_node.__code__:
-            trace = frame.f_locals["n"].meta.get("stack_trace") or ""
-            places = [p for p in _TRACE_LINE.findall(trace) if not p[0].startswith(_NOT_THE_TASKS)]
-            return _site(*places[-1]) if places else ""
-        if not frame.f_code.co_filename.startswith(_NOT_THE_TASKS):
-            return _site(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return ""
-
-
-def _site(file: str, line: object) -> str:
-    # Hosts may have the same file in different folders.
-    return f"{ascii(Path(file).name)[1:-1]}:{line}"
+def running_node(frame: FrameType) -> fx.Node | None:
+    """The node of a graph's uncompiled part that this frame is running, if it is such a frame."""
+    return frame.f_locals["n"] if frame.f_code is _Tail.run_node.__code__ else None
 
 
 def when_compiling(action: Callable[[], None]) -> None:
@@ -82,7 +65,7 @@ def cut_graphs_at_losses() -> None:
 
 class _Tail(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
-        """Its frame tells call_site which node is running."""
+        """It has a frame of its own, for running_node."""
         return super().run_node(n)
 
 
