@@ -30,7 +30,7 @@ def call_site() -> str:
 
 
 def call_path() -> str:
-    """The lines that led here, and the whole numbers and strings that their loops have bound."""
+    """The calls that led here, and the whole numbers and strings that their loops have bound."""
     values: list[object] = []
     for frame in _frames():
         code = frame.f_code
@@ -39,7 +39,8 @@ def call_path() -> str:
             return ""
         if not code.co_filename.startswith(_NOT_THE_TASKS):
             running = (names for body, names in _loops_of(code) if frame.f_lasti in body)
-            values += [frame.f_lineno, *(frame.f_locals.get(n) for names in running for n in names)]
+            values += [frame.f_locals.get(name) for names in running for name in names]
+            values.append(_position(code, frame.f_lasti))
     return ascii([value for value in values if isinstance(value, int | str)])[:_MOST_PATH_LETTERS]
 
 
@@ -54,6 +55,12 @@ def _frames() -> Iterator[FrameType]:
 def _site(file: str, line: object) -> str:
     # Hosts may have the same file in different folders.
     return f"{ascii(Path(file).name)[1:-1]}:{line}"
+
+
+@functools.cache
+def _position(code: CodeType, offset: int) -> str:
+    _, line, _, column = list(code.co_positions())[offset // 2]
+    return f"{line}:{column}"
 
 
 @functools.cache

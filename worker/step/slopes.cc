@@ -1,6 +1,5 @@
 #include "worker/step/slopes.h"
 
-#include <algorithm>
 #include <cmath>
 #include <map>
 #include <optional>
@@ -134,9 +133,11 @@ class Slopes::Shadows {
 
   // Before the operator runs, since it may overwrite an input.
   void Repeat(const at::RecordFunction& call) {
+    // A call from TorchScript comes with the interpreter's whole stack.
+    const auto inputs = call.inputs().slice(call.inputs().size() - call.num_inputs());
     bool derived = false;
     bool small = true;
-    for (const c10::IValue& input : call.inputs()) {
+    for (const c10::IValue& input : inputs) {
       MapTensors(input, [&](const at::Tensor& tensor) {
         derived = derived || Follows(tensor);
         small = small && !IsTraced(tensor) && tensor.numel() <= kMostElements;
@@ -147,7 +148,7 @@ class Slopes::Shadows {
     if (!derived || !small || !name) return;
     const OwnGraph own_graph;
     if (name->name == "aten::item") {
-      results_ = {ShadowOf(call.inputs()[0].toTensor()).clone()};
+      results_ = {ShadowOf(inputs[0].toTensor()).clone()};
       return;
     }
     const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
@@ -160,7 +161,7 @@ class Slopes::Shadows {
     torch::jit::Stack stack;
     for (const c10::Argument& argument : op.schema().arguments()) {
       const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-      stack.push_back(MapTensors(call.inputs()[stack.size()], [&](const at::Tensor& tensor) {
+      stack.push_back(MapTensors(inputs[stack.size()], [&](const at::Tensor& tensor) {
         if (written && !Follows(tensor) && CanShadow(tensor)) Follow(tensor, tensor.detach());
         if (!Follows(tensor)) return tensor.detach().clone();
         return written ? ShadowOf(tensor) : ShadowOf(tensor).clone();
@@ -173,8 +174,9 @@ class Slopes::Shadows {
   void FollowResults(const at::RecordFunction& call) {
     const torch::jit::Stack shadows = std::exchange(results_, {});
     const OwnGraph own_graph;
-    for (size_t i = 0; i < std::min(shadows.size(), call.outputs().size()); ++i) {
-      const c10::IValue& result = call.outputs()[i];
+    if (call.outputs().size() < shadows.size()) return;
+    for (size_t i = 0; i < shadows.size(); ++i) {
+      const c10::IValue& result = call.outputs()[call.outputs().size() - shadows.size() + i];
       if (result.isDouble() && !std::isnan(result.toDouble())) {
         items_[result.toDouble()] = shadows[i].toTensor();
       }

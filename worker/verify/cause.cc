@@ -37,7 +37,7 @@ Cause Coupling(const TermName& name) {
   }
   return Advice(
       "the loss or the model couples samples. A sample's loss depends on the others, as with a "
-      "contrastive or Dice loss, mixup, or batch statistics by hand.",
+      "contrastive or Dice loss, mixup, a root or clamp of a mean, or batch statistics by hand.",
       "make each sample's loss depend on that sample alone, and use nn.BatchNorm for batch "
       "statistics. If samples must meet, set group_size, so that the same ones meet on any "
       "devices. "
@@ -180,7 +180,21 @@ bool DividesByACount(const Measurement& whole, const Measurement& split) {
       follows_samples &= same(part * static_cast<double>(whole.calls[0].report.samples()),
                               count * static_cast<double>(call.report.samples()));
     }
-    if (!follows_samples && count > 1 && count <= added && count >= added - ones) return true;
+    if (!follows_samples && count <= added && count >= added - (count > 1 ? ones : 0)) return true;
+  }
+  return false;
+}
+
+// Whether one of torch's losses counts in some calls and not in others, or with another sign.
+bool BendsAMean(const Measurement& whole, const Measurement& split, const TermName& name) {
+  const v1::Term all = whole.TermOf(name);
+  const auto sign = [](double value) { return (value > 0) - (value < 0); };
+  for (const Measurement::Call& call : split.calls) {
+    const v1::Term term = Measurement{.sum = call.report}.TermOf(name);
+    for (const auto& [key, part] : term.parts()) {
+      if (part != 0 && all.parts().contains(key) && sign(part) != sign(all.parts().at(key)))
+        return true;
+    }
   }
   return false;
 }
@@ -220,7 +234,10 @@ Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name) {
   if (IsDueToPadding(probe, parts, gap)) return Padding();
   if (std::isnan(split.Value(name)))
     return HasEmptyMean(probe, parts, name) ? HiddenDivisor(name) : Coupling(name);
-  const bool divides = whole.scalars.contains(name) && DividesByACount(whole, split);
+  // Only a call on a part notes its divisors.
+  const Measurement noted = probe.Terms({batch}, {.call = {.is_part = true}, .draws = &draws});
+  const bool divides = whole.scalars.contains(name) && DividesByACount(noted, split);
+  if (!divides && BendsAMean(noted, split, name)) return Coupling(name);
   if (!divides && (!WeighsPartsOtherwise(whole, split, name) ||
                    !IsWeightedMean(probe, batch, name) || DivisorHasGradient(probe, batch, name))) {
     return Coupling(name);
@@ -261,7 +278,8 @@ Cause ExplainGradient(Probe& probe, const Parts& parts) {
   for (const TermName& name : whole.scalars) {
     if (name.is_metric || !PartsHaveOneValue(whole, split, name, probe.tolerance())) continue;
     // Samples that meet can have one value at the start too.
-    return DividesByACount(whole, split) ? HiddenDivisor(name) : Coupling(name);
+    const Measurement noted = probe.Terms({batch}, {.call = {.is_part = true}});
+    return DividesByACount(noted, split) ? HiddenDivisor(name) : Coupling(name);
   }
   return Advice(
       "the model couples samples in backward, since the losses agree. Look for a batch statistic "

@@ -213,9 +213,12 @@ class Comparer {
 
 }  // namespace
 
-bool Comparison::AnyBeyondRounding() const {
-  const auto beyond = [](const auto& named) { return named.second.beyond_rounding; };
-  return std::ranges::any_of(terms, beyond) || std::ranges::any_of(gradients, beyond);
+bool Comparison::AnyTermDiffers() const {
+  return std::ranges::any_of(terms, [](const auto& term) { return term.second.beyond_rounding; });
+}
+
+bool Comparison::AnyGradientDiffers() const {
+  return std::ranges::any_of(gradients, [](const auto& one) { return one.second.beyond_rounding; });
 }
 
 Comparison Compare(Probe& probe, const std::vector<Trial>& trials,

@@ -38,7 +38,8 @@ struct Comparison {
     Measurement measured;
   };
 
-  bool AnyBeyondRounding() const;
+  bool AnyTermDiffers() const;
+  bool AnyGradientDiffers() const;
 
   std::map<TermName, Difference> terms;
   // By parameter, in the order of Replica::trained.

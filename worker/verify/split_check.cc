@@ -83,12 +83,14 @@ void SplitCheck::CheckAgain(const v1::Range& upcoming) {
   // An epoch may end with a single sample.
   if (SizeOf(range) == 1) range.set_begin(std::max<int64_t>(range.begin() - 1, 0));
   const SampleRequest samples = runner_.RequestFor(Split::kTrain, range);
+  bool with_gradients = true;
   if (SizeOf(samples) > 1) {
     Probe probe(runner_, Workload::Mode::kTrainWithoutDropout);
-    if (!CompareWithProgress(probe, {{samples, {CutUnevenly(samples)}}}).AnyBeyondRounding())
-      return;
+    const Comparison comparison = CompareWithProgress(probe, {{samples, {CutUnevenly(samples)}}});
+    with_gradients = !comparison.AnyTermDiffers();
+    if (with_gradients && !comparison.AnyGradientDiffers()) return;
   }
-  CompareBatches(Split::kTrain, 2, /*splits=*/true);
+  CompareBatches(Split::kTrain, 2, /*splits=*/true, with_gradients);
 }
 
 // Shares of one size may agree on a value that is not the whole batch's, such as a count of
@@ -102,11 +104,11 @@ void SplitCheck::CheckKeptTensors() {
     ThrowIfError(CheckSharesAgree(measured.sum.changes(), runner_.replica().schema()));
 }
 
-void SplitCheck::CompareBatches(Split split, int64_t batches, bool splits) {
+void SplitCheck::CompareBatches(Split split, int64_t batches, bool splits, bool with_gradients) {
   for (; batch_size_ >= 2; batch_size_ /= 2) {
     std::vector<Trial> trials;
     for (const SampleRequest& batch : PickBatches(runner_, split, batches, batch_size_)) {
-      Trial& trial = trials.emplace_back(Trial{batch});
+      Trial& trial = trials.emplace_back(Trial{batch, {}, with_gradients});
       // A step that needs an even number of samples can still take halves.
       if (splits && SizeOf(batch) > 1)
         trial.splits = {trials.size() == 2 ? CutEvenly(batch, 2) : CutUnevenly(batch)};

@@ -51,7 +51,7 @@ class SplitCheck {
  private:
   void CheckFirst(const Attempt& attempt);
   void CheckAgain(const v1::Range& upcoming);
-  void CompareBatches(Split split, int64_t batches, bool splits);
+  void CompareBatches(Split split, int64_t batches, bool splits, bool with_gradients = true);
   void CheckKeptTensors();
   Comparison CompareWithProgress(Probe& probe, const std::vector<Trial>& trials);
   // Returns the first failure of a whole batch.

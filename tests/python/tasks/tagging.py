@@ -164,8 +164,7 @@ class SkippedHeads(Tagging):
 
     def loss(self, model, x, tags, marked):
         out = model(x)
-        loss = guarded_mean(out[..., 0], x[..., 0], marked)
-        loss = loss + guarded_mean(out[..., 1], x[..., 1], tags == 1)
+        loss = guarded_mean(out, x[..., :3], marked) + guarded_mean(out, x[..., 2:], tags == 1)
         for head in range(3):
             loss = loss + guarded_mean(out[..., head], x[..., 4], tags == head)
         return loss
