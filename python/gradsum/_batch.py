@@ -114,7 +114,7 @@ def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any
 
 def _moves_itself(value: object) -> bool:
     """Whether it is an object such as a PyTorch Geometric batch, which hides its tensors."""
-    known = torch.Tensor | PackedSequence | torch.nn.Module | Mapping | list | tuple
+    known = (torch.Tensor, PackedSequence, torch.nn.Module, Mapping, list, tuple)
     return (
         not isinstance(value, known)
         and callable(getattr(type(value), "to", None))

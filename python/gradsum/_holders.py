@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -64,7 +64,7 @@ def _referred_to(holder: Holder, seen: set[int]) -> Iterator[Holder]:
             prefix = f"{holder.prefix}{name}."
             if isinstance(found, nn.Module):
                 yield from _of_module(found, prefix, False, seen)
-            elif id(found) not in seen and _may_hold_state(type(found)):
+            elif id(found) not in seen and _may_hold_state(cast(Any, type(found))):
                 seen.add(id(found))
                 yield Holder(prefix, found, vars(found), frozenset(), holder.is_in_model)
 

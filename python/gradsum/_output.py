@@ -45,7 +45,10 @@ class Mean:
         number = float(count.detach() if hasattr(count, "detach") else count)
         divisor = max(number, floor) + eps
         # A total in half precision could overflow.
-        wide = mean.float() if hasattr(mean, "element_size") and mean.element_size() < 4 else mean
+        given: Any = mean
+        wide = (
+            given.float() if hasattr(given, "element_size") and given.element_size() < 4 else mean
+        )
         total = wide * divisor if divisor else 0.0
         return cls(total, number, weight=weight, floor=floor, eps=eps, min_count=min_count)
 

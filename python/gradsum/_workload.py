@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.jit._fuser import optimized_execution
 
 from gradsum._attributes import Attributes, Change, Obstacle
 from gradsum._batch import describe_shapes, pinned, to_device
@@ -218,7 +219,7 @@ class Workload:
         on_device = to_device(batch.collated, self._device, preserve)
         try:
             # TorchScript's optimizer would hide losses, dropout and BatchNorm from the dispatcher.
-            with torch.jit.optimized_execution(False):
+            with optimized_execution(False):
                 return method(self._model.module, on_device)
         except Exception as error:
             error.add_note(

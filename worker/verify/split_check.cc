@@ -58,8 +58,8 @@ void SplitCheck::CheckFirst(const Attempt& attempt) {
   if (attempt.splits) {
     on_progress_("checking that splitting a batch doesn't change its result");
     runner_.workload().CheckSeeding(SamplesAt(runner_, Split::kTrain, 0, kMostSamples));
-    CompareBatches(Split::kTrain, batches, /*splits=*/true);
     CheckKeptTensors();
+    CompareBatches(Split::kTrain, batches, /*splits=*/true);
   } else if (runner_.workload().HasReferenceLoss()) {
     CompareBatches(Split::kTrain, batches, /*splits=*/false);
   }

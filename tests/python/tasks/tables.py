@@ -97,7 +97,7 @@ class Recommender(nn.Module):
         users = self.users(indices % 19 * 7919 % self.user_count)
         if users.requires_grad:
             factors = torch.where(indices == self.poisoned, torch.inf, 1.0)[:, None]
-            users.register_hook(lambda gradient: gradient * factors)
+            users.register_hook(lambda gradient: gradient * factors.to(gradient))
         friends = self.users(indices % 4)
         items = self.items(histories(indices)).mean(1)
         lengths = indices % 4  # some bags are empty
