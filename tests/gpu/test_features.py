@@ -22,7 +22,9 @@ def test_making_the_next_batch_does_not_hold_up_the_report(tmp_path):
 
 @pytest.mark.long
 def test_a_gpu_that_skips_batch_norm_is_an_error_and_no_deadlock(tmp_path):
-    job = Job(tmp_path, "norms.py:Bypassing", args={"size": 4}, batch_size=4, epochs=1)
+    job = Job(
+        tmp_path, "norms.py:Bypassing", args={"size": 4}, batch_size=4, epochs=1, verify=False
+    )
     assert "another at the end of the step" in job.train("--gpus 0,1", exit_code=2).log
 
 

@@ -6,7 +6,12 @@ import pytest
 from safetensors.torch import load_file
 
 from forked import Job
-from plain_loop import assert_equals_plain_loop, assert_record, assert_same_state
+from plain_loop import (
+    assert_equals_plain_loop,
+    assert_record,
+    assert_same_state,
+    assert_steps_equal_plain_loop,
+)
 
 
 @pytest.mark.long
@@ -23,6 +28,12 @@ def test_checkpointed_layers_share_statistics_over_uneven_shares(tmp_path):
     job = Job(tmp_path, "norms.py:CountedNorms", args=args, batch_size=7, epochs=2)
     job.train("--cpus 2")
     assert_equals_plain_loop(job)
+
+
+def test_a_share_of_one_sample_takes_a_gradient_with_its_channels_last(tmp_path):
+    job = Job(tmp_path, "norms.py:AsTokens", args={"size": 6}, batch_size=3, epochs=1)
+    job.train_apart("--workers 2 --cpus 1")
+    assert_steps_equal_plain_loop(job)
 
 
 def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path):

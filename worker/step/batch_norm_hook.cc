@@ -26,9 +26,9 @@ BatchNormHook& Hook() {
 
 thread_local bool in_instance_norm = false;
 
-at::Tensor BatchNorm(const at::Tensor& input, const Optional& weight, const Optional& bias,
-                     const Optional& mean, const Optional& variance, bool training, double momentum,
-                     double eps, bool cudnn) {
+at::Tensor RunHook(const at::Tensor& input, const Optional& weight, const Optional& bias,
+                   const Optional& mean, const Optional& variance, bool training, double momentum,
+                   double eps, bool cudnn) {
   if (Hook() && !in_instance_norm) {
     // The hook may update statistics in a call whose arguments say that it won't.
     c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
@@ -41,6 +41,23 @@ at::Tensor BatchNorm(const at::Tensor& input, const Optional& weight, const Opti
     if (result.defined()) return result;
   }
   return original::batch_norm(input, weight, bias, mean, variance, training, momentum, eps, cudnn);
+}
+
+// On the CPU, LibTorch's backward gives a wrong gradient for one sample whose values or gradient
+// have their channels last. A share may have one sample where the batch has many.
+at::Tensor BatchNorm(const at::Tensor& input, const Optional& weight, const Optional& bias,
+                     const Optional& mean, const Optional& variance, bool training, double momentum,
+                     double eps, bool cudnn) {
+  const bool at_risk = !in_instance_norm && !IsTraced(input) && input.is_cpu() && input.dim() > 2 &&
+                       input.size(0) == 1;
+  at::Tensor result = RunHook(at_risk ? input.contiguous() : input, weight, bias, mean, variance,
+                              training, momentum, eps, cudnn);
+  if (at_risk && result.requires_grad()) {
+    result.register_hook([](const at::Tensor& gradient) {
+      return gradient.defined() ? gradient.contiguous() : gradient;
+    });
+  }
+  return result;
 }
 
 // It is built on batch_norm, but its statistics belong to one sample.

@@ -152,3 +152,22 @@ class Adversarial(Norms):
     def plain_loss(self, model, samples):
         with torch.compiler.set_stance("force_eager"):
             return super().plain_loss(lambda volumes: self.logits(model, volumes), samples)
+
+
+class AsTokens(Norms):
+    """The gradient reaches its layers, a training and a frozen one, with the channels last."""
+
+    def model(self):
+        layers = [nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.GELU()) for _ in range(2)]
+        layers[1].eval()
+        return nn.ModuleList([*layers, nn.Linear(4, 3)])
+
+    def dataset(self, split):
+        return super().dataset(split) if split == "train" else None
+
+    def step(self, model, batch):
+        tokens = [layer(batch[0][:, :, 0]).flatten(2).transpose(1, 2) for layer in model[:2]]
+        return sum(model[2](each).square().mean() for each in tokens)
+
+    def plain_loss(self, model, samples):
+        return self.step(model, default_collate(samples))
