@@ -96,8 +96,9 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   for (const auto& [key, divisor] : share.divisors()) (*sum.mutable_divisors())[key] += divisor;
   if (share.ran_uncompiled()) sum.set_ran_uncompiled(true);
   GRADSUM_RETURN_IF_ERROR(CheckStackable(sum.outline(), share.outline()));
-  if (sum.outline().fields().empty() && share.has_outline())
+  if (sum.outline().fields().empty() && share.has_outline()) {
     *sum.mutable_outline() = share.outline();
+  }
   GRADSUM_RETURN_IF_ERROR(AddTerms("loss", *sum.mutable_losses(), share.losses()));
   return AddTerms("metric", *sum.mutable_metrics(), share.metrics());
 }

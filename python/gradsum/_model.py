@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.nn.parameter import is_lazy
 
 from gradsum._errors import InputError, type_name
@@ -21,6 +22,8 @@ class Model:
     def __init__(self, module: object, device: torch.device) -> None:
         self.module = _checked(module).to(device)
         self.state = _state_of(self.module, device)
+        if device.type != "cpu":
+            register_module_buffer_registration_hook(_kept_on_device)
         modules = dict(self.module.named_modules())
         self._modes = dict.fromkeys(_left_in_eval(self.module), False)
         self._evaluating = False
@@ -111,6 +114,16 @@ class Model:
                 if "drop" in name and isinstance(rate, float) and 0 < rate < 1:
                     self._zeroed_rates.append((module, name, rate))
                     setattr(module, name, 0.0)
+
+
+def _kept_on_device(
+    module: nn.Module, name: str, value: torch.Tensor | None
+) -> torch.Tensor | None:
+    """gradsum chose a buffer's device, so a table that forward rebuilds on the CPU follows it."""
+    old = module._buffers.get(name)
+    if old is None or value is None or old.is_cpu or old.is_meta or not value.is_cpu:
+        return value
+    return value.to(old.device)
 
 
 def _checked(model: object) -> nn.Module:

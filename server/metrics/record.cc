@@ -7,8 +7,9 @@ namespace gradsum {
 Record ToRecord(const v1::Report& report) {
   Record record{.samples = report.samples(), .loss = TotalLoss(report)};
   for (const v1::Term& term : report.losses()) record.losses[term.name()] = TermValue(term, report);
-  for (const v1::Term& term : report.metrics())
+  for (const v1::Term& term : report.metrics()) {
     record.metrics[term.name()] = TermValue(term, report);
+  }
   return record;
 }
 

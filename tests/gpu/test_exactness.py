@@ -22,7 +22,7 @@ def long(*values):
         long("tagging.py:Checkpointed", {}),
         ("state_layers.py:Stateful", {"layers": LAYERS}),
         long("state_layers.py:Stateful", {"layers": ["unfreezing", "folding", "extra_state"]}),
-        long("state_layers.py:Stateful", {"layers": ["inference_mode", "regions"]}),
+        long("state_layers.py:Stateful", {"layers": ["inference_mode", "regions", "cpu_cache"]}),
         long("awkward_data.py:Unreadable", {}),
         long("awkward_data.py:ObjectBatches", {}),
     ],

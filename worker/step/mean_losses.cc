@@ -78,8 +78,9 @@ void OnLoss(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       op.schema().name() == "aten::kl_div") {
     const at::Tensor input = ArgumentsOf(op, stack)->toTensor();
     op.callBoxed(stack);
-    if (!IsTraced(input) && input.dim() > 0)
+    if (!IsTraced(input) && input.dim() > 0) {
       noting->NoteDivergence(stack.back().toTensor(), input.size(0));
+    }
     return;
   }
   if (!in_use || reduction.toInt() != at::Reduction::Mean ||

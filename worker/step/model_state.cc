@@ -118,8 +118,9 @@ void ModelState::RunAhead(const StateChanges& changes) {
 void ModelState::Begin(Mode mode, const std::optional<Carry>& carry) {
   if (carry && attributes_marked_) {
     std::set<std::string> carried = carry->attributes;
-    if (mode_ == Mode::kEval)
+    if (mode_ == Mode::kEval) {
       carried.insert(eval_mode_attributes_.begin(), eval_mode_attributes_.end());
+    }
     workload_.UndoAttributes(carried);
     if (!carry->tensors && mode_ != Mode::kEval) UndoTensors();
   } else {

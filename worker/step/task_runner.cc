@@ -130,8 +130,9 @@ StepResult TaskRunner::Forward(const LoadedBatch& batch, const CallOptions& opti
   workload_.Seed(options.seed);
   if (options.torch_seed) SeedGenerators(*options.torch_seed, device_);
   std::optional<Autocast> autocast;
-  if (options.precision != v1::PRECISION_UNSPECIFIED)
+  if (options.precision != v1::PRECISION_UNSPECIFIED) {
     autocast.emplace(device_.type(), options.precision);
+  }
   if (options.reference) {
     const at::Tensor loss = workload_.ReferenceLoss(batch);
     if (!loss.defined()) return {};

@@ -136,8 +136,9 @@ bool IsDueToPadding(Probe& probe, const Parts& parts, const Gap& gap) {
     return WatchInputShape([&] { probe.Terms({samples}); });
   };
   const std::vector<int64_t> padded = shape_of(all);
-  if (std::ranges::all_of(parts, [&](const auto& part) { return shape_of(part) == padded; }))
+  if (std::ranges::all_of(parts, [&](const auto& part) { return shape_of(part) == padded; })) {
     return false;
+  }
   const Parts two = parts.size() == 2 ? parts : CutEvenly(all, 2);
   const double before = gap(two);
   return std::isfinite(before) && gap({Join({two[0], all}), Join({two[1], all})}) < before / 100;
@@ -192,8 +193,9 @@ bool BendsAMean(const Measurement& whole, const Measurement& split, const TermNa
   for (const Measurement::Call& call : split.calls) {
     const v1::Term term = Measurement{.sum = call.report}.TermOf(name);
     for (const auto& [key, part] : term.parts()) {
-      if (part != 0 && all.parts().contains(key) && sign(part) != sign(all.parts().at(key)))
+      if (part != 0 && all.parts().contains(key) && sign(part) != sign(all.parts().at(key))) {
         return true;
+      }
     }
   }
   return false;
@@ -232,8 +234,9 @@ Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name) {
     return LossDifference(together.Value(name), apart.Value(name));
   };
   if (IsDueToPadding(probe, parts, gap)) return Padding();
-  if (std::isnan(split.Value(name)))
+  if (std::isnan(split.Value(name))) {
     return HasEmptyMean(probe, parts, name) ? HiddenDivisor(name) : Coupling(name);
+  }
   // Only a call on a part notes its divisors.
   const Measurement noted = probe.Terms({batch}, {.call = {.is_part = true}, .draws = &draws});
   const bool divides = whole.scalars.contains(name) && DividesByACount(noted, split);

@@ -91,12 +91,14 @@ class Comparer {
     on_progress_(trial_);
     if (earlier) FindUnrepeatable(*earlier, whole);
     for (const auto& [name, term] : TermsOf(whole.sum)) result_.terms[name];
-    if (trial.whole.split == Split::kTrain && trial.with_gradients)
+    if (trial.whole.split == Split::kTrain && trial.with_gradients) {
       CompareReference(trial.whole, whole, options, draws.any());
+    }
     for (const Parts& parts : trial.splits) {
       Measurement split = probe_.Gradients(parts, options);
-      if (LearnMeanSites(probe_, trial.whole, split.mean_sites))
+      if (LearnMeanSites(probe_, trial.whole, split.mean_sites)) {
         split = probe_.Gradients(parts, options);
+      }
       if (split.status.ok()) {
         AddSplit(parts, whole, split, draws);
       } else if (!result_.split_failure) {
@@ -108,8 +110,9 @@ class Comparer {
 
   void FindUnrepeatable(const Measurement& first, const Measurement& second) {
     for (const AttributeChange& change : second.calls[0].attributes) {
-      if (change.obstacle == AttributeChange::Obstacle::kGenerator)
+      if (change.obstacle == AttributeChange::Obstacle::kGenerator) {
         result_.own_generator = change.name;
+      }
     }
     for (const auto& [name, difference] : TermDifferences(first, second)) {
       if (difference <= tolerance().loss) continue;
@@ -184,8 +187,9 @@ class Comparer {
   void AddGradients(const Parts& parts, const std::vector<double>& differences, bool by_chance) {
     if (result_.gradients.empty() && !differences.empty()) {
       const Replica& replica = probe_.runner().replica();
-      for (const at::Tensor& parameter : replica.trained())
+      for (const at::Tensor& parameter : replica.trained()) {
         result_.gradients.push_back({replica.NameOf(parameter), {}});
+      }
     }
     for (size_t i = 0; i < differences.size(); ++i) {
       Difference& gradient = result_.gradients[i].second;
@@ -195,8 +199,9 @@ class Comparer {
         continue;
       }
       if (beyond) gradient_trials_[i].insert(trial_);
-      if (differences[i] > gradient.largest)
+      if (differences[i] > gradient.largest) {
         gradient = {.largest = differences[i], .parts = parts, .random = gradient.random};
+      }
     }
   }
 

@@ -39,8 +39,9 @@ void OnRandomOperator(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   std::vector<double> bounds;
   for (const c10::IValue* argument = ArgumentsOf(op, stack);
        argument != stack.data() + stack.size(); ++argument) {
-    if (argument->isInt() || argument->isDouble())
+    if (argument->isInt() || argument->isDouble()) {
       bounds.push_back(argument->toScalar().toDouble());
+    }
   }
   if (op.schema().name() == "aten::multinomial") {
     bounds.push_back(static_cast<double>(ArgumentsOf(op, stack)->toTensor().size(-1)));
@@ -103,8 +104,9 @@ void Draws::OnDraw(const std::string& name, const std::vector<double>& bounds,
     // Drawing among the batch's samples, as mixup does, is a true difference.
     std::vector<double> scaled = draw.bounds;
     const auto among = std::ranges::mismatch(scaled, bounds).in1;
-    if (among != scaled.end() && *among == static_cast<double>(whole_samples_))
+    if (among != scaled.end() && *among == static_cast<double>(whole_samples_)) {
       *among = static_cast<double>(samples_);
+    }
     in_doubt_ = in_doubt_ || scaled != bounds;
     return;
   }

@@ -36,8 +36,10 @@ void TryEvaluationEarly(TaskRunner& runner, TaskStudy& study, int64_t pass_size)
   }
 
   const v1::Checkpointing& rules = runner.job().checkpoint();
-  if (!rules.enabled() || rules.best().key().empty() || CheckBestKey(rules.best(), tried.sum).ok())
+  if (!rules.enabled() || rules.best().key().empty() ||
+      CheckBestKey(rules.best(), tried.sum).ok()) {
     return;
+  }
   // The task's evaluate may fail on a few samples, or give fewer figures than on all.
   absl::Status found;
   for (const int64_t count : {SizeOf(samples), size}) {

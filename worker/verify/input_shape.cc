@@ -16,8 +16,10 @@ thread_local std::optional<std::vector<int64_t>> first_shape;
 
 std::unique_ptr<at::ObserverContext> Observe(const at::RecordFunction& call) {
   const std::string_view op = call.name();
-  if (first_shape || (op != "aten::convolution" && op != "aten::linear" && op != "aten::embedding"))
+  if (first_shape ||
+      (op != "aten::convolution" && op != "aten::linear" && op != "aten::embedding")) {
     return nullptr;
+  }
   const at::Tensor& input = call.inputs()[op == "aten::embedding" ? 1 : 0].toTensor();
   if (input.dim() > 0 && !input.is_nested()) first_shape = input.sizes().slice(1).vec();
   return nullptr;

@@ -28,8 +28,9 @@ double Magnitude(const Measurement& measured, const TermName& name) {
   unsigned_sum.set_total(0);
   for (const Measurement::Call& call : measured.calls) {
     const auto terms = TermsOf(call.report);
-    if (terms.contains(name))
+    if (terms.contains(name)) {
       unsigned_sum.set_total(unsigned_sum.total() + std::abs(terms.at(name)->total()));
+    }
   }
   return TermValue(unsigned_sum, measured.sum);
 }
@@ -46,8 +47,9 @@ std::map<TermName, const v1::Term*> TermsOf(const v1::Report& report) {
 std::string ScalarLossGraphs(const StepResult& result) {
   std::string graphs;
   for (const auto& [name, term] : result.losses) {
-    if (term.form == Term::Form::kScalar)
+    if (term.form == Term::Form::kScalar) {
       graphs += ScalarOperationsBehind(term.total.tensor()) + ";";
+    }
   }
   return graphs;
 }
@@ -76,8 +78,9 @@ std::map<TermName, double> TermDifferences(const Measurement& whole, const Measu
 
 double GradientDifference(const Measurement& whole, const Measurement& split) {
   double largest = 0;
-  for (const double difference : GradientDifferences(whole, split))
+  for (const double difference : GradientDifferences(whole, split)) {
     largest = std::fmax(largest, difference);
+  }
   return largest;
 }
 

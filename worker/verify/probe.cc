@@ -94,8 +94,9 @@ void Probe::AddCall(SampleRequest part, const ProbeOptions& options,
   });
   call.report = ReadReport(result);
   call.report.set_samples(SizeOf(part));
-  if (options.reads_state)
+  if (options.reads_state) {
     runner_.state().AddTensorChanges(call.report, SizeOf(part), /*thorough=*/true);
+  }
   call.other_divisors = StartReading(result.other_divisors)();
   call.graphs = ScalarLossGraphs(result);
   call.attributes = std::move(result.attributes);

@@ -77,8 +77,9 @@ FullPrecision::FullPrecision() {
   }
   context.setFloat32MatmulPrecision("highest");
   context.setAllowTF32CuDNN(false);
-  for (const auto& [backend, op] : settings)
+  for (const auto& [backend, op] : settings) {
     context.setFloat32Precision(backend, op, at::Float32Precision::IEEE);
+  }
 }
 
 FullPrecision::~FullPrecision() {

@@ -46,8 +46,9 @@ void SplitCheck::Before(const Attempt& attempt) {
   upcoming_ = attempt.first_pass;
   upcoming_.set_begin(attempt.first_pass.end());
   upcoming_.set_end(std::min(upcoming_.begin() + batch_size_ / 2, runner_.size(Split::kTrain)));
-  while (attempt.splits && next_check_ <= attempt.steps)
+  while (attempt.splits && next_check_ <= attempt.steps) {
     next_check_ = std::max<int64_t>(next_check_, 1) * kSpacing;
+  }
   CatchUp();
 }
 
@@ -100,8 +101,9 @@ void SplitCheck::CheckKeptTensors() {
   if (SizeOf(samples) < 2 || !runner_.state().ChangesKeptTensors()) return;
   const Measurement measured =
       Probe(runner_, Workload::Mode::kTrain).Terms(CutUnevenly(samples), {.reads_state = true});
-  if (measured.status.ok())
+  if (measured.status.ok()) {
     ThrowIfError(CheckSharesAgree(measured.sum.changes(), runner_.replica().schema()));
+  }
 }
 
 void SplitCheck::CompareBatches(Split split, int64_t batches, bool splits, bool with_gradients) {
@@ -110,8 +112,9 @@ void SplitCheck::CompareBatches(Split split, int64_t batches, bool splits, bool 
     for (const SampleRequest& batch : PickBatches(runner_, split, batches, batch_size_)) {
       Trial& trial = trials.emplace_back(Trial{batch, {}, with_gradients});
       // A step that needs an even number of samples can still take halves.
-      if (splits && SizeOf(batch) > 1)
+      if (splits && SizeOf(batch) > 1) {
         trial.splits = {trials.size() == 2 ? CutEvenly(batch, 2) : CutUnevenly(batch)};
+      }
     }
     if (!absl::IsResourceExhausted(Judge(trials)) || batch_size_ < 4) return;
   }
@@ -159,15 +162,18 @@ void SplitCheck::CatchUp() {
     const auto add_beside = [&](const SampleRequest& partner, bool with_gradients) {
       // A step may tell its samples apart by their names.
       const SampleRequest others = Without(partner, some);
-      if (SizeOf(others) > 0)
+      if (SizeOf(others) > 0) {
         trials.push_back({Join({some, others}), {{some, others}}, with_gradients});
+      }
     };
     if (SizeOf(samples) > 1) trials.push_back({samples, {CutUnevenly(samples)}});
-    if (samples.split == Split::kTrain)
+    if (samples.split == Split::kTrain) {
       add_beside(runner_.RequestFor(Split::kTrain, upcoming_), /*with_gradients=*/true);
+    }
     // Samples that may have been trained on get no second backward, which a hook would see.
-    for (const SampleRequest& partner : PickBatches(runner_, samples.split, 2, half))
+    for (const SampleRequest& partner : PickBatches(runner_, samples.split, 2, half)) {
       add_beside(partner, /*with_gradients=*/false);
+    }
     // A rare term may have been seen on no others.
     const auto earlier = last_checked_.find(samples.split);
     if (earlier != last_checked_.end()) add_beside(earlier->second, /*with_gradients=*/false);

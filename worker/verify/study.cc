@@ -133,8 +133,9 @@ void TaskStudy::Answer(Probe& probe, const Question& question) {
   for (const auto& [name, role] : found) {
     if (!is_new(name)) continue;
     // Training may still need what evaluation doesn't.
-    if (role.kind == Kind::kLocal && !training_roles_.contains(name))
+    if (role.kind == Kind::kLocal && !training_roles_.contains(name)) {
       runner_.workload().IgnoreAttribute(name);
+    }
     roles[name] = role;
     if (samples.split == Split::kEval && role.kind == Kind::kState && role.depends_on_samples &&
         (role.feeds_back || runner_.workload().Evaluates())) {
@@ -152,8 +153,9 @@ void TaskStudy::AddAttributeChanges(const std::vector<AttributeChange>& changes,
     const auto role = training_roles_.find(change.name);
     const bool is_state = role == training_roles_.end() || role->second.kind == Kind::kState;
     if (change.obstacle != Obstacle::kNone) {
-      if (is_state && (splits || change.obstacle != Obstacle::kGenerator))
+      if (is_state && (splits || change.obstacle != Obstacle::kGenerator)) {
         Refuse(change.name, change.obstacle);
+      }
       continue;
     }
     // Shares of one size may agree on a value that is not the whole batch's.

@@ -40,8 +40,9 @@ std::string FormatTable(const Comparison& comparison) {
   for (const auto& [name, term] : comparison.terms) {
     sections[name.is_metric ? 1 : 0].second.emplace_back(name.name, term);
   }
-  if (comparison.reference)
+  if (comparison.reference) {
     sections[0].second.emplace_back("reference_loss", *comparison.reference);
+  }
   int width = std::ssize("gradient");
   for (const auto& [title, rows] : sections) {
     for (const Row& row : rows) width = std::max(width, static_cast<int>(row.first.size()));

@@ -72,8 +72,9 @@ std::optional<std::string> FindWrongResult(Probe& probe, const Comparison& compa
         "First difference: the gradient of \"%s\" is off by %.2g of its norm when run %s.\n%s",
         name, gradient.largest, DescribeSplit(gradient.parts), cause.text);
   }
-  if (comparison.reference && comparison.reference->beyond_rounding)
+  if (comparison.reference && comparison.reference->beyond_rounding) {
     return DescribeReference(*comparison.reference);
+  }
   if (const auto& other = comparison.other_layers; other && !in_groups &&
                                                    other->first[0].split == Split::kTrain &&
                                                    IsCalledPerSample(probe, Join(other->first))) {

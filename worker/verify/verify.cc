@@ -81,8 +81,9 @@ Fault FindFirstStepFault(Probe& probe, const TaskStudy& study, const Parts& part
       Measurement::Call& call = measured.calls[i];
       SampleRequest part = parts[i];
       part.collate_seed = Mix(0);
-      if (const auto announced = workload.Counts(workload.Take(part)))
+      if (const auto announced = workload.Counts(workload.Take(part))) {
         CheckCounts(*announced, call.report);
+      }
       study.AddAttributeChanges(call.attributes, /*splits=*/true, call.report);
       ThrowIfError(AddReport(sum, call.report));
     }
@@ -143,8 +144,9 @@ absl::Status VerifySplitting(TaskRunner& runner, std::ostream& report) {
     fault = VerifyOn(runner, study, Split::kEval, report);
   }
   if (fault) {
-    for (const absl::string_view line : absl::StrSplit(*fault, '\n'))
+    for (const absl::string_view line : absl::StrSplit(*fault, '\n')) {
       report << Printable(line) << "\n";
+    }
     return absl::AbortedError("this task may not train to the one-device result");
   }
   report << (runner.job().group_size() > 0

@@ -70,6 +70,19 @@ class Cached(nn.Module):
         return x * self.table[: len(x)]
 
 
+class CachedOnTheCpu(nn.Module):
+    """Rebuilds its table without naming a device."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(0, 1), persistent=False)
+
+    def forward(self, x):
+        if x.shape[1] > len(self.table):
+            self.table = torch.arange(x.shape[1])[:, None].cos()
+        return x * self.table
+
+
 class Taught(nn.Module):
     """Its teacher follows in every third step, through `.data`."""
 
@@ -148,6 +161,7 @@ LAYERS = {
     "extra_state": CountingInExtraState,
     "pruned": Pruned,
     "cache": Cached,
+    "cpu_cache": CachedOnTheCpu,
     "teacher": Taught,
     "folding": Folding,
     "freezing": lambda: Freezing(range(3, 6), trains_at_first=True),
