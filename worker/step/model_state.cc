@@ -292,7 +292,7 @@ void ModelState::ReadChanges(const std::vector<int>& tensors, int64_t samples,
     offset += bytes.size();
     kept.watched.KeepStart();
     const std::optional<std::string>& start = kept.watched.start();
-    if (start && bytes != *start && !(kept.is_statistic && samples == 0)) {
+    if (start && bytes != *start && (!kept.is_statistic || samples != 0)) {
       v1::StateChange& change = *changes.Add();
       change.set_tensor(i);
       change.set_dtype(ToDtype(tensor.scalar_type()));

@@ -116,8 +116,9 @@ std::map<std::string, AttributeRole> FindAttributeRoles(Probe& probe, const Samp
     roles[name] = {.depends_on_samples = made.other[name].value != change.value,
                    .feeds_back = made.feeds_back};
     if (!made.carried.attributes.contains(name) ||
-        change.obstacle == AttributeChange::Obstacle::kGenerator)
+        change.obstacle == AttributeChange::Obstacle::kGenerator) {
       continue;
+    }
     // A time differs even between two first calls.
     const bool repeatable = made.afresh[name].value == change.value;
     if (!repeatable || made.repeated[name].value == change.value) settled.insert(name);
