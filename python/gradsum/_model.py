@@ -23,7 +23,8 @@ class Model:
         self.module = _checked(module).to(device)
         self.state = _state_of(self.module, device)
         if device.type != "cpu":
-            register_module_buffer_registration_hook(_kept_on_device)
+            # Its annotation leaves out that the hook may return a replacement.
+            register_module_buffer_registration_hook(_kept_on_device)  # type: ignore[arg-type]
         modules = dict(self.module.named_modules())
         self._modes = dict.fromkeys(_left_in_eval(self.module), False)
         self._evaluating = False

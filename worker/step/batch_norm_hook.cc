@@ -48,8 +48,8 @@ at::Tensor RunHook(const at::Tensor& input, const Optional& weight, const Option
 at::Tensor BatchNorm(const at::Tensor& input, const Optional& weight, const Optional& bias,
                      const Optional& mean, const Optional& variance, bool training, double momentum,
                      double eps, bool cudnn) {
-  const bool at_risk = !in_instance_norm && !IsTraced(input) && input.is_cpu() && input.dim() > 2 &&
-                       input.size(0) == 1;
+  const bool at_risk = !in_instance_norm && !IsTraced(input) && !input.is_cuda() &&
+                       input.dim() > 2 && input.size(0) == 1;
   at::Tensor result = RunHook(at_risk ? input.contiguous() : input, weight, bias, mean, variance,
                               training, momentum, eps, cudnn);
   if (at_risk && result.requires_grad()) {
