@@ -6,13 +6,13 @@ worker/task/workload.h has the contracts, and ModelState decides what lasts.
 import enum
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sized
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gradsum import _core
 from gradsum._contents import (
     GENERATORS,
     IN_EVERY_STEP,
@@ -187,12 +187,11 @@ class Attributes:
                 for key in (*slots.live, *slots.before)
                 if key in slots.before
             }
-        self._views = [slots.live.values() for slots in others]
+        self._dicts = [slots.live for slots in others]
         self._flat = [value for slots in others for value in slots.before.values()]
 
     def _replaced(self) -> Iterator[_Slot]:
-        now = list(chain.from_iterable(self._views))
-        same = len(now) == len(self._flat) and all(map(operator.is_, now, self._flat))
+        same = _core.have_values(self._dicts, self._flat)
         for slots in self._with_ignored if same else self._all:
             yield from ((slots, key) for key in slots.replaced())
 

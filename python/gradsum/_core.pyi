@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 
 def main(arguments: list[str], command: list[str], /) -> int:
@@ -18,6 +20,9 @@ class WatchedTensor:
     def changed(self) -> bool: ...
     def suspect(self) -> None: ...
     def undo(self) -> None: ...
+
+def have_values(dicts: list[dict[str, Any]], values: list[Any], /) -> bool:
+    """Whether the dicts' values, laid end to end, are these very objects."""
 
 def is_noting_mean_losses() -> bool:
     """See worker/step/mean_losses.h."""

@@ -20,11 +20,6 @@ namespace {
 // More numbers than this are no longer a list of losses.
 constexpr int64_t kMostElements = 4096;
 
-const c10::StorageImpl* MemoryOf(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()
-                          : nullptr;
-}
-
 int64_t ElementsInMemory(const at::Tensor& tensor) {
   return static_cast<int64_t>(tensor.storage().nbytes()) / tensor.element_size();
 }

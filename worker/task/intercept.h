@@ -30,4 +30,10 @@ inline c10::IValue* ArgumentsOf(const c10::OperatorHandle& op, torch::jit::Stack
 // Whether the tensor is one that torch.compile or vmap works with, and has no values of its own.
 bool IsTraced(const at::Tensor& tensor);
 
+// The memory that the tensor is a view of, or null if it has none.
+inline const c10::StorageImpl* MemoryOf(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()
+                          : nullptr;
+}
+
 }  // namespace gradsum

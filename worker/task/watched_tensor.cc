@@ -25,10 +25,6 @@ Registry& TheRegistry() {
   return *registry;
 }
 
-const c10::StorageImpl* MemoryOf(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-}
-
 int64_t VersionOf(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
 }

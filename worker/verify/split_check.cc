@@ -1,6 +1,7 @@
 #include "worker/verify/split_check.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
@@ -101,7 +102,10 @@ void SplitCheck::CheckKeptTensors() {
   if (SizeOf(samples) < 2 || !runner_.state().ChangesKeptTensors()) return;
   const Measurement measured =
       Probe(runner_, Workload::Mode::kTrain).Terms(CutUnevenly(samples), {.reads_state = true});
-  if (measured.status.ok()) {
+  // Parts that call other norm layers also count other batches. The comparison names that cause.
+  if (measured.status.ok() &&
+      std::ranges::adjacent_find(measured.calls, std::not_equal_to(),
+                                 &Measurement::Call::norm_layers) == measured.calls.end()) {
     ThrowIfError(CheckSharesAgree(measured.sum.changes(), runner_.replica().schema()));
   }
 }
