@@ -131,7 +131,9 @@ class Arena:
             job["group_size"] = setting.share  # DDP's BatchNorm sees one rank's share.
         if setting.on_gpu:
             job["precision"] = "bf16"
-        run = TrainingRun("gradsum", self._programs, job, "--peer-timeout=3600")
+        run = TrainingRun(
+            "gradsum", self._programs, job, "--peer-timeout=3600", encrypted=ours.encrypted
+        )
         processes = self._cleanup.enter_context(Processes(run.folder))
         self._place(run, processes, ours.shards)
         return Contender(processes, run.commit_times)

@@ -9,7 +9,6 @@ nn.Embedding (`copies`), and DDP with dense gradients and a smaller table (`dens
 
 import argparse
 import os
-import secrets
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -175,7 +174,6 @@ def main() -> bool:
     parser.add_argument("--rounds", type=positive_int, default=5, help="turns for each side")
     parser.add_argument("--seconds", type=positive_int, default=2, help="the length of a turn")
     flags = parser.parse_args()
-    os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     print(f"The machine has {len(os.sched_getaffinity(0))} cores.")
     missed = []
     for name in flags.only:

@@ -1,6 +1,7 @@
 """Hosts on one switch with rate-limited links, made of network namespaces. Needs root."""
 
 import json
+import math
 import os
 import subprocess
 from contextlib import ExitStack
@@ -42,6 +43,8 @@ class Network:
     def __init__(self, bits_per_second: float, congestion_control: str) -> None:
         self._route = f"{_SUBNET} dev eth0 congctl {congestion_control}"
         self._shaper = f"tbf rate {bits_per_second:.0f}bit burst {BURST_BYTES} limit {QUEUE_BYTES}"
+        if math.isinf(bits_per_second):
+            self._shaper = "noqueue"
         self._hosts: list[Host] = []
         self._cleanup = ExitStack()
 

@@ -9,7 +9,6 @@ there is one after each epoch. Seed 0 trains on, for the final accuracy. Later s
 import argparse
 import math
 import os
-import secrets
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -192,7 +191,6 @@ def check_slow_links(flags: argparse.Namespace) -> bool:
 def main() -> bool:
     parts = {"stalls": check_stalls, "slow-links": check_slow_links}
     flags = parse_flags(list(parts))
-    os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     print(f"The machine has {len(os.sched_getaffinity(0))} cores.")
     missed = [name for name in flags.only if not parts[name](flags)]
     print(f"FAIL: under target in {', '.join(missed)}" if missed else "PASS")

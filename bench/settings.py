@@ -36,6 +36,7 @@ class Ddp:
 class Gradsum:
     wire: str = "fp32"
     native: bool = False
+    encrypted: bool = False
     table: Table | None = None
     # By default there is one for each worker that has a host, and otherwise one in all.
     shards: int | None = None
@@ -43,6 +44,8 @@ class Gradsum:
     def __str__(self) -> str:
         if self.table:
             return f"gradsum, {self.table}, {self.shards} shards"
+        if self.encrypted:
+            return f"gradsum, {self.wire}, encrypted"
         return f"gradsum, {'C++ task' if self.native else self.wire}"
 
 
@@ -56,7 +59,8 @@ class Setting:
     hidden: tuple[int, ...] = ()
     workers: int = 2
     share: int = 32
-    megabits: int = 0
+    # 0 for one host, and infinite for links that are not shaped.
+    megabits: float = 0
     # The steps before any is timed, and those by which DDP's bucket size is chosen.
     warm_up: int = 5
     baseline: Ddp | Gradsum = Ddp()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import secrets
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -73,9 +74,19 @@ def recommender_job(table: Table, **keys: object) -> dict[str, Any]:
 
 
 class TrainingRun:
-    """A job in a new folder under runs/. By default it uses AdamW and writes no checkpoints."""
+    """A job in a new folder under runs/. By default it uses AdamW and writes no checkpoints.
 
-    def __init__(self, name: str, programs: Path, job: Mapping[str, Any], *flags: str) -> None:
+    Its servers use plain text, as DDP does, unless it is `encrypted`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        programs: Path,
+        job: Mapping[str, Any],
+        *flags: str,
+        encrypted: bool = False,
+    ) -> None:
         self._programs = programs
         if not all((programs / program).exists() for program in ("gradsum", "server", "worker")):
             raise BenchmarkError(f"gradsum's programs are not in {programs}; run scripts/setup")
@@ -92,19 +103,29 @@ class TrainingRun:
         job_file = self.folder / "job.yaml"
         job_file.write_text(json.dumps({**defaults, **job}, indent=2) + "\n")  # JSON is YAML.
         self._job_flags: list[str | Path] = [job_file, "--out", self._out, *flags]
+        self._token_flags: list[str | Path] = []
+        if encrypted:
+            self._token_flags = ["--token-file", self.folder / "token"]
+            (self.folder / "token").touch(0o600)
+            (self.folder / "token").write_text(secrets.token_hex())
+        self._server: list[str | Path] = [
+            programs / "server",
+            *(self._token_flags or ["--insecure"]),
+        ]
 
     def train_command(self, *flags: str) -> list[str | Path]:
         return [self._programs / "gradsum", "train", *self._job_flags, "--threads=1", *flags]
 
     def coordinator_command(self, listen: str, *, shards: int, workers: int) -> list[str | Path]:
         flags = ["--listen", listen, "--shards", str(shards), "--min-workers", str(workers)]
-        return [self._programs / "server", *self._job_flags, *flags]
+        return [*self._server, *self._job_flags, *flags]
 
     def shard_command(self, coordinator: str, listen: str) -> list[str | Path]:
-        return [self._programs / "server", "--join", coordinator, "--listen", listen]
+        return [*self._server, "--join", coordinator, "--listen", listen]
 
     def worker_command(self, coordinator: str, devices: str = "--cpus=1") -> list[str | Path]:
-        return [self._programs / "worker", "--server", coordinator, devices, "--threads=1"]
+        flags = ["--server", coordinator, devices, "--threads=1"]
+        return [self._programs / "worker", *flags, *self._token_flags]
 
     def start_shards(self, processes: Processes, hosts: Sequence[Host], workers: int) -> str:
         """Starts a shard on each host, and returns the address of the first, the coordinator."""

@@ -7,7 +7,6 @@ The settings with several hosts need root. Those on a GPU are left out where the
 import argparse
 import json
 import os
-import secrets
 from pathlib import Path
 
 import torch
@@ -46,7 +45,6 @@ def wire_limit(setting: Setting, side: Ddp | Gradsum) -> float | None:
 
 def main() -> bool:
     flags = parse_flags()
-    os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     record = new_run_folder("versus-ddp") / "results.json"
     print(f"The machine has {len(os.sched_getaffinity(0))} cores. Times are in ms.")
     show_heading()

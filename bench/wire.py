@@ -6,7 +6,6 @@ Push and pull each take M/B, so a step comes near M/B only if they overlap. Need
 
 import argparse
 import os
-import secrets
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
@@ -50,7 +49,6 @@ def step_seconds(run: TrainingRun, *, warm_up: int, steps: int) -> list[float]:
 
 def main() -> bool:
     flags = parse_flags()
-    os.environ["GRADSUM_TOKEN"] = secrets.token_hex()
     link_bytes_per_second: float = flags.rate * 1e6 / 8
     with Network(bits_per_second=flags.rate * 1e6, congestion_control=flags.tcp) as network:
         steps = flags.warm_up + flags.steps

@@ -15,6 +15,8 @@ struct ExportOptions {
   std::string key;
   // Goes before every name.
   std::string prefix;
+  // Replaces a file that exists.
+  bool force = false;
 };
 
 // Writes a run's final weights as a file for torch.load(weights_only=True).

@@ -23,7 +23,7 @@ Action DefineTrainCommand(CLI::App& app, const TaskRegistry& tasks) {
   AddCount(app, "--workers", flags->workers, 1024,
            "Worker processes. Each has --cpus, or a part of --gpus. Default: one, in this process");
   app.add_option("--token-file", flags->security.token_file,
-                 "A secret that other processes on this machine need to join the job")
+                 "A secret with which other users of this machine can join the job")
       ->type_name("FILE");
   return [flags, tasks = WithBuiltInTasks(tasks)] { return Train(*flags, tasks); };
 }
@@ -67,6 +67,7 @@ Action DefineExportCommand(CLI::App& app) {
   add_path("FILE", flags->file, "The file to write, such as model.pt");
   app.add_option("--key", flags->key, "Put the state_dict under this key, such as state_dict");
   app.add_option("--prefix", flags->prefix, "Put this before every name, such as module.");
+  app.add_flag("--force", flags->force, "Replace FILE if it exists");
   return [flags] {
     return flags->file.empty() ? BadInput("DIR and FILE are required; see --help") : Export(*flags);
   };

@@ -12,10 +12,12 @@
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
 #include "server/metrics/metrics_log.h"
+#include "server/stored_weights.h"
 #include "worker/devices/device_choice.h"
 #include "worker/devices/device_group.h"
 #include "worker/step/evaluation.h"
 #include "worker/step/load_workload.h"
+#include "worker/step/starting_weights.h"
 #include "worker/task/python_support.h"
 #include "worker/verify/verify.h"
 
@@ -54,9 +56,10 @@ absl::Status Verify(const OneDeviceFlags& flags, const TaskRegistry& tasks) {
 
 absl::Status EvaluateWeights(const OneDeviceFlags& flags, const TaskRegistry& tasks,
                              const std::filesystem::path& weights) {
+  GRADSUM_ASSIGN_OR_RETURN(const std::filesystem::path file, FindStoredWeights(weights));
   return WithWorkload(
       flags, tasks, [&](Workload& workload, const v1::Job& job, c10::Device device) {
-        LoadAllWeights(weights, workload);
+        LoadAllWeights(file, workload);
         TaskRunner runner(job, workload, device);
         if (runner.size(Split::kEval) == 0) throw InputError("the task has no evaluation set");
         TaskStudy study(runner);

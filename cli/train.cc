@@ -97,7 +97,7 @@ absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices,
                           const TaskRegistry& tasks,
                           const std::function<absl::Status(const absl::Status&)>& end_job) {
   HubOptions options{.server = server.address(),
-                     .network = server_options.network,
+                     .network = server.network(),
                      .leaves_on_signal = false,
                      .link_to_own_shard = [&] { return server.LinkToOwnShard(); },
                      .link_to_own_rows = [&] { return server.LinkToOwnRows(); },

@@ -1,6 +1,6 @@
 gradsum_library(gradsum_base base
   absl::status absl::statusor absl::strings absl::str_format absl::synchronization absl::time
-  absl::span absl::cleanup Threads::Threads)
+  absl::span absl::cleanup PkgConfig::xxhash Threads::Threads)
 gradsum_library(gradsum_codec codec gradsum_torch)
 gradsum_vectorise(codec/kernels.cc)
 gradsum_library(gradsum_flags flags gradsum_job gradsum_wire CLI11::CLI11)

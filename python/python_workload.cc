@@ -105,6 +105,17 @@ class PythonWorkload final : public Workload {
     return {size, fingerprint};
   }
   uint64_t SourceHash() override { return Call<uint64_t>("source_hash"); }
+  std::vector<SourceFile> Sources() override {
+    std::vector<SourceFile> sources;
+    for (auto& [module, path, text] :
+         Call<std::vector<std::tuple<std::string, std::string, std::string>>>("sources")) {
+      sources.push_back({std::move(module), std::move(path), std::move(text)});
+    }
+    return sources;
+  }
+  Fields ReadSample(Split split, int64_t index, uint64_t seed) override {
+    return Call<Fields>("read_sample", NameOf(split), index, seed);
+  }
 
   void Prefetch(const std::vector<SampleRequest>& requests) override {
     InPython([&] {

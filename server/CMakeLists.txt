@@ -7,7 +7,7 @@ gradsum_vectorise(shard/one_pass_optimizer.cc)
 gradsum_vectorise(shard/row_optimizer.cc)
 gradsum_vectorise(shard/row_sum.cc)
 gradsum_library(gradsum_checkpoint checkpoint
-  gradsum_job gradsum_layout gradsum_tensor gradsum_weights nlohmann_json::nlohmann_json PkgConfig::xxhash)
+  gradsum_job gradsum_layout gradsum_tensor gradsum_weights nlohmann_json::nlohmann_json)
 gradsum_library(gradsum_rpc rpc gradsum_shard gradsum_wire gRPC::grpc++_reflection)
 gradsum_library(gradsum_prometheus prometheus gradsum_wire prometheus-cpp::pull)
 gradsum_library(gradsum_server .

@@ -1,40 +1,49 @@
 #include "server/coordinator_host.h"
 
+#include <unistd.h>
+
 #include <algorithm>
-#include <iostream>
 #include <thread>
 #include <utility>
 
 #include <absl/time/clock.h>
 
+#include "common/base/background_writer.h"
 #include "common/base/fault_point.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
-#include "common/step/timeline.h"
 
 namespace gradsum {
 namespace {
 
 // Nothing follows a Stop or Rejoin.
-template <typename Out>
-void Post(BlockingQueue<Out>& outbox, Out message) {
-  const bool last = message.has_stop() || message.has_rejoin();
-  outbox.Push(std::move(message));
+template <typename Tell>
+void Post(BlockingQueue<Tell>& outbox, Tell tell) {
+  const bool last = tell.message.has_stop() || tell.message.has_rejoin();
+  outbox.Push(std::move(tell));
   if (last) outbox.Close();
 }
 
-template <typename Out>
-void Post(const std::map<MemberId, BlockingQueue<Out>*>& outboxes, MemberId id, Out message) {
+template <typename Tell>
+void Post(const std::map<MemberId, BlockingQueue<Tell>*>& outboxes, MemberId id, Tell& tell) {
   if (const auto found = outboxes.find(id); found != outboxes.end()) {
-    Post(*found->second, std::move(message));
+    Post(*found->second, std::move(tell));
   }
+}
+
+void Show(std::ostringstream& screen) {
+  if (screen.view().empty()) return;
+  BackgroundWriter::ForStdout().PostText(STDOUT_FILENO, std::exchange(screen, {}).str());
 }
 
 }  // namespace
 
-CoordinatorHost::CoordinatorHost(Coordinator coordinator, LogOpener open_log, TraceFile* trace)
-    : open_log_(std::move(open_log)), trace_(trace), coordinator_(std::move(coordinator)) {}
+CoordinatorHost::CoordinatorHost(Coordinator coordinator, LogOpener open_log,
+                                 std::shared_ptr<TraceFile> trace)
+    : open_log_(std::move(open_log)),
+      trace_(std::move(trace)),
+      coordinator_(std::move(coordinator)) {}
 
 void CoordinatorHost::ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream) {
   if (v1::WorkRequest first; stream.Read(first)) {
@@ -47,11 +56,11 @@ void CoordinatorHost::ServeShard(MessageStream<v1::ServeRequest, v1::ServeRespon
   Serve(stream, std::move(first), shards_, &Coordinator::OnShard);
 }
 
-template <typename In, typename Out>
-void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes<Out>& outboxes,
+template <typename In, typename Out, typename Tell>
+void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes<Tell>& outboxes,
                             Commands (Coordinator::*handle)(MemberId, const In&)) {
   if (!message.has_hello()) return;
-  BlockingQueue<Out> outbox;
+  BlockingQueue<Tell> outbox;
   MemberId id = 0;
   {
     absl::MutexLock lock(&mutex_);
@@ -60,7 +69,9 @@ void CoordinatorHost::Serve(MessageStream<In, Out>& stream, In message, Outboxes
     if (outboxes.farewell) Post(outbox, *outboxes.farewell);
   }
   const std::jthread writer([&] {
-    while (const std::optional<Out> message = outbox.Pop()) stream.Write(*message);
+    while (const std::optional<Tell> tell = outbox.Pop()) {
+      tell->ForEachMessage([&](const Out& out) { stream.Write(out); });
+    }
   });
   // A second hello would bring back a member that was dismissed.
   do {
@@ -82,9 +93,9 @@ void CoordinatorHost::Execute(Commands commands) {
   for (Command& command : commands) {
     if (auto* to_worker = std::get_if<TellWorker>(&command)) {
       if (to_worker->message.has_assignment()) assigned_at_[to_worker->worker] = now;
-      Post(workers_.open, to_worker->worker, std::move(to_worker->message));
+      Post(workers_.open, to_worker->worker, *to_worker);
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
-      Post(shards_.open, to_shard->shard, std::move(to_shard->message));
+      Post(shards_.open, to_shard->shard, *to_shard);
     } else if (const auto* notice = std::get_if<Notice>(&command)) {
       (notice->warning ? LogWarning : LogInfo)(notice->text);
     } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
@@ -96,6 +107,7 @@ void CoordinatorHost::Execute(Commands commands) {
     } else {
       ending_ = std::get<Parting>(command);
       if (progress_) progress_->Clear();
+      Show(screen_);
     }
   }
   if (!status.ok()) Execute(coordinator_.End({status}));
@@ -104,7 +116,8 @@ void CoordinatorHost::Execute(Commands commands) {
 absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
   // First, so that the time that a long log takes doesn't count towards the pace.
   GRADSUM_ASSIGN_OR_RETURN(logs_, open_log_(begins));
-  progress_.emplace(std::cout,
+  model_ = begins.model;
+  progress_.emplace(screen_,
                     Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
                     absl::Now());
   bottleneck_.emplace(begins.facts);
@@ -137,20 +150,27 @@ void CoordinatorHost::Log(Record record, int64_t committed_at) {
   }
   const absl::Time now = absl::Now();
   if (progress_) progress_->Show(record, now);
-  if (logs_) logs_->Append(record, now);
+  Show(screen_);
   results_.Note(record, now);
+  if (logs_) logs_->Append(std::move(record), now);
 }
 
 void CoordinatorHost::Trace(const std::string& process, const v1::Spans& spans) {
   if (trace_ == nullptr || process.empty()) return;
-  if (const absl::Status status = trace_->Add(process, spans, SteadyNanos()); !status.ok()) {
-    LogWarning(absl::StrCat("the trace ends here: ", status.message()));
-  }
+  BackgroundWriter::ForFiles().Post([trace = trace_, process, spans, now = SteadyNanos()] {
+    if (const absl::Status status = trace->Add(process, spans, now); !status.ok()) {
+      LogWarning(absl::StrCat("the trace ends here: ", status.message()));
+    }
+  });
 }
 
-void CoordinatorHost::FlushLog() {
-  absl::MutexLock lock(&mutex_);
-  if (logs_) logs_->FlushAll();
+absl::Status CoordinatorHost::FlushLog() {
+  std::optional<RunLogs> logs;
+  {
+    absl::MutexLock lock(&mutex_);
+    logs = logs_;
+  }
+  return logs ? logs->FlushAll() : absl::OkStatus();
 }
 
 std::variant<Chore, Parting> CoordinatorHost::AwaitChore() {
@@ -169,15 +189,16 @@ void CoordinatorHost::SendOff(const Parting& parting, absl::Duration patience) {
   SendOff(shards_, parting, patience);
 }
 
-template <typename Out>
-void CoordinatorHost::SendOff(Outboxes<Out>& outboxes, const Parting& parting,
+template <typename Tell>
+void CoordinatorHost::SendOff(Outboxes<Tell>& outboxes, const Parting& parting,
                               absl::Duration patience) {
-  const absl::Status& status = parting.status;
-  Out farewell;
+  const absl::Status status(parting.status.code(), WithShownPaths(parting.status.message()));
+  Tell farewell;
   if (parting.rejoin) {
-    farewell.mutable_rejoin()->set_reason(absl::StrCat("the server says: ", status.message()));
+    farewell.message.mutable_rejoin()->set_reason(
+        absl::StrCat("the server says: ", status.message()));
   } else {
-    *farewell.mutable_stop() = ToOutcome(
+    *farewell.message.mutable_stop() = ToOutcome(
         WithContext(status, absl::IsCancelled(status) ? "the server says" : "the job failed"));
   }
   outboxes.farewell = farewell;
@@ -189,7 +210,12 @@ void CoordinatorHost::SendOff(Outboxes<Out>& outboxes, const Parting& parting,
 
 bool CoordinatorHost::TrainingHasBegun() {
   absl::MutexLock lock(&mutex_);
-  return progress_.has_value();
+  return model_.has_value();
+}
+
+std::optional<v1::Description> CoordinatorHost::Model() {
+  absl::MutexLock lock(&mutex_);
+  return model_;
 }
 
 v1::JobStatus CoordinatorHost::Status() {
@@ -212,7 +238,10 @@ v1::JobStatus CoordinatorHost::Status() {
 void CoordinatorHost::Tick() {
   absl::MutexLock lock(&mutex_);
   if (logs_) logs_->FlushEvents();
-  Execute(coordinator_.OnTick(absl::FromChrono(std::chrono::steady_clock::now() - start_)));
+  // The time for which the whole job was suspended, as by Ctrl-Z, counts against no worker.
+  const int64_t last = std::exchange(ticked_at_, SteadyNanos());
+  now_ += std::min(absl::Nanoseconds(ticked_at_ - last), absl::Seconds(1));
+  Execute(coordinator_.OnTick(now_));
 }
 
 void CoordinatorHost::OnCheckpointEnded(const absl::Status& status) {

@@ -1,16 +1,18 @@
 #pragma once
 
-#include <chrono>
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
+#include <sstream>
 
 #include <absl/status/status.h>
 #include <absl/synchronization/mutex.h>
 
 #include "common/base/blocking_queue.h"
 #include "common/base/message_stream.h"
+#include "common/step/timeline.h"
 #include "server/coordinator/coordinator.h"
 #include "server/metrics/latest_results.h"
 #include "server/metrics/progress.h"
@@ -26,8 +28,8 @@ class CoordinatorHost {
   // Called when training begins.
   using LogOpener = std::function<absl::StatusOr<RunLogs>(const TrainingBegins&)>;
 
-  // `trace`, if any, must outlive it.
-  CoordinatorHost(Coordinator coordinator, LogOpener open_log, TraceFile* trace = nullptr);
+  CoordinatorHost(Coordinator coordinator, LogOpener open_log,
+                  std::shared_ptr<TraceFile> trace = nullptr);
 
   // Each returns when its stream ends. `first` has been read from it already.
   void ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream);
@@ -42,9 +44,11 @@ class CoordinatorHost {
   void SendOff(const Parting& parting, absl::Duration patience);
 
   bool TrainingHasBegun();
+  // What training has begun with. Nothing until then.
+  std::optional<v1::Description> Model();
   v1::JobStatus Status();
-  // Tries again to write any lines of the log that could not be.
-  void FlushLog();
+  // As RunLogs::FlushAll.
+  absl::Status FlushLog();
 
   // As Coordinator's.
   void Tick();
@@ -54,18 +58,18 @@ class CoordinatorHost {
 
  private:
   // A member's messages go through a queue, so one that is slow to read holds up nobody else.
-  template <typename Out>
+  template <typename Tell>
   struct Outboxes {
-    std::map<MemberId, BlockingQueue<Out>*> open;
+    std::map<MemberId, BlockingQueue<Tell>*> open;
     // Set once these members are being sent off.
-    std::optional<Out> farewell;
+    std::optional<Tell> farewell;
   };
 
-  template <typename In, typename Out>
-  void Serve(MessageStream<In, Out>& stream, In message, Outboxes<Out>& outboxes,
+  template <typename In, typename Out, typename Tell>
+  void Serve(MessageStream<In, Out>& stream, In message, Outboxes<Tell>& outboxes,
              Commands (Coordinator::*handle)(MemberId, const In&));
-  template <typename Out>
-  void SendOff(Outboxes<Out>& outboxes, const Parting& parting, absl::Duration patience);
+  template <typename Tell>
+  void SendOff(Outboxes<Tell>& outboxes, const Parting& parting, absl::Duration patience);
   void Execute(Commands commands) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Begin(const TrainingBegins& begins) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Log(Record record, int64_t committed_at) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -73,17 +77,23 @@ class CoordinatorHost {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const LogOpener open_log_;
-  TraceFile* const trace_;
-  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  // Written in the background.
+  const std::shared_ptr<TraceFile> trace_;
 
   absl::Mutex mutex_;
   Coordinator coordinator_ ABSL_GUARDED_BY(mutex_);
+  // The coordinator's time, and when on the steady clock it last advanced.
+  absl::Duration now_ ABSL_GUARDED_BY(mutex_);
+  int64_t ticked_at_ ABSL_GUARDED_BY(mutex_) = SteadyNanos();
   MemberId last_member_ ABSL_GUARDED_BY(mutex_) = 0;
   // Also guarded by mutex_.
-  Outboxes<v1::WorkResponse> workers_;
-  Outboxes<v1::ServeResponse> shards_;
+  Outboxes<TellWorker> workers_;
+  Outboxes<TellShard> shards_;
   std::optional<RunLogs> logs_ ABSL_GUARDED_BY(mutex_);
   LatestResults results_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::Description> model_ ABSL_GUARDED_BY(mutex_);
+  // What `progress_` has yet to show.
+  std::ostringstream screen_ ABSL_GUARDED_BY(mutex_);
   std::optional<Progress> progress_ ABSL_GUARDED_BY(mutex_);
   std::optional<Bottleneck> bottleneck_ ABSL_GUARDED_BY(mutex_);
   // When each worker got its last assignment, on the steady clock.

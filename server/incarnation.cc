@@ -3,9 +3,12 @@
 #include <cstring>
 #include <utility>
 
+#include <absl/time/clock.h>
+
 #include "common/base/durable_file.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
 #include "common/tensor/compute_threads.h"
 #include "common/wire/grpc_shard_link.h"
 #include "server/checkpoint/model_file.h"
@@ -18,6 +21,12 @@ namespace {
 Parting PartingFor(const absl::Status& status) {
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return {status};
   return {absl::CancelledError(absl::StrCat("lost a shard: ", status.message())), /*rejoin=*/true};
+}
+
+// Whether it is trouble with the disk, as opposed to a shard or the weights.
+bool MayPass(const absl::Status& status) {
+  return !status.ok() && !PartingFor(status).rejoin && !absl::IsAborted(status) &&
+         !absl::IsDataLoss(status) && !absl::IsInvalidArgument(status);
 }
 
 absl::Status FetchBlock(RowLink& link, uint64_t version, const Layout& layout, int64_t block,
@@ -41,17 +50,15 @@ absl::Status FetchBlock(RowLink& link, uint64_t version, const Layout& layout, i
 
 }  // namespace
 
-Incarnation::Incarnation(ServerOptions options, RunFolder& folder, TraceFile* trace,
+Incarnation::Incarnation(ServerOptions options, RunFolder& folder, std::shared_ptr<TraceFile> trace,
                          std::optional<StoredCheckpoint> resume)
     : options_(std::move(options)),
       folder_(folder),
       resume_(std::move(resume)),
       host_(
           Coordinator(options_.job, options_.coordinator, resume_),
-          [this](const TrainingBegins& begins) {
-            return folder_.RewindTo(begins.position, options_.job, begins.total_steps);
-          },
-          trace),
+          [this](const TrainingBegins& begins) { return folder_.RewindTo(begins, options_.job); },
+          std::move(trace)),
       shard_(options_.shard_gpu.value_or("cpu")),
       shard_thread_([this, stream = to_shard_.OtherEnd()]() mutable {
         shard_.Run(std::move(stream), v1::ShardHello());
@@ -69,7 +76,13 @@ Parting Incarnation::Run() {
   KeepOperationsOnThisThread();
   while (true) {
     const std::variant<Chore, Parting> next = host_.AwaitChore();
-    if (const auto* parting = std::get_if<Parting>(&next)) return *parting;
+    if (const auto* parting = std::get_if<Parting>(&next)) {
+      if (const absl::Status logged = host_.FlushLog(); !logged.ok() && !parting->status.ok()) {
+        LogWarning(absl::StrCat("metrics.jsonl lacks its last records: ", logged.message()));
+      }
+      return *parting;
+    }
+    folder_.Follow();
     const auto& chore = std::get<Chore>(next);
     if (const auto* write = std::get_if<WriteCheckpoint>(&chore)) {
       host_.OnCheckpointEnded(Write(*write));
@@ -77,13 +90,40 @@ Parting Incarnation::Run() {
       if (const absl::Status status = Restore(*restore); !status.ok()) {
         host_.End(PartingFor(status));
       }
+    } else if (const auto* prune = std::get_if<PruneCheckpoints>(&chore)) {
+      folder_.checkpoints().Prune(prune->position, prune->keep);
     } else {
-      const absl::Status status = Save(chore);
-      if (status.ok()) LogInfo(absl::StrCat("wrote ", folder_.model_path().string()));
-      host_.FlushLog();
-      host_.End(PartingFor(status));
+      host_.End(PartingFor(Finish(chore)));
     }
   }
+}
+
+absl::Status Incarnation::Finish(const Chore& chore) {
+  const auto* from_shards = std::get_if<SaveModel>(&chore);
+  const bool is_only_copy = from_shards != nullptr && from_shards->is_only_copy;
+  absl::Status status = Save(chore);
+  if (is_only_copy && MayPass(status)) {
+    LogWarning(absl::StrCat(status.message(), ". No checkpoint has the final weights, so the job ",
+                            "holds them and keeps trying"));
+  }
+  while (is_only_copy && MayPass(status)) {
+    if (StopSignal() != 0) {
+      return WithContext(StoppedBySignal(), "the final weights were not written");
+    }
+    absl::SleepFor(absl::Seconds(1));
+    folder_.Follow();
+    status = Save(chore);
+  }
+  if (MayPass(status)) {
+    return {status.code(), absl::StrCat(status.message(), ". The last checkpoint has the final ",
+                                        "weights, so mend that and run the same command again")};
+  }
+  GRADSUM_RETURN_IF_ERROR(status);
+  LogInfo(absl::StrCat("wrote ", folder_.model_path().string()));
+  const absl::Status logged = host_.FlushLog();
+  if (logged.ok()) return logged;
+  return absl::InternalError(
+      absl::StrCat("the model is whole, but metrics.jsonl lacks records: ", logged.message()));
 }
 
 std::vector<std::optional<StateLink>> Incarnation::LinksTo(const v1::WorkerSetup& setup) const {
@@ -108,9 +148,11 @@ absl::Status Incarnation::Restore(const RestoreShards& chore) {
 }
 
 absl::Status Incarnation::Write(const WriteCheckpoint& chore) {
+  std::error_code ignored;
   // A resumed run doesn't write these lines again. But the weights matter more.
-  host_.FlushLog();
-  Sync(folder_.metrics_path()).IgnoreError();
+  if (host_.FlushLog().ok() && std::filesystem::is_regular_file(folder_.metrics_path(), ignored)) {
+    Sync(folder_.metrics_path()).IgnoreError();
+  }
   const auto links = LinksTo(chore.setup);
   const auto read = [&](int64_t chunk) {
     const std::optional<StateLink>& link = links[chunk % links.size()];
@@ -119,7 +161,8 @@ absl::Status Incarnation::Write(const WriteCheckpoint& chore) {
   GRADSUM_ASSIGN_OR_RETURN(
       const std::filesystem::path path,
       folder_.checkpoints().Write(chore.checkpoint, chore.kept,
-                                  ShardedState::Of(options_.job, chore.setup.partition()), read));
+                                  ShardedState::Of(options_.job, chore.setup.partition()), read,
+                                  chore.options));
   LogInfo(absl::StrCat("saved ", path.string()));
   return absl::OkStatus();
 }
@@ -135,7 +178,7 @@ absl::Status Incarnation::Save(const Chore& chore) {
         GRADSUM_RETURN_IF_ERROR(Pull(from_shards, layout, sink));
         return FetchTables(from_shards, layout, sink);
       },
-      from_shards.kept);
+      from_shards.kept, from_shards.steps);
 }
 
 absl::Status Incarnation::Pull(const SaveModel& chore, const Layout& layout, ChunkSink& sink) {

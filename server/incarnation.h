@@ -19,8 +19,8 @@ namespace gradsum {
 // a shard is lost. Moves the weights between the shards and the run folder.
 class Incarnation {
  public:
-  // `folder` and any `trace` must outlive it.
-  Incarnation(ServerOptions options, RunFolder& folder, TraceFile* trace,
+  // `folder` must outlive it.
+  Incarnation(ServerOptions options, RunFolder& folder, std::shared_ptr<TraceFile> trace,
               std::optional<StoredCheckpoint> resume);
   ~Incarnation();
 
@@ -34,6 +34,7 @@ class Incarnation {
  private:
   absl::Status Restore(const RestoreShards& chore);
   absl::Status Write(const WriteCheckpoint& chore);
+  absl::Status Finish(const Chore& chore);
   absl::Status Save(const Chore& chore);
   absl::Status Pull(const SaveModel& chore, const Layout& layout, ChunkSink& sink);
   absl::Status FetchTables(const SaveModel& chore, const Layout& layout, ChunkSink& sink);

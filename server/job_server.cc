@@ -11,6 +11,7 @@
 #include "common/base/periodic.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
+#include "common/wire/await_server.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/shard_service.h"
 #include "server/rpc/status_service.h"
@@ -25,12 +26,15 @@ constexpr absl::Duration kFarewell = absl::Seconds(10);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(const ServerOptions& options) {
-  const Credentials& credentials = options.network.credentials;
+absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(ServerOptions options) {
+  Credentials& credentials = options.network.credentials;
   GRADSUM_RETURN_IF_ERROR(credentials.CheckMayListenOn(options.listen));
+  if (credentials.is_plain() && !credentials.insecure()) {
+    GRADSUM_ASSIGN_OR_RETURN(credentials, Credentials::OfThisUser());
+  }
   std::unique_ptr<JobServer> server(new JobServer(options));
   JobServer& self = *server;
-  GRADSUM_ASSIGN_OR_RETURN(self.folder_, RunFolder::Claim(options.out));
+  GRADSUM_ASSIGN_OR_RETURN(self.folder_, RunFolder::Claim(options.out, options.locks_out));
   if (options.trace) {
     GRADSUM_ASSIGN_OR_RETURN(self.trace_, TraceFile::Create(*options.trace));
   }
@@ -60,17 +64,20 @@ absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(const ServerOptions&
 JobServer::~JobServer() { to_local_worker_.Close(); }
 
 absl::Status JobServer::Incarnate() {
-  GRADSUM_ASSIGN_OR_RETURN(std::optional<StoredCheckpoint> resume,
-                           folder_->FindResumePoint(options_.job));
   ServerOptions options = options_;
+  RunIdentity& identity = options.coordinator.identity;
+  identity.earlier = identity_;
+  folder_->Follow();
+  GRADSUM_ASSIGN_OR_RETURN(std::optional<StoredCheckpoint> resume,
+                           folder_->FindResumePoint(options.job, identity.allowed_changes));
   // Drawn, not counted: a number that was never saved can't be used twice, even by another job.
   std::random_device entropy;
   options.coordinator.incarnation = std::uniform_int_distribution<uint64_t>(1)(entropy);
   options.coordinator.patience = options.network.peer_timeout;
   options.coordinator.trace = trace_ != nullptr;
-  options.coordinator.restarted = has_trained_;
+  options.coordinator.restarted = identity_.has_value();
   auto next =
-      std::make_shared<Incarnation>(std::move(options), *folder_, trace_.get(), std::move(resume));
+      std::make_shared<Incarnation>(std::move(options), *folder_, trace_, std::move(resume));
   absl::MutexLock lock(&mutex_);
   current_.swap(next);
   return absl::OkStatus();
@@ -97,7 +104,7 @@ absl::Status JobServer::RunToEnd() {
     parting.rejoin = parting.rejoin && options_.coordinator.others_may_join;
     if (parting.rejoin && StopSignal() == 0) {
       if (!parting.restart) LogWarning(parting.status.message());
-      has_trained_ = has_trained_ || incarnation->host().TrainingHasBegun();
+      if (auto model = incarnation->host().Model()) identity_ = std::move(model);
       const absl::Status status = Incarnate();
       if (status.ok()) {
         if (!parting.restart) ++rollbacks_;
@@ -131,6 +138,7 @@ v1::JobStatus JobServer::Status() {
 absl::StatusOr<v1::IntroduceResponse> JobServer::Introduce() const {
   if (going_away_) return absl::UnavailableError("the server is stopping");
   v1::IntroduceResponse introduction;
+  introduction.set_run_id(folder_->run_id());
   introduction.set_task(options_.job.task());
   introduction.set_loopback_only(options_.listen.IsLoopback());
   introduction.set_peer_timeout_ms(absl::ToInt64Milliseconds(options_.network.peer_timeout));
@@ -144,8 +152,7 @@ absl::Status JobServer::CheckReachable(const v1::Endpoint& shard) const {
   }
   const ShardContact contact = options_.ContactFor(shard, /*incarnation=*/0);
   GRADSUM_RETURN_IF_ERROR(Address::Parse(contact.address.ToString()).status());
-  return AwaitShard(*MakeChannel(contact.address, contact.network), contact, kShardDialTime,
-                    [] { return StopSignal() != 0; });
+  return AwaitShard(contact, kShardDialTime, [] { return StopSignal() != 0; });
 }
 
 void JobServer::ServeShard(MessageStream<v1::ServeRequest, v1::ServeResponse>& stream) {

@@ -18,7 +18,7 @@ namespace gradsum {
 // and starts over from the last checkpoint, just as a restarted server would.
 class JobServer {
  public:
-  static absl::StatusOr<std::unique_ptr<JobServer>> Start(const ServerOptions& options);
+  static absl::StatusOr<std::unique_ptr<JobServer>> Start(ServerOptions options);
   ~JobServer();
 
   // Returns when the job has ended or a stop signal has come, and the members are gone.
@@ -33,6 +33,8 @@ class JobServer {
 
   bool TrainingHasBegun() { return current()->host().TrainingHasBegun(); }
   const Address& address() const { return listener_->address(); }
+  // With the credentials that it accepts.
+  const Network& network() const { return options_.network; }
 
   // For one worker in this process. The link is there once the worker has been sent its setup.
   std::unique_ptr<WorkStream> OpenLocalWorkStream();
@@ -52,12 +54,13 @@ class JobServer {
 
   const ServerOptions options_;
   std::unique_ptr<RunFolder> folder_;
-  std::unique_ptr<TraceFile> trace_;
+  std::shared_ptr<TraceFile> trace_;
   // Members that are to wait for the next server must not find this one.
   std::atomic<bool> going_away_ = false;
   std::atomic<int64_t> rollbacks_ = 0;
   std::atomic<bool> must_restart_ = false;
-  bool has_trained_ = false;
+  // What the last incarnation that trained did so with.
+  std::optional<v1::Description> identity_;
 
   absl::Mutex mutex_;
   std::shared_ptr<Incarnation> current_ ABSL_GUARDED_BY(mutex_);

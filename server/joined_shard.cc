@@ -15,7 +15,7 @@ absl::StatusOr<Parting> ServeOnce(const JoinOptions& options, const CoordinatorC
   ShardMember member("cpu");
   const Address listen = options.listen.value_or(
       Address{.host = contact.job.loopback_only() ? "127.0.0.1" : "0.0.0.0"});
-  const ShardGate gate = {options.credentials, [&] { return member.shard(); }};
+  const ShardGate gate = {contact.network.credentials, [&] { return member.shard(); }};
   GRADSUM_ASSIGN_OR_RETURN(
       const auto listener,
       Listener::Start(listen, contact.network, {MakeShardService(gate), MakeStateService(gate)}));
@@ -47,11 +47,13 @@ absl::Status RunJoinedShard(const JoinOptions& options) {
   if (options.listen) {
     GRADSUM_RETURN_IF_ERROR(options.credentials.CheckMayListenOn(*options.listen));
   }
+  uint64_t run_id = 0;
   for (Parting parting;;) {
     const absl::StatusOr<CoordinatorContact> contact =
         DialCoordinator(options.coordinator, options.credentials,
-                        parting.finishing ? kTimeForLastReply : options.connect_timeout);
+                        parting.finishing ? kTimeForLastReply : options.connect_timeout, run_id);
     if (!contact.ok()) return parting.finishing ? absl::OkStatus() : contact.status();
+    run_id = contact->job.run_id();
     GRADSUM_ASSIGN_OR_RETURN(parting, ServeOnce(options, *contact));
     if (!parting.rejoin) return parting.status;
     if (StopSignal() != 0) return StoppedBySignal();

@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "common/base/host_name.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
@@ -13,7 +14,9 @@
 #include "common/job/job_file.h"
 #include "common/layout/layout.h"
 #include "common/tensor/compute_threads.h"
+#include "server/allowed_changes.h"
 #include "server/joined_shard.h"
+#include "server/own_sources.h"
 
 namespace gradsum {
 namespace {
@@ -92,6 +95,12 @@ void AddJobArguments(CLI::App& app, std::optional<std::string>& job,
 void JobFlags::AddTo(CLI::App& app) {
   AddJobArguments(app, job, overrides);
   app.add_option("--out", out, "The folder for the results (required)")->type_name("DIR");
+  app.add_option("--allow-change", allowed_changes,
+                 "Resume although this has changed: a key of the job, task, data or eval")
+      ->type_name("KEY")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  app.add_flag("--no-lock", no_lock, "Use an --out on a file system that can't lock it");
   app.add_option("--trace", trace, "Write a timeline that Perfetto opens")->type_name("FILE");
   app.add_option("--metrics-listen", metrics_listen, "Serve /metrics for Prometheus here")
       ->type_name("HOST:PORT");
@@ -106,9 +115,15 @@ void JobFlags::AddTo(CLI::App& app) {
 absl::StatusOr<ServerOptions> JobFlags::ToOptions(const Credentials::Options& security) const {
   if (!job) return BadInput("a job file is required; see --help");
   if (!out || out->empty()) return BadInput("--out DIR is required; see --help");
-  ServerOptions options{.out = ExpandHome(*out), .listen = {.host = "127.0.0.1"}};
+  ServerOptions options{
+      .out = ExpandHome(*out), .locks_out = !no_lock, .listen = {.host = "127.0.0.1"}};
   GRADSUM_ASSIGN_OR_RETURN(options.job, LoadJob(*job, overrides));
   GRADSUM_ASSIGN_OR_RETURN(options.network.credentials, Credentials::Load(security));
+  for (const std::string& key : allowed_changes) GRADSUM_RETURN_IF_ERROR(CheckChangeKey(key));
+  options.coordinator.identity = {
+      .allowed_changes = {allowed_changes.begin(), allowed_changes.end()},
+      .own_source = OwnSources(options.job.folder()),
+      .own_host = HostName()};
   if (trace) options.trace = ExpandHome(*trace);
   if (metrics_listen) {
     GRADSUM_ASSIGN_OR_RETURN(options.metrics_listen,
@@ -141,8 +156,9 @@ Action DefineServerCommand(CLI::App& app) {
       ->type_name("SECONDS");
   CLI::Option* join = app.add_option("--join", flags->join, "The server of the job to join")
                           ->type_name("HOST:PORT");
-  for (const char* other : {"--out", "--trace", "--shards", "--chunk-size", "--min-workers",
-                            "--peer-timeout", "--metrics-listen", "--linger"}) {
+  for (const char* other :
+       {"--out", "--trace", "--shards", "--chunk-size", "--min-workers", "--peer-timeout",
+        "--metrics-listen", "--linger", "--allow-change", "--no-lock"}) {
     join->excludes(app.get_option(other));
   }
   app.add_option("--advertise", flags->advertise, "Where workers find this shard")

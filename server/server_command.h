@@ -21,6 +21,8 @@ struct JobFlags {
   std::optional<std::string> job;
   std::vector<std::string> overrides;
   std::optional<std::string> out;
+  std::vector<std::string> allowed_changes;
+  bool no_lock = false;
   std::optional<std::string> trace;
   std::optional<std::string> metrics_listen;
   std::optional<int64_t> shards;

@@ -13,6 +13,7 @@ namespace gradsum {
 struct ServerOptions {
   v1::Job job;
   std::filesystem::path out;
+  bool locks_out = true;
   std::optional<std::filesystem::path> trace;
   Address listen;
   std::optional<Address> metrics_listen;

@@ -14,7 +14,8 @@
 namespace gradsum {
 namespace {
 
-// A device may be deep in a forward pass or a collective that nothing can interrupt.
+// A device may be deep in a forward pass or a collective that nothing can interrupt, and the hub
+// may be waiting for that device or for a shard.
 constexpr absl::Duration kTimeToStop = absl::Seconds(5);
 
 }  // namespace
@@ -26,12 +27,16 @@ absl::Status RunWorker(const HubOptions& options, std::unique_ptr<WorkStream> co
   absl::Notification stopped;
   std::jthread watchdog;
   std::jthread hub_thread([&] {
-    Hub hub(options, std::move(coordinator), *team);
+    const auto start_watchdog = [&](const Hub& hub, const Parting& parting) {
+      watchdog =
+          std::jthread([&, seen = WorkerEnding{parting, hub.has_trained(), hub.got_nowhere()}] {
+            if (stopped.WaitForNotificationWithTimeout(kTimeToStop)) return;
+            std::_Exit(ReportExit(conclude(seen)));
+          });
+    };
+    Hub hub(options, std::move(coordinator), *team,
+            [&](const Parting& parting) { start_watchdog(hub, parting); });
     ending = {hub.Run(), hub.has_trained(), hub.got_nowhere()};
-    watchdog = std::jthread([&] {
-      if (stopped.WaitForNotificationWithTimeout(kTimeToStop)) return;
-      std::_Exit(ReportExit(conclude(ending)));
-    });
   });
   RunDevice(team->first_device(), tasks,
             [&](std::shared_ptr<GroupPort> port) { team->inbox().Push(std::move(port)); });

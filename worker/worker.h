@@ -17,7 +17,7 @@ struct WorkerEnding {
 };
 
 // Runs a worker to its end: the first device on the calling thread, and the hub on another. Returns
-// what `conclude` makes of that. If the device or a collective won't stop, another thread calls
+// what `conclude` makes of that. If the device or the hub won't stop, another thread calls
 // `conclude` instead, and the process exits.
 absl::Status RunWorker(const HubOptions& options, std::unique_ptr<WorkStream> coordinator,
                        std::unique_ptr<Team> team, const TaskRegistry& tasks,

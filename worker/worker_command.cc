@@ -25,6 +25,7 @@ namespace {
 
 // Hidden flags by which a worker tells its next life where the job was.
 constexpr char kRejoiningFlag[] = "--has-trained";
+constexpr char kRunFlag[] = "--run-id";
 constexpr char kFinishingFlag[] = "--job-was-finishing";
 // Once for each life in a row that got nowhere.
 constexpr char kSetbackFlag[] = "--setback";
@@ -42,6 +43,7 @@ struct WorkerFlags {
   bool device_process = false;
   bool rejoining = false;
   bool finishing = false;
+  uint64_t run_id = 0;
 };
 
 // A worker rejoins as a new program in the same process. Nothing else is sure to leave no trace of
@@ -76,9 +78,10 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
     RunDeviceProcess(tasks);
     return absl::OkStatus();
   }
+  EndOnSecondSignal();
   if (!flags.server) return BadInput("--server HOST:PORT is required; see --help");
   // Before CUDA opens its files.
-  const Launch launch = Launch::OfThisProcess();
+  Launch launch = Launch::OfThisProcess();
   HubOptions options;
   GRADSUM_ASSIGN_OR_RETURN(options.server, ParsePeerFlag("--server", *flags.server));
   const auto choose_devices = [&] {
@@ -87,8 +90,9 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   // A mistake in the list shouldn't have to wait for the server.
   if (flags.devices.gpus) GRADSUM_RETURN_IF_ERROR(choose_devices().status());
   if (flags.root) {
-    options.root = std::filesystem::absolute(ExpandHome(*flags.root));
-    if (std::error_code ignored; !std::filesystem::is_directory(*options.root, ignored)) {
+    std::error_code ignored;
+    options.root = std::filesystem::canonical(ExpandHome(*flags.root), ignored);
+    if (!std::filesystem::is_directory(*options.root, ignored)) {
       return BadInput("--root ", *flags.root, " is not a folder");
     }
   }
@@ -96,8 +100,9 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   GRADSUM_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(flags.security));
   options.connect_timeout = ConnectTimeout(flags.connect_timeout);
 
-  const absl::StatusOr<CoordinatorContact> contact = DialCoordinator(
-      options.server, credentials, flags.finishing ? kTimeForLastReply : options.connect_timeout);
+  const absl::StatusOr<CoordinatorContact> contact =
+      DialCoordinator(options.server, credentials,
+                      flags.finishing ? kTimeForLastReply : options.connect_timeout, flags.run_id);
   if (StopSignal() != 0 || (flags.finishing && !contact.ok())) return Conclude({}, flags, launch);
   if (flags.rejoining && absl::IsDeadlineExceeded(contact.status())) {
     return absl::DeadlineExceededError(
@@ -107,6 +112,7 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   GRADSUM_RETURN_IF_ERROR(contact.status());
   GRADSUM_RETURN_IF_ERROR(
       EnsurePythonFor(contact->job.task(), tasks, is_subcommand ? "" : "worker"));
+  if (flags.run_id == 0) launch.words.push_back(absl::StrCat(kRunFlag, "=", contact->job.run_id()));
   options.network = contact->network;
   options.hello.set_rejoining(flags.rejoining);
   GRADSUM_ASSIGN_OR_RETURN(const Devices chosen, choose_devices());
@@ -169,6 +175,7 @@ Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks) {
   AddSecurityFlags(app, flags->security, /*listens=*/false);
   app.add_flag(Team::kDeviceFlag, flags->device_process)->group("");
   app.add_flag(kRejoiningFlag, flags->rejoining)->group("");
+  app.add_option(kRunFlag, flags->run_id)->group("");
   app.add_flag(kSetbackFlag)->group("");
   app.add_flag(kFinishingFlag, flags->finishing)->group("");
   return [flags, tasks = WithBuiltInTasks(tasks), is_subcommand = app.get_parent() != nullptr] {

@@ -29,6 +29,11 @@ absl::Status Ending(pid_t pid, int wait_status) {
       absl::StrCat("process ", pid, " exited with code ", code)};
 }
 
+bool IsInState(pid_t pid, int state) {
+  siginfo_t facts = {};
+  return waitid(P_PID, pid, &facts, state | WNOHANG | WNOWAIT) == 0 && facts.si_pid == pid;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(std::vector<std::string> command,
@@ -70,10 +75,9 @@ std::optional<absl::Status> ChildProcess::WaitUntil(absl::Time deadline) {
   return ending_;
 }
 
-bool ChildProcess::IsFrozen() const {
-  siginfo_t state = {};
-  return waitid(P_PID, pid_, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 && state.si_pid == pid_;
-}
+bool ChildProcess::IsFrozen() const { return IsInState(pid_, WSTOPPED); }
+
+bool ChildProcess::HasJustEnded() const { return IsInState(pid_, WEXITED); }
 
 void ChildProcess::Kill() const { kill(pid_, SIGKILL); }
 

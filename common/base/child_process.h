@@ -32,8 +32,10 @@ class ChildProcess {
   // says how it ended.
   std::optional<absl::Status> WaitUntil(absl::Time deadline);
 
-  // Any thread may call these two. Only one that IsFrozen, stopped by a signal, is sure to exist.
+  // Any thread may call these three. Only one that IsFrozen, stopped by a signal, is sure to exist.
   bool IsFrozen() const;
+  // False again once WaitUntil has seen it end.
+  bool HasJustEnded() const;
   void Kill() const;
 
  private:

@@ -6,8 +6,10 @@
 #include <cerrno>
 #include <cstdio>
 #include <fstream>
+#include <utility>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_format.h>
 
 #include "common/base/status.h"
 #include "common/base/unique_fd.h"
@@ -40,6 +42,19 @@ absl::Status WriteDurably(const std::filesystem::path& path, absl::string_view t
   GRADSUM_RETURN_IF_ERROR(Sync(partial));
   if (std::rename(partial.c_str(), path.c_str()) != 0) return WriteError(path);
   return Sync(path.parent_path() / ".");
+}
+
+absl::Status CheckRoom(const std::filesystem::path& folder, int64_t bytes) {
+  std::error_code error;
+  const std::filesystem::space_info space = std::filesystem::space(folder, error);
+  // Some network file systems report no size at all.
+  if (error || space.capacity == 0 || std::cmp_greater_equal(space.available, bytes)) {
+    return absl::OkStatus();
+  }
+  constexpr double kMebibyte = 1 << 20;
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("it needs %.1f MiB, and the disk has %.1f MiB free", bytes / kMebibyte,
+                      space.available / kMebibyte));
 }
 
 }  // namespace gradsum

@@ -3,19 +3,37 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdio>
+#include <map>
+#include <utility>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+
+#include "common/base/background_writer.h"
 
 namespace gradsum {
 namespace {
 
 constexpr char kFromServer[] = "gradsum/from-server";
 
+// How long a message may take to get out before its caller goes on, or its process ends.
+constexpr absl::Duration kPatience = absl::Milliseconds(200);
+constexpr absl::Duration kPatienceAtExit = absl::Seconds(5);
+
 std::atomic<bool> server_logs = false;
+
+struct ShownPaths {
+  absl::Mutex mutex;
+  std::map<std::string, std::string> names ABSL_GUARDED_BY(mutex);
+};
+
+ShownPaths& TheShownPaths() {
+  static auto* const paths = new ShownPaths;
+  return *paths;
+}
 
 }  // namespace
 
@@ -35,15 +53,31 @@ std::string Printable(absl::string_view text) {
   return printable;
 }
 
+void ShowPathAs(const std::string& actual, const std::string& shown) {
+  ShownPaths& paths = TheShownPaths();
+  absl::MutexLock lock(&paths.mutex);
+  paths.names[actual] = shown;
+}
+
+std::string WithShownPaths(absl::string_view text) {
+  ShownPaths& paths = TheShownPaths();
+  absl::MutexLock lock(&paths.mutex);
+  return absl::StrReplaceAll(text, paths.names);
+}
+
 void LogInfo(absl::string_view message) {
   // On a terminal, take over the line that a progress bar may be on. It is redrawn below.
   std::string text = isatty(STDERR_FILENO) != 0 ? "\r\x1b[K" : "";
   absl::string_view indent;
-  for (const absl::string_view line : absl::StrSplit(message, '\n', absl::SkipEmpty())) {
+  for (const absl::string_view line :
+       absl::StrSplit(WithShownPaths(message), '\n', absl::SkipEmpty())) {
     absl::StrAppend(&text, indent, Printable(line), "\n");
     indent = "  ";
   }
-  std::fputs(text.c_str(), stderr);
+  // Both streams often go to one place, where their lines should keep their order.
+  BackgroundWriter::ForStdout().Await(kPatience);
+  BackgroundWriter::ForStderr().PostText(STDERR_FILENO, std::move(text));
+  BackgroundWriter::ForStderr().Await(kPatience);
 }
 
 void LogWarning(absl::string_view message) { LogInfo(absl::StrCat("warning: ", message)); }
@@ -60,10 +94,14 @@ absl::Status MarkAsFromServer(absl::Status status) {
 }
 
 int ReportExit(const absl::Status& status) {
-  if (status.ok()) return 0;
   const bool stopped = absl::IsCancelled(status);
-  (status.GetPayload(kFromServer) ? LogStatus : LogInfo)(
-      absl::StrCat(stopped ? "" : "error: ", status.message()));
+  if (!status.ok()) {
+    (status.GetPayload(kFromServer) ? LogStatus : LogInfo)(
+        absl::StrCat(stopped ? "" : "error: ", status.message()));
+  }
+  BackgroundWriter::ForStdout().Await(kPatienceAtExit);
+  BackgroundWriter::ForStderr().Await(kPatienceAtExit);
+  if (status.ok()) return 0;
   if (stopped) return kStoppedEarlyExitCode;
   return absl::IsInvalidArgument(status) ? kBadInputExitCode : 1;
 }

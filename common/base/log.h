@@ -12,8 +12,13 @@ std::string Printable(absl::string_view text);
 
 // Each writes one message to standard error, whole, from any thread. Control characters are
 // escaped, and further lines of a message are indented so that none can pass for another message.
+// If nothing reads the stream, the message waits and the caller goes on.
 void LogInfo(absl::string_view message);
 void LogWarning(absl::string_view message);
+
+// From now on messages call the path `actual` by the name `shown`, as WithShownPaths does.
+void ShowPathAs(const std::string& actual, const std::string& shown);
+std::string WithShownPaths(absl::string_view text);
 
 // Like LogInfo, for what a process says about its own part in the job.
 void LogStatus(absl::string_view message);

@@ -10,11 +10,14 @@ namespace {
 
 std::atomic<pid_t> catcher = 0;
 std::atomic<int> first_signal = 0;
+std::atomic<bool> ends_on_second = false;
 
 void Catch(int signal) {
   int earlier = 0;
   const bool repeated = !first_signal.compare_exchange_strong(earlier, signal);
-  if (getpid() != catcher || (repeated && signal == SIGINT)) {
+  if (getpid() != catcher || (repeated && (signal == SIGINT || ends_on_second))) {
+    // A container's first process ignores a signal that it has no handler for.
+    if (getpid() == 1) _exit(128 + signal);
     std::signal(signal, SIG_DFL);
     std::raise(signal);
   }
@@ -36,6 +39,8 @@ void CatchStopSignals() {
   if (std::signal(SIGHUP, Catch) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
   MaskSigterm(SIG_UNBLOCK);
 }
+
+void EndOnSecondSignal() { ends_on_second = true; }
 
 int StopSignal() { return first_signal; }
 

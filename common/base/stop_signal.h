@@ -9,6 +9,9 @@ namespace gradsum {
 // usual behaviour.
 void CatchStopSignals();
 
+// From now on a second signal of any of these kinds ends the process at once.
+void EndOnSecondSignal();
+
 // The first such signal, or 0. Any thread may ask.
 int StopSignal();
 

@@ -25,8 +25,7 @@ void AddSecurityFlags(CLI::App& app, Credentials::Options& options, bool listens
   app.add_flag("--mutual-tls", options.mutual_tls,
                "Accept only clients with a certificate from --tls-ca")
       ->group(kGroup);
-  app.add_flag("--insecure", options.insecure,
-               "Listen beyond loopback with no token or mutual TLS, open to anyone")
+  app.add_flag("--insecure", options.insecure, "With no token: let anyone in, and don't encrypt")
       ->group(kGroup);
 }
 

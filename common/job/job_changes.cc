@@ -6,7 +6,6 @@
 #include <utility>
 
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_split.h>
 #include <google/protobuf/util/message_differencer.h>
 #include <nlohmann/json.hpp>
 
@@ -32,7 +31,10 @@ v1::Job FixedFields(v1::Job job) {
   if (job.has_consistency()) job.mutable_consistency()->clear_max_staleness();
   job.clear_folder();
   job.clear_origins();
-  job.clear_init();
+  job.clear_step_timeout_minutes();
+  job.clear_max_skipped();
+  // The file may move. Workers compare its contents.
+  if (!job.init().empty()) job.set_init("a file");
   job.clear_args_json();
   return job;
 }
@@ -73,7 +75,7 @@ bool IsListOfMaps(const Json& value) {
 
 // A null pointer stands for a key that is not set.
 void Compare(const std::string& name, const Json* before, const Json* now,
-             std::vector<std::string>& changes) {
+             std::vector<JobChange>& changes) {
   const bool both = before != nullptr && now != nullptr;
   if (both && *before == *now) return;
   if (both && ((before->is_object() && now->is_object()) ||
@@ -90,27 +92,28 @@ void Compare(const std::string& name, const Json* before, const Json* now,
   const auto show = [](const Json* value) {
     return value != nullptr ? FormatValue(*value) : "not set";
   };
-  changes.push_back(absl::StrCat(name, " was ", show(before), " and is now ", show(now)));
+  changes.push_back({name, absl::StrCat(name, " was ", show(before), " and is now ", show(now))});
 }
 
 // Catches a field that the job file's text doesn't show.
-std::vector<std::string> ChangedFields(const v1::Job& before, const v1::Job& now) {
+std::vector<JobChange> ChangedFields(const v1::Job& before, const v1::Job& now) {
   std::string report;
   {
     google::protobuf::util::MessageDifferencer differencer;
     differencer.ReportDifferencesToString(&report);
     differencer.Compare(FixedFields(before), FixedFields(now));
   }
-  return absl::StrSplit(report, '\n', absl::SkipEmpty());
+  if (report.empty()) return {};
+  return {{.text = report}};
 }
 
 }  // namespace
 
-std::vector<std::string> IncompatibleChanges(const v1::Job& before, const v1::Job& now) {
+std::vector<JobChange> IncompatibleChanges(const v1::Job& before, const v1::Job& now) {
   Json keys_before = FixedKeys(before);
   Json keys_now = FixedKeys(now);
   DropInheritedSettings(keys_before["optimizer"], keys_now["optimizer"]);
-  std::vector<std::string> changes;
+  std::vector<JobChange> changes;
   Compare("", &keys_before, &keys_now, changes);
   return changes.empty() ? ChangedFields(before, now) : changes;
 }

@@ -7,8 +7,15 @@
 
 namespace gradsum {
 
-// What keeps `now` from resuming a run of `before`, such as "optimizer.lr was 0.1 and is now 0.01".
-// The length, `checkpoint`, `deterministic` and the job file's place may change freely.
-std::vector<std::string> IncompatibleChanges(const v1::Job& before, const v1::Job& now);
+struct JobChange {
+  // As --allow-change takes it.
+  std::string key;
+  // Such as "optimizer.lr was 0.1 and is now 0.01".
+  std::string text;
+};
+
+// What keeps `now` from resuming a run of `before`. Keys that don't decide what a step computes,
+// such as the length and `checkpoint`, may change freely, and so may the job file's place.
+std::vector<JobChange> IncompatibleChanges(const v1::Job& before, const v1::Job& now);
 
 }  // namespace gradsum

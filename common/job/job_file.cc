@@ -5,6 +5,7 @@
 #include <limits>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
 
 #include "common/base/input_error.h"
 #include "common/base/status.h"
@@ -13,6 +14,7 @@
 #include "common/job/consistency_section.h"
 #include "common/job/foreign_keys.h"
 #include "common/job/home.h"
+#include "common/job/init_section.h"
 #include "common/job/optimizer_section.h"
 #include "common/job/overrides.h"
 #include "common/job/scalar.h"
@@ -33,9 +35,7 @@ void AllowKeys(Setting& root) {
       RefuseAt(entry.origin, absl::StrCat("unknown key \"", entry.key, "\"; ", advice));
     }
   }
-  root.Allow({"task", "args", "batch_size", "epochs", "steps", "seed", "shuffle", "drop_last",
-              "optimizer", "schedule", "clip_grad_norm", "group_size", "precision", "init",
-              "checkpoint", "deterministic", "wire", "consistency", "verify"});
+  root.Allow(JobKeys());
 }
 
 void ReadLength(const Setting& root, v1::Job& job) {
@@ -101,16 +101,28 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   if (const Setting* wire = root.Find("wire")) {
     job.set_wire(ReadChoice<v1::Wire>(*wire, WireNames()));
   }
-  if (const Setting* init = root.Find("init")) job.set_init(init->Text());
+  if (const Setting* init = root.Find("init")) ReadInit(*init, job);
   *job.mutable_checkpoint() = ReadCheckpointing(section("checkpoint"));
   if (const Setting* fixed = root.Find("deterministic")) job.set_deterministic(fixed->Bool());
   if (const Setting* verify = root.Find("verify")) job.set_skips_check(!verify->Bool());
   if (const Setting* consistency = root.Find("consistency")) ReadConsistency(*consistency, job);
+  const Setting* timeout = root.Find("step_timeout_minutes");
+  job.set_step_timeout_minutes(timeout != nullptr ? timeout->Real(Range::kNonNegative) : 30);
+  const Setting* skipped = root.Find("max_skipped");
+  job.set_max_skipped(skipped != nullptr ? skipped->Whole(0, kMaxCount) : 5);
   for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
   return job;
 }
 
 }  // namespace
+
+std::vector<std::string> JobKeys() {
+  return absl::StrSplit(
+      "task args batch_size epochs steps seed shuffle drop_last optimizer schedule clip_grad_norm "
+      "group_size precision init checkpoint deterministic wire consistency verify "
+      "step_timeout_minutes max_skipped",
+      ' ');
+}
 
 absl::StatusOr<v1::Job> LoadJob(const std::filesystem::path& path,
                                 const std::vector<std::string>& overrides) {
@@ -145,10 +157,12 @@ std::string JobToYaml(const v1::Job& job) {
   add("group_size", job.group_size() > 0 ? absl::StrCat(job.group_size()) : "null");
   add("precision", PrecisionNames()[job.precision()]);
   add("wire", WireNames()[job.wire()]);
-  add("init", job.init().empty() ? "null" : FormatString(job.init()));
+  add("init", InitToYaml(job.init(), job.init_options()));
   absl::StrAppend(&yaml, "checkpoint:", CheckpointingToYaml(job.checkpoint()));
   add("deterministic", job.deterministic() ? "true" : "false");
   add("verify", job.skips_check() ? "false" : "true");
+  add("step_timeout_minutes", FormatNumber(job.step_timeout_minutes()));
+  add("max_skipped", job.max_skipped());
   absl::StrAppend(&yaml, "consistency:", ConsistencyToYaml(job.consistency()));
   return yaml;
 }

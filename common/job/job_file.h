@@ -21,4 +21,7 @@ inline constexpr char kWrittenJobMark[] = "# Relative paths refer to ";
 // The job as YAML that LoadJob reads back to the same settings.
 std::string JobToYaml(const v1::Job& job);
 
+// The keys at the top of a job file.
+std::vector<std::string> JobKeys();
+
 }  // namespace gradsum

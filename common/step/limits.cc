@@ -44,6 +44,9 @@ absl::Status Check(const v1::Description& description) {
   const v1::Schema& schema = description.schema();
   GRADSUM_RETURN_IF_ERROR(CheckCount(description.train().size(), kMaxSamples, "samples"));
   GRADSUM_RETURN_IF_ERROR(CheckCount(description.eval().size(), kMaxSamples, "samples"));
+  for (const v1::DatasetSpec* data : {&description.train(), &description.eval()}) {
+    GRADSUM_RETURN_IF_ERROR(CheckCount(data->fields_size(), kMaxTerms, "fields"));
+  }
   std::set<absl::string_view> names;
   for (const auto* specs : {&schema.parameters(), &schema.kept()}) {
     for (const v1::TensorSpec& spec : *specs) GRADSUM_RETURN_IF_ERROR(Check(spec, names));

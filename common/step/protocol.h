@@ -1,8 +1,9 @@
 #pragma once
 
 #include <string>
-#include <vector>
+#include <utility>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 
 #include "common/step/limits.h"
@@ -11,7 +12,7 @@
 namespace gradsum {
 
 // Raised whenever processes of two builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 4;
+inline constexpr int kProtocolVersion = 5;
 
 inline v1::Outcome ToOutcome(const absl::Status& status) {
   v1::Outcome outcome;
@@ -44,16 +45,16 @@ struct Parting {
 };
 
 // Cuts a kept tensor into messages that are small enough not to hold up a control stream.
-inline std::vector<v1::KeptPiece> CutIntoPieces(int tensor, const std::string& bytes) {
+inline void ForEachPiece(int tensor, const std::string& bytes,
+                         absl::FunctionRef<void(v1::KeptPiece)> take) {
   constexpr size_t kPieceBytes = 1 << 20;
-  std::vector<v1::KeptPiece> pieces;
   for (size_t offset = 0; offset < bytes.size(); offset += kPieceBytes) {
-    v1::KeptPiece& piece = pieces.emplace_back();
+    v1::KeptPiece piece;
     piece.set_tensor(tensor);
     piece.set_offset(static_cast<int64_t>(offset));
     piece.set_data(bytes.substr(offset, kPieceBytes));
+    take(std::move(piece));
   }
-  return pieces;
 }
 
 }  // namespace gradsum

@@ -1,8 +1,11 @@
 #include "common/step/tally.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 
 #include <absl/strings/str_format.h>
 
@@ -26,11 +29,12 @@ bool SameSettings(const v1::Term& a, const v1::Term& b) {
 }
 
 absl::Status AddTerms(const char* kind, TermList& sum, const TermList& share) {
+  std::unordered_map<std::string_view, v1::Term*> by_name;
+  for (v1::Term& term : sum) by_name[term.name()] = &term;
   for (const v1::Term& term : share) {
-    const auto same = std::find_if(sum.begin(), sum.end(),
-                                   [&](const v1::Term& t) { return t.name() == term.name(); });
-    if (same == sum.end()) {
-      *sum.Add() = term;
+    v1::Term*& same = by_name[term.name()];
+    if (same == nullptr) {
+      same = &(*sum.Add() = term);
     } else if (SameSettings(*same, term)) {
       same->set_total(same->total() + term.total());
       same->set_count(same->count() + term.count());
@@ -91,6 +95,12 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
     return absl::OkStatus();
   }
   if (share.samples() == 0) return absl::OkStatus();
+  // Each shard uses that of the first push. Two hosts' math libraries may differ in the last bit.
+  if (std::abs(sum.lr_factor() - share.lr_factor()) > 1e-9 * sum.lr_factor()) {
+    return BadInput("the task's lr_factor makes the factor on the learning rate ", sum.lr_factor(),
+                    " on one device and ", share.lr_factor(),
+                    " on another. Compute it from its argument alone");
+  }
   sum.set_samples(sum.samples() + share.samples());
   AddChanges(*sum.mutable_changes(), share.changes());
   for (const auto& [key, divisor] : share.divisors()) (*sum.mutable_divisors())[key] += divisor;

@@ -1,3 +1,5 @@
+#include <fnmatch.h>
+
 #include <map>
 #include <set>
 
@@ -6,7 +8,6 @@
 #include <c10/core/GradMode.h>
 
 #include "common/base/input_error.h"
-#include "common/base/text.h"
 #include "common/weights/compiled_names.h"
 #include "common/weights/name_list.h"
 #include "common/weights/state_dict.h"
@@ -75,57 +76,53 @@ std::vector<std::string> Unexpected(const StateDict& file, const Matches& matche
   return names;
 }
 
-std::vector<std::string> OtherShapes(const StateDict& model, const StateDict& file,
-                                     const Matches& matches) {
-  std::vector<std::string> differences;
-  for (const auto& [ours, theirs] : matches) {
-    const at::IntArrayRef wanted = model[ours].second.sizes();
-    const at::IntArrayRef found = file[theirs].second.sizes();
-    if (wanted == found) continue;
-    differences.push_back(absl::StrCat(model[ours].first, " is [", absl::StrJoin(found, ", "),
-                                       "] in the file and [", absl::StrJoin(wanted, ", "),
-                                       "] in the model"));
-  }
-  return differences;
-}
-
-std::string DescribeUnmatched(const StateDict& model, const StateDict& file,
-                              const Matches& matches) {
-  std::vector<std::string> clauses;
-  const auto add = [&](const char* noun, const std::vector<std::string>& names) {
-    if (names.empty()) return;
-    clauses.push_back(absl::StrCat(Counted(std::ssize(names), noun), " (", ListNames(names), ")"));
-  };
-  add("missing key", Missing(model, matches));
-  add("unexpected key", Unexpected(file, matches));
-  return absl::StrJoin(clauses, " and ");
+StateDict WithoutPrefix(StateDict file, const std::string& prefix) {
+  std::erase_if(file, [&](const auto& named) { return !named.first.starts_with(prefix); });
+  for (auto& [name, tensor] : file) name.erase(0, prefix.size());
+  return file;
 }
 
 }  // namespace
 
-std::string LoadWeights(const std::filesystem::path& path, StateDict& model, bool strict) {
-  const StateDict file = ReadStateDict(path);
+Misfits LoadWeights(const std::filesystem::path& path, const v1::InitOptions& options,
+                    StateDict& model) {
+  const StateDict whole = ReadStateDict(path, options.key());
+  const StateDict file = WithoutPrefix(whole, options.prefix());
   const Matches matches = MatchNames(model, file);
   if (matches.empty()) {
     throw InputError(absl::StrCat("no key in ", path.string(), " matches the model. The file has ",
-                                  file.empty() ? "none" : ListNames(Names(file), 3),
+                                  whole.empty() ? "none" : ListNames(Names(whole), 3),
                                   "; the model has ", ListNames(Names(model), 3)));
   }
-  if (const auto differences = OtherShapes(model, file, matches); !differences.empty()) {
-    throw InputError(
-        absl::StrCat(path.string(), " doesn't fit the model: ", ListNames(differences, 3),
-                     strict ? "" : ". To train a layer afresh, remove its keys from the file"));
-  }
-  std::string unmatched = DescribeUnmatched(model, file, matches);
-  if (!unmatched.empty()) unmatched = absl::StrCat(path.string(), " has ", unmatched);
-  if (strict && !unmatched.empty()) throw InputError(unmatched);
+  std::set<std::string> unused(options.skip().begin(), options.skip().end());
+  const auto is_skipped = [&](const std::string& name) {
+    bool any = false;
+    for (const std::string& glob : options.skip()) {
+      if (fnmatch(glob.c_str(), WithoutCompiledPrefix(name).c_str(), 0) != 0) continue;
+      unused.erase(glob);
+      any = true;
+    }
+    return any;
+  };
+  Misfits misfits = {.missing = Missing(model, matches), .unexpected = Unexpected(file, matches)};
+  std::erase_if(misfits.missing, is_skipped);
+  std::erase_if(misfits.unexpected, is_skipped);
 
   const c10::NoGradGuard no_grad;
   for (const auto& [ours, theirs] : matches) {
-    at::Tensor& target = model[ours].second;
-    target = target.is_meta() ? file[theirs].second : target.copy_(file[theirs].second);
+    auto& [name, target] = model[ours];
+    const at::Tensor& source = file[theirs].second;
+    if (is_skipped(name)) continue;
+    if (target.sizes() == source.sizes()) {
+      target = target.is_meta() ? source : target.copy_(source);
+    } else {
+      misfits.other_shapes[name] =
+          absl::StrCat(name, " is [", absl::StrJoin(source.sizes(), ", "), "] in the file and [",
+                       absl::StrJoin(target.sizes(), ", "), "] in the model");
+    }
   }
-  return unmatched;
+  misfits.unused_skips.assign(unused.begin(), unused.end());
+  return misfits;
 }
 
 }  // namespace gradsum

@@ -56,7 +56,7 @@ const PickleValue* FindStateDict(const PickleValue& value, int depth) {
   if (candidates.size() == 1) return value.Find(candidates[0]);
   if (candidates.size() > 1) {
     throw InputError("it holds several dicts of tensors (" + ListNames(candidates) +
-                     "). Save the one you mean, with torch.save(checkpoint[KEY], FILE)");
+                     "). Name one, as in init: {path: FILE, key: " + candidates[0] + "}");
   }
   for (const auto& [key, item] : value.entries) {
     if (IsModule(*item)) RefuseModule(*item);
@@ -131,11 +131,17 @@ class TensorDecoder {
 
 }  // namespace
 
-std::vector<PickledTensor> FindPickledTensors(const PickleValue& root) {
+std::vector<PickledTensor> FindPickledTensors(const PickleValue& root, const std::string& key) {
+  const PickleValue* chosen = key.empty() ? &root : root.Find(key);
+  if (chosen == nullptr) {
+    std::vector<std::string> keys;
+    for (const auto& [name, item] : root.entries) keys.emplace_back(name->text);
+    throw InputError("it has no key \"" + key + "\", but " + ListNames(keys));
+  }
   std::vector<PickledTensor> tensors;
-  for (const auto& [key, item] : FindStateDict(root, 0)->entries) {
-    if (key->kind != Kind::kString || !IsTensor(*item)) continue;
-    tensors.push_back(TensorDecoder(key->text).Decode(item->text, *item->arguments, 0));
+  for (const auto& [name, item] : FindStateDict(*chosen, 0)->entries) {
+    if (name->kind != Kind::kString || !IsTensor(*item)) continue;
+    tensors.push_back(TensorDecoder(name->text).Decode(item->text, *item->arguments, 0));
   }
   return tensors;
 }

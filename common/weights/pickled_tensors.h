@@ -20,8 +20,9 @@ struct PickledTensor {
 };
 
 // The tensors of the state_dict that `root` is, or that it holds as a training checkpoint does.
-// Throws an InputError if there is none, or no telling which is meant.
-std::vector<PickledTensor> FindPickledTensors(const PickleValue& root);
+// With a `key`, only that entry counts. Throws an InputError if there is none, or no telling which
+// is meant.
+std::vector<PickledTensor> FindPickledTensors(const PickleValue& root, const std::string& key = "");
 
 // Whether all of its elements lie within a storage of that many.
 bool FitsInStorage(const PickledTensor& tensor, int64_t storage_elements);

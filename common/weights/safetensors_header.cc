@@ -34,6 +34,21 @@ template <typename... Pieces>
                                 needs, ". Copy or download it again"));
 }
 
+// The parser takes some 50 bytes of memory for each level. A real header has three.
+void CheckNesting(const std::string& text) {
+  constexpr int kDeepest = 8;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (c == ']' || c == '}') --depth;
+    if ((c == '[' || c == '{') && ++depth > kDeepest) Damaged("it nests too deep");
+  }
+}
+
 std::vector<int64_t> Numbers(const std::string& name, const Json& entry, const char* field) {
   const auto list = entry.find(field);
   if (list == entry.end() || !list->is_array()) Damaged("\"", name, "\" has no ", field);
@@ -81,7 +96,8 @@ SafetensorsEntry ParseEntry(const std::string& name, const Json& entry, int64_t 
 
 }  // namespace
 
-std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t file_bytes) {
+std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t file_bytes,
+                                                    FileNotes* notes) {
   uint64_t length = 0;
   if (!file.read(reinterpret_cast<char*>(&length), sizeof length)) {
     Truncated(file_bytes, sizeof length);
@@ -91,12 +107,19 @@ std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t 
   if (data_start > file_bytes) Truncated(file_bytes, data_start);
   std::string text(length, '\0');
   file.read(text.data(), std::ssize(text));
+  CheckNesting(text);
   const Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) Damaged("it is no JSON object");
 
   std::vector<SafetensorsEntry> entries;
   for (const auto& [name, entry] : header.items()) {
-    if (name != "__metadata__") entries.push_back(ParseEntry(name, entry, data_start));
+    if (name != "__metadata__") {
+      entries.push_back(ParseEntry(name, entry, data_start));
+    } else if (notes != nullptr) {
+      for (const auto& [key, value] : entry.items()) {
+        if (value.is_string()) (*notes)[key] = value.get<std::string>();
+      }
+    }
   }
   std::ranges::sort(entries, {},
                     [](const auto& entry) { return std::pair(entry.begin, entry.end); });

@@ -4,6 +4,7 @@
 #include <istream>
 #include <vector>
 
+#include "common/weights/file_notes.h"
 #include "gradsum/v1/model.pb.h"
 
 namespace gradsum {
@@ -17,6 +18,7 @@ struct SafetensorsEntry {
 
 // Reads the header from the start of a file of that size. The entries are in the file's order, are
 // as long as their shapes need, and exactly cover the rest of it. Otherwise throws an InputError.
-std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t file_bytes);
+std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t file_bytes,
+                                                    FileNotes* notes = nullptr);
 
 }  // namespace gradsum

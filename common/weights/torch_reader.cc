@@ -53,7 +53,7 @@ at::Tensor View(const PickledTensor& tensor, const c10::Storage& storage) {
   return at::empty({0}, type).set_(storage, tensor.offset, tensor.shape, tensor.strides);
 }
 
-StateDict ReadArchive(Archive& archive) {
+StateDict ReadArchive(Archive& archive, const std::string& key) {
   if (archive.hasRecord("constants.pkl")) {
     throw InputError(
         "it is a TorchScript archive. Save its weights alone, with "
@@ -71,7 +71,7 @@ StateDict ReadArchive(Archive& archive) {
   const Pickle pickle(bytes);
   std::map<std::string, c10::Storage> storages;
   StateDict tensors;
-  for (const PickledTensor& tensor : FindPickledTensors(pickle.root())) {
+  for (const PickledTensor& tensor : FindPickledTensors(pickle.root(), key)) {
     c10::Storage& storage = storages[tensor.storage_key];
     if (!storage) storage = ReadStorage(archive, tensor.storage_key);
     tensors.emplace_back(tensor.name, View(tensor, storage));
@@ -81,10 +81,10 @@ StateDict ReadArchive(Archive& archive) {
 
 }  // namespace
 
-StateDict ReadTorchFile(const std::filesystem::path& path) {
+StateDict ReadTorchFile(const std::filesystem::path& path, const std::string& key) {
   const std::unique_ptr<Archive> archive = Open(path);
   try {
-    return ReadArchive(*archive);
+    return ReadArchive(*archive, key);
   } catch (const c10::Error& error) {
     const std::string_view message = error.what_without_backtrace();
     throw InputError("it is damaged (" + std::string(message.substr(0, message.find(". "))) +

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 #include "common/weights/state_dict.h"
 
@@ -8,6 +9,6 @@ namespace gradsum {
 
 // Reads torch.save's zip format. Tensors that shared memory still do. Throws an InputError with the
 // cause, but not the path.
-StateDict ReadTorchFile(const std::filesystem::path& path);
+StateDict ReadTorchFile(const std::filesystem::path& path, const std::string& key);
 
 }  // namespace gradsum

@@ -23,8 +23,6 @@ class ClientStream final : public MessageStream<In, Out> {
     credentials.Sign(context_);
   }
 
-  grpc::Channel& channel() { return *channel_; }
-
   // `method` must outlive the stream. This is what a generated stub does, but generated stubs
   // have no blocking calls on raw buffers.
   void Start(const char* method) {

@@ -1,12 +1,15 @@
 #include "common/wire/control_stream.h"
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include <absl/time/clock.h>
 
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
+#include "common/wire/await_server.h"
 #include "common/wire/client_stream.h"
 #include "gradsum/v1/coordinator.grpc.pb.h"
 #include "gradsum/v1/status.grpc.pb.h"
@@ -14,12 +17,20 @@
 namespace gradsum {
 namespace {
 
+// A server on loopback that was given no token uses its user's, unless it has --insecure.
+std::vector<Credentials> CandidatesFor(const Address& address, const Credentials& given) {
+  if (!given.is_plain() || !address.IsLoopback()) return {given};
+  const absl::StatusOr<Credentials> own = Credentials::OfThisUser();
+  return own.ok() ? std::vector{*own, given} : std::vector{given};
+}
+
 // kUnavailable or kDeadlineExceeded if it is worth trying again.
-absl::Status Introduce(CoordinatorContact& contact, absl::Duration timeout) {
-  const Credentials& credentials = contact.network.credentials;
+absl::Status Introduce(CoordinatorContact& contact, absl::Span<const Credentials> candidates,
+                       absl::Duration timeout) {
+  Credentials& credentials = contact.network.credentials;
+  GRADSUM_ASSIGN_OR_RETURN(credentials, AwaitServer(contact.address, candidates, timeout,
+                                                    [] { return StopSignal() != 0; }));
   const auto channel = MakeChannel(contact.address, contact.network);
-  GRADSUM_RETURN_IF_ERROR(AwaitConnection(*channel, contact.address, credentials, timeout,
-                                          [] { return StopSignal() != 0; }));
   grpc::ClientContext call;
   credentials.Sign(call);
   call.set_deadline(absl::ToChronoTime(absl::Now() + contact.network.peer_timeout));
@@ -49,24 +60,33 @@ std::unique_ptr<MessageStream<In, Out>> Open(const CoordinatorContact& contact,
 
 absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address,
                                                    const Credentials& credentials,
-                                                   absl::Duration timeout) {
+                                                   absl::Duration timeout, uint64_t run_id) {
   const absl::Time deadline = absl::Now() + timeout;
-  CoordinatorContact contact{.address = address, .network = {credentials}};
-  absl::Status status = Introduce(contact, std::min(timeout, absl::Seconds(1)));
-  for (bool first = true; absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
-       first = false) {
+  const std::vector<Credentials> candidates = CandidatesFor(address, credentials);
+  CoordinatorContact contact{.address = address};
+  bool met_another = false;
+  for (bool first = true;; first = false) {
+    const absl::Status status = Introduce(
+        contact, candidates, first ? std::min(timeout, absl::Seconds(2)) : deadline - absl::Now());
+    if (status.ok() && (run_id == 0 || contact.job.run_id() == run_id)) break;
+    const bool answered = !absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status);
+    if (answered && run_id == 0) return status;
     if (StopSignal() != 0) return StoppedBySignal();
-    if (first) LogInfo(absl::StrCat("waiting for a server at ", address.ToString()));
+    if (answered && !std::exchange(met_another, true)) {
+      LogWarning(absl::StrCat("the server at ", address.ToString(), " has another run, or another ",
+                              "token. This process waits for its own run; start it again to join ",
+                              "that one"));
+    } else if (first) {
+      LogInfo(absl::StrCat("waiting for a server at ", address.ToString()));
+    }
     if (absl::Now() >= deadline) {
       return absl::DeadlineExceededError(absl::StrCat(
           "no server answered at ", address.ToString(), " within ", absl::FormatDuration(timeout),
           "; check that it is running and that its --listen address can be reached from here"));
     }
     // A server that is shutting down answers at once.
-    if (absl::IsUnavailable(status)) absl::SleepFor(absl::Milliseconds(200));
-    status = Introduce(contact, deadline - absl::Now());
+    if (!absl::IsDeadlineExceeded(status)) absl::SleepFor(absl::Milliseconds(200));
   }
-  GRADSUM_RETURN_IF_ERROR(status);
   contact.network.peer_timeout = std::clamp(absl::Milliseconds(contact.job.peer_timeout_ms()),
                                             absl::Seconds(1), kLongestPeerTimeout);
   return contact;

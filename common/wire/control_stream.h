@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+
+#include <absl/status/statusor.h>
 
 #include "common/base/message_stream.h"
 #include "common/wire/channel.h"
@@ -14,16 +17,17 @@ inline constexpr absl::Duration kTimeForLastReply = absl::Seconds(10);
 
 struct CoordinatorContact {
   Address address;
-  // With the job's peer timeout.
+  // With the job's peer timeout, and the credentials that its server accepts.
   Network network;
   v1::IntroduceResponse job;
 };
 
 // Finds a coordinator that may not have started yet, saying so if it has to wait. Fails with
-// kDeadlineExceeded if there is none in time, and with kCancelled on a stop signal.
+// kDeadlineExceeded if there is none in time, and with kCancelled on a stop signal. A member that
+// has served a run names it, and then waits while any other server is at the address.
 absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address,
                                                    const Credentials& credentials,
-                                                   absl::Duration timeout);
+                                                   absl::Duration timeout, uint64_t run_id = 0);
 
 absl::StatusOr<v1::JobStatus> AskForStatus(const CoordinatorContact& contact);
 

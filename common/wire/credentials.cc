@@ -9,9 +9,9 @@
 #include <grpcpp/support/channel_arguments.h>
 
 #include "common/base/status.h"
-#include "common/wire/handshake_diagnosis.h"
 #include "common/wire/tls_settings.h"
 #include "common/wire/token.h"
+#include "common/wire/token_certificate.h"
 
 namespace gradsum {
 namespace {
@@ -46,12 +46,31 @@ absl::StatusOr<Credentials> Credentials::Load(const Options& options) {
   credentials.mutual_tls_ = options.mutual_tls;
   credentials.insecure_ = options.insecure;
   GRADSUM_ASSIGN_OR_RETURN(std::optional<Token> token, Token::Load(options.token_file));
-  if (token) credentials.token_ = std::make_shared<Token>(*std::move(token));
   if (options.tls_ca || options.tls_cert) {
     GRADSUM_ASSIGN_OR_RETURN(TlsSettings tls, TlsSettings::Load(options));
     credentials.tls_ = std::make_shared<TlsSettings>(std::move(tls));
+    if (token) credentials.token_ = std::make_shared<Token>(*std::move(token));
+  } else if (token) {
+    GRADSUM_RETURN_IF_ERROR(credentials.DeriveTlsFrom(*token));
   }
   return credentials;
+}
+
+absl::StatusOr<Credentials> Credentials::OfThisUser() {
+  static const absl::StatusOr<Credentials> own = []() -> absl::StatusOr<Credentials> {
+    GRADSUM_ASSIGN_OR_RETURN(const Token token, Token::OfThisUser());
+    Credentials credentials;
+    GRADSUM_RETURN_IF_ERROR(credentials.DeriveTlsFrom(token));
+    return credentials;
+  }();
+  return own;
+}
+
+absl::Status Credentials::DeriveTlsFrom(const Token& token) {
+  GRADSUM_ASSIGN_OR_RETURN(TlsSettings tls, DeriveTlsSettings(token));
+  tls_ = std::make_shared<TlsSettings>(std::move(tls));
+  mutual_tls_ = true;
+  return absl::OkStatus();
 }
 
 absl::Status Credentials::CheckMayListenOn(const Address& address) const {
@@ -87,7 +106,6 @@ std::shared_ptr<grpc::ChannelCredentials> Credentials::ForChannel(
 }
 
 void Credentials::Sign(grpc::ClientContext& call) const {
-  // Not gRPC's call credentials, which it won't send without TLS.
   if (token_) call.AddMetadata(kTokenHeader, token_->Header());
 }
 
@@ -102,10 +120,6 @@ absl::Status Credentials::Check(const grpc::ServerContext& call) const {
   if (token_->Matches({header->second.data(), header->second.size()})) return absl::OkStatus();
   return absl::UnauthenticatedError(
       "the token is not the server's; give every process the same GRADSUM_TOKEN or --token-file");
-}
-
-std::optional<std::string> Credentials::DiagnoseHandshake(const Address& address) const {
-  return FindHandshakeFault(address, tls_.get());
 }
 
 }  // namespace gradsum

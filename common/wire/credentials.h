@@ -41,6 +41,13 @@ class Credentials {
   // Reads and checks the files. An error is kInvalidArgument and never contains the token or key.
   static absl::StatusOr<Credentials> Load(const Options& options);
 
+  // Whether there is neither a token nor TLS.
+  bool is_plain() const { return !tls_; }
+  bool insecure() const { return insecure_; }
+
+  // What keeps a host's other users out of a job on loopback that was given no token.
+  static absl::StatusOr<Credentials> OfThisUser();
+
   // kInvalidArgument if these credentials can't, or may not, guard a listener on `address`.
   absl::Status CheckMayListenOn(const Address& address) const;
 
@@ -52,12 +59,11 @@ class Credentials {
   // OK or kUnauthenticated.
   absl::Status Check(const grpc::ServerContext& call) const;
 
-  // Why a server that accepts TCP connections at `address` completes no handshake with these
-  // credentials, and what to do. Nothing if it isn't listening, or no cause can be found.
-  std::optional<std::string> DiagnoseHandshake(const Address& address) const;
-
  private:
-  // Each is null if it isn't in use.
+  absl::Status DeriveTlsFrom(const Token& token);
+
+  // Each is null if it isn't in use. A token goes with each call only beside the user's own TLS
+  // files. Otherwise `tls_` is made from it.
   std::shared_ptr<const Token> token_;
   std::shared_ptr<const TlsSettings> tls_;
   bool mutual_tls_ = false;

@@ -7,6 +7,7 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "common/base/status.h"
+#include "common/wire/await_server.h"
 #include "common/wire/channel.h"
 #include "common/wire/client_stream.h"
 #include "common/wire/frame.h"
@@ -30,10 +31,7 @@ class GrpcShardLink final : public ShardLink {
         pull_(MakeChannel(contact.address, contact.network), contact.network.credentials) {}
 
   absl::Status Connect(absl::Duration timeout) override {
-    for (grpc::Channel* channel : {&push_.channel(), &pull_.channel()}) {
-      GRADSUM_RETURN_IF_ERROR(
-          Named(AwaitShard(*channel, contact_, timeout, [&] { return closed_.load(); })));
-    }
+    GRADSUM_RETURN_IF_ERROR(Named(AwaitShard(contact_, timeout, [&] { return closed_.load(); })));
     push_.Start(kPushMethod);
     pull_.Start(kPullMethod);
     // Version 0 never exists, so this only finds out whether the right shard lets us in.

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <openssl/err.h>
 #include <openssl/ssl.h>
-#include <openssl/x509v3.h>
 
 #include <memory>
 #include <string>
@@ -11,14 +11,17 @@ namespace gradsum {
 struct OpenSslDeleter {
   void operator()(BIO* bio) const { BIO_free(bio); }
   void operator()(EVP_PKEY* key) const { EVP_PKEY_free(key); }
-  void operator()(GENERAL_NAMES* names) const { GENERAL_NAMES_free(names); }
-  void operator()(SSL* session) const { SSL_free(session); }
   void operator()(SSL_CTX* context) const { SSL_CTX_free(context); }
   void operator()(X509* certificate) const { X509_free(certificate); }
 };
 
 template <typename T>
 using OpenSslPtr = std::unique_ptr<T, OpenSslDeleter>;
+
+inline const char* OpenSslReason() {
+  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
+  return reason != nullptr ? reason : "OpenSSL gives no reason";
+}
 
 // Takes all that has been written to a memory BIO.
 inline std::string Drain(BIO* memory) {

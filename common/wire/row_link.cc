@@ -5,6 +5,8 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "common/base/status.h"
+#include "common/base/stop_signal.h"
+#include "common/wire/await_server.h"
 #include "common/wire/channel.h"
 #include "common/wire/client_stream.h"
 
@@ -19,8 +21,7 @@ class GrpcRowLink final : public RowLink {
         stream_(MakeChannel(contact.address, contact.network), contact.network.credentials) {}
 
   absl::Status Connect(absl::Duration timeout) override {
-    GRADSUM_RETURN_IF_ERROR(
-        Named(AwaitShard(stream_.channel(), contact_, timeout, [] { return false; })));
+    GRADSUM_RETURN_IF_ERROR(Named(AwaitShard(contact_, timeout, [] { return StopSignal() != 0; })));
     stream_.Start(kServeRowsMethod);
     GRADSUM_RETURN_IF_ERROR(Send({}));
     return Receive().status();

@@ -10,7 +10,7 @@
 #include <absl/strings/match.h>
 
 #include "common/base/status.h"
-#include "common/wire/certificate.h"
+#include "common/wire/openssl.h"
 
 namespace gradsum {
 namespace {
@@ -23,11 +23,6 @@ OpenSslPtr<BIO> Reader(const CredentialFile& file) {
 
 // OpenSSL's default would ask on the terminal.
 int NoPassphrase(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
-
-const char* OpenSslReason() {
-  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
-  return reason != nullptr ? reason : "OpenSSL gives no reason";
-}
 
 absl::StatusOr<Certificates> ParseCertificates(const CredentialFile& file) {
   const OpenSslPtr<BIO> reader = Reader(file);
@@ -56,7 +51,7 @@ absl::StatusOr<OpenSslPtr<EVP_PKEY>> ParseKey(const CredentialFile& file) {
   return BadInput(file.origin, " holds no PEM private key");
 }
 
-absl::Status UseIdentity(const TlsSettings& tls) {
+absl::Status CheckIdentity(const TlsSettings& tls) {
   GRADSUM_ASSIGN_OR_RETURN(const Certificates chain, ParseCertificates(tls.certificate));
   GRADSUM_ASSIGN_OR_RETURN(const OpenSslPtr<EVP_PKEY> key, ParseKey(tls.key));
   X509* own = chain[0].get();
@@ -64,25 +59,16 @@ absl::Status UseIdentity(const TlsSettings& tls) {
     return BadInput(tls.key.origin, " is not the key of ",
                     chain.size() > 1 ? "the first certificate in " : "", tls.certificate.origin);
   }
-  if (const ASN1_TIME* end = X509_get0_notAfter(own); X509_cmp_current_time(end) < 0) {
-    return BadInput(tls.certificate.origin, " expired on ", TimeText(end), "; renew it");
+  if (X509_cmp_current_time(X509_get0_notAfter(own)) < 0) {
+    return BadInput(tls.certificate.origin, " has expired; renew it");
   }
-  SSL_CTX* context = tls.context.get();
-  bool usable =
-      SSL_CTX_use_certificate(context, own) == 1 && SSL_CTX_use_PrivateKey(context, key.get()) == 1;
+  // This finds a key that is too short, or a signature that is too weak.
+  const OpenSslPtr<SSL_CTX> context(SSL_CTX_new(TLS_method()));
+  bool usable = context && SSL_CTX_use_certificate(context.get(), own) == 1;
   for (size_t i = 1; usable && i < chain.size(); ++i) {
-    usable = SSL_CTX_add1_chain_cert(context, chain[i].get()) == 1;
+    usable = SSL_CTX_add1_chain_cert(context.get(), chain[i].get()) == 1;
   }
   if (!usable) return BadInput(tls.certificate.origin, " can't be used: ", OpenSslReason());
-  return absl::OkStatus();
-}
-
-absl::Status UseTrusted(const TlsSettings& tls) {
-  GRADSUM_ASSIGN_OR_RETURN(const Certificates trusted, ParseCertificates(tls.trusted));
-  X509_STORE* store = SSL_CTX_get_cert_store(tls.context.get());
-  // As in gRPC, a trusted certificate need not be a root.
-  X509_STORE_set_flags(store, X509_V_FLAG_PARTIAL_CHAIN);
-  for (const OpenSslPtr<X509>& certificate : trusted) X509_STORE_add_cert(store, certificate.get());
   return absl::OkStatus();
 }
 
@@ -91,19 +77,17 @@ absl::Status UseTrusted(const TlsSettings& tls) {
 absl::StatusOr<TlsSettings> TlsSettings::Load(const Credentials::Options& options) {
   // gRPC would take errors left on this thread for its own.
   const absl::Cleanup clear_errors = ERR_clear_error;
-  TlsSettings tls{.server_name = options.tls_name,
-                  .context = OpenSslPtr<SSL_CTX>(SSL_CTX_new(TLS_client_method()))};
-  if (!tls.context) return BadInput("TLS can't be set up: ", OpenSslReason());
+  TlsSettings tls{.server_name = options.tls_name};
   if (options.tls_cert && options.tls_key) {
     GRADSUM_ASSIGN_OR_RETURN(tls.certificate, ReadCredentialFile("--tls-cert", *options.tls_cert));
     GRADSUM_ASSIGN_OR_RETURN(tls.key, ReadCredentialFile("--tls-key", *options.tls_key));
-    GRADSUM_RETURN_IF_ERROR(UseIdentity(tls));
+    GRADSUM_RETURN_IF_ERROR(CheckIdentity(tls));
   }
   tls.trusted = tls.certificate;
   if (options.tls_ca) {
     GRADSUM_ASSIGN_OR_RETURN(tls.trusted, ReadCredentialFile("--tls-ca", *options.tls_ca));
   }
-  GRADSUM_RETURN_IF_ERROR(UseTrusted(tls));
+  GRADSUM_RETURN_IF_ERROR(ParseCertificates(tls.trusted).status());
   return tls;
 }
 

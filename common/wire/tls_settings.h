@@ -7,11 +7,10 @@
 
 #include "common/wire/credential_file.h"
 #include "common/wire/credentials.h"
-#include "common/wire/openssl.h"
 
 namespace gradsum {
 
-// The TLS flags with their files read, for gRPC, and parsed, for diagnosing a handshake.
+// The TLS flags, with their files read.
 struct TlsSettings {
   // Checks what gRPC would only report as a failure to bind or connect. `options` has a CA, or a
   // certificate and its key, or both.
@@ -24,8 +23,6 @@ struct TlsSettings {
   CredentialFile certificate;
   CredentialFile key;
   std::optional<std::string> server_name;
-  // A client's context that holds the three files.
-  OpenSslPtr<SSL_CTX> context;
 };
 
 }  // namespace gradsum

@@ -2,6 +2,7 @@
 
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -12,6 +13,7 @@
 
 #include "common/base/status.h"
 #include "common/wire/credential_file.h"
+#include "common/wire/user_secret.h"
 
 namespace gradsum {
 namespace {
@@ -40,6 +42,12 @@ absl::StatusOr<std::optional<Token>> Token::Load(const std::optional<std::string
                     " bytes, and a token may have at most ", kMaxBytes);
   }
   return std::optional(Token(source.text));
+}
+
+absl::StatusOr<Token> Token::OfThisUser() {
+  GRADSUM_ASSIGN_OR_RETURN(const std::string secret,
+                           ReadOrMakeSecret(absl::StrCat("/tmp/gradsum-", geteuid())));
+  return Token(secret);
 }
 
 Token::Token(absl::string_view secret)

@@ -19,6 +19,11 @@ class Token {
   // From `file`, else from GRADSUM_TOKEN. Nothing if there is neither.
   static absl::StatusOr<std::optional<Token>> Load(const std::optional<std::string>& file);
 
+  // The one that all of this user's processes on this host share. It is made on first use.
+  static absl::StatusOr<Token> OfThisUser();
+
+  const std::string& text() const { return text_; }
+
   // The value of a call's `authorization` header.
   std::string Header() const;
 

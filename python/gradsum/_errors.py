@@ -25,7 +25,7 @@ class HostError(DescribedError):
 def describe(error: BaseException) -> tuple[bool, str]:
     """Return whether `error` is a user's mistake, and its text."""
     if isinstance(error, InputError | DescribedError):
-        return isinstance(error, InputError), _printable(str(error))
+        return isinstance(error, InputError), printable(str(error))
     trace = traceback.TracebackException.from_exception(error)
     _hide_own_frames(trace)
     lines = [f"{type(error).__name__}: {trace}".removesuffix(": ")]
@@ -35,7 +35,7 @@ def describe(error: BaseException) -> tuple[bool, str]:
     trace.__notes__ = None
     if trace.stack or trace.__cause__ or trace.__context__ or isinstance(error, SyntaxError):
         lines.append("".join(trace.format()).rstrip())
-    return False, _printable("\n".join(lines))
+    return False, printable("\n".join(lines))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -74,6 +74,6 @@ def _hide_own_frames(trace: traceback.TracebackException) -> None:
             _hide_own_frames(linked)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     # A file name that isn't UTF-8 leaves surrogates, which a protobuf string can't hold.
     return text.encode(errors="backslashreplace").decode()

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any
 
@@ -26,6 +26,9 @@ _ONE_THREAD_AND_NO_GPU = {
 }
 # Bounds the size of a message, and the work that a changed plan wastes.
 _MOST_SAMPLES_IN_A_PIECE = 32
+_SECONDS_BETWEEN_LOOKS = 0.25
+# Counting looks, not the clock, spares a loader that was stopped and continued with its worker.
+_MOST_LOOKS_WHILE_FROZEN = 10
 
 _Piece = Future[list[Any]]
 _Queue = SimpleQueue[tuple[Request, _Piece] | None]
@@ -50,7 +53,11 @@ class Loaders:
         self._ahead = ahead
 
     def fetch(self, request: Request) -> list[Any]:
-        return [sample for piece in self._claim(request) for sample in piece.result()]
+        pieces = self._claim(request)
+        while wait(pieces, _SECONDS_BETWEEN_LOOKS).not_done:
+            for loader in self._loaders:
+                loader.give_up_if_lost()
+        return [sample for piece in pieces for sample in piece.result()]
 
     def close(self) -> None:
         self.prefetch([])
@@ -93,12 +100,27 @@ class _Loader:
                 process_group=0,  # Ctrl-C is for the worker, which may still want to finish a step
             )
         send(self._pipe, encode(spec))
+        self._looks_while_frozen = 0
         self._thread = threading.Thread(target=self._feed, args=[queue], daemon=True)
         self._thread.start()
 
     def kill(self) -> None:
         self._process.kill()
         self._pipe.shutdown(socket.SHUT_RDWR)
+
+    def give_up_if_lost(self) -> None:
+        """A loader that has died leaves its pipe open if it had forked."""
+        try:
+            state = os.waitid(
+                os.P_PID, self._process.pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+            )
+        except ChildProcessError:
+            self.kill()  # it has died, and been waited for
+            return
+        frozen = state is not None and state.si_code == os.CLD_STOPPED
+        self._looks_while_frozen = self._looks_while_frozen + 1 if frozen else 0
+        if (state and not frozen) or self._looks_while_frozen > _MOST_LOOKS_WHILE_FROZEN:
+            self.kill()
 
     def join(self) -> None:
         self._thread.join()
@@ -121,9 +143,12 @@ class _Loader:
             self._process.kill()
             code = self._process.wait()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            how += ", as if it had crashed or run out of memory,"
+            if self._looks_while_frozen > _MOST_LOOKS_WHILE_FROZEN:
+                how = "was frozen"
             raise HostError(
                 f"loader process {self._process.pid} {how} before it had loaded the samples "
-                f"{request[1]} of the {request[0]} set; it may have crashed or run out of memory"
+                f"{request[1]} of the {request[0]} set"
             ) from None
         if isinstance(reply, Exception):
             raise reply

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -32,7 +33,9 @@ class TaskSpec:
         return InputError(f"{origin}: {problem}")
 
 
-def load_task(spec: TaskSpec) -> tuple[Task, ModuleType]:
+def load_task(
+    spec: TaskSpec, on_import: Callable[[ModuleType], None] = lambda _: None
+) -> tuple[Task, ModuleType]:
     """Return the task and the module that the job names."""
     source, _, class_name = spec.task.rpartition(":")
     if not source or not class_name:
@@ -41,6 +44,7 @@ def load_task(spec: TaskSpec) -> tuple[Task, ModuleType]:
     sys.argv = [source]
     seed_cpu(spec.seed)
     module = _run_file(spec, source) if source.endswith(".py") else _import_module(spec, source)
+    on_import(module)
     task_class = _find_class(spec, module, source, class_name)
     args = _checked_args(spec, task_class)
 

@@ -8,7 +8,6 @@ import random
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,9 +25,11 @@ from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
 from gradsum._predictions import decode, encode_predictions
+from gradsum._sample_fields import sample_fields
 from gradsum._samples import Batch, Request, Samples, hash64
 from gradsum._seeding import check_dataset_seeding
 from gradsum._seeds import seed_all
+from gradsum._sources import Sources
 from gradsum._tables import find_tables
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
@@ -57,8 +58,8 @@ class Workload:
             if self._device.type != "cpu":
                 torch.accelerator.set_device_index(self._device)
             self.seed(seed)
-            self._task, self._module = load_task(spec)
-            self._source_hash = _source_hash(self._module)
+            self._sources = Sources(spec.folder)
+            self._task, self._module = load_task(spec, self._sources.read)
             self.seed(seed)
             self._model = Model(self._task.model(), self._device)
             self._samples = Samples(self._task, seed, spec.folder)
@@ -82,7 +83,16 @@ class Workload:
         return self._samples.describe(split)
 
     def source_hash(self) -> int:
-        return self._source_hash
+        text = self._sources.text_of(self._module)
+        if text is None:
+            return 0
+        return hash64(text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
+
+    def sources(self) -> list[tuple[str, str, bytes]]:
+        return self._sources.listed()
+
+    def read_sample(self, split: str, index: int, seed: int) -> list[tuple[str, torch.Tensor]]:
+        return sample_fields(self._samples.fetch((split, [index], [seed]))[0])
 
     def prefetch(self, requests: Sequence[Request]) -> None:
         if self._loaders:
@@ -237,10 +247,3 @@ class Workload:
         if self._loaders:
             self._loaders.close()
             self._loaders = None
-
-
-def _source_hash(module: ModuleType) -> int:
-    file = getattr(module, "__file__", None)
-    if file is None or not Path(file).is_file():
-        return 0
-    return hash64(Path(file).read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))

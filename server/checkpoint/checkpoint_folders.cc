@@ -67,6 +67,10 @@ void RemoveCheckpointFiles(const fs::path& folder) {
 }
 
 absl::Status RemoveLeftovers(const fs::path& root) {
+  for (const char* suffix : {"", ".tmp"}) {
+    std::error_code ignored;
+    fs::remove(root / absl::StrCat(kPartialFrozenFile, suffix), ignored);
+  }
   for (const char* suffix : {kPartial, kPruned}) {
     GRADSUM_ASSIGN_OR_RETURN(const StepFolders leftovers, ListSteps(root, suffix));
     for (const auto& [step, folder] : leftovers) RemoveCheckpointFiles(folder);

@@ -16,6 +16,7 @@ namespace gradsum {
 inline constexpr char kModelFile[] = "model.safetensors";
 inline constexpr char kOptimizerFile[] = "optimizer.safetensors";
 inline constexpr char kManifestFile[] = "manifest.json";
+inline constexpr char kPartialFrozenFile[] = "frozen.partial";
 inline constexpr std::array<const char*, 2> kTensorFiles = {kModelFile, kOptimizerFile};
 
 // What follows "step-00000500" in the name of a folder that is finished, being written or being

@@ -1,5 +1,8 @@
 #include "server/checkpoint/checkpoint_store.h"
 
+#include <algorithm>
+#include <string>
+
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 
@@ -28,17 +31,19 @@ absl::StatusOr<Manifest> ReadVerified(const fs::path& root, int64_t step) {
   return manifest;
 }
 
-absl::StatusOr<StoredCheckpoint> Load(const fs::path& root, int64_t step) {
+absl::StatusOr<StoredCheckpoint> Load(const fs::path& root, int64_t step, FrozenFile& frozen) {
   GRADSUM_ASSIGN_OR_RETURN(Manifest manifest, ReadVerified(root, step));
-  return ReadKept(StepFolder(root, step), std::move(manifest.checkpoint));
+  return ReadKept(StepFolder(root, step), std::move(manifest), frozen);
 }
 
 absl::Status WriteFolder(const fs::path& root, Manifest manifest, const KeptBytes& kept,
-                         const ShardedState& sharded, const CheckpointStore::ChunkSource& source) {
+                         const ShardedState& sharded, const CheckpointStore::ChunkSource& source,
+                         const std::vector<bool>& unchanged, FrozenFile& frozen) {
   const int64_t step = manifest.checkpoint.position().steps();
   const fs::path folder = StepFolder(root, step);
   if (absl::StatusOr<Manifest> existing = ReadVerified(root, step); existing.ok()) {
     manifest.files = std::move(existing->files);
+    manifest.frozen = std::move(existing->frozen);
     FaultPoint("checkpoint_manifest");
     return WriteManifest(folder, manifest);
   }
@@ -52,8 +57,13 @@ absl::Status WriteFolder(const fs::path& root, Manifest manifest, const KeptByte
   // The root itself may be new.
   GRADSUM_RETURN_IF_ERROR(Sync(root / ".."));
 
-  GRADSUM_RETURN_IF_ERROR(
-      WriteTensors(partial, manifest.checkpoint.model().schema(), kept, sharded, source));
+  const v1::Schema& schema = manifest.checkpoint.model().schema();
+  if (std::ssize(kept) != schema.kept_size() || std::ranges::count(kept, nullptr) > 0) {
+    return absl::InternalError("a buffer or frozen parameter is missing");
+  }
+  GRADSUM_RETURN_IF_ERROR(frozen.WriteIfNeeded(root, schema, kept, unchanged));
+  manifest.frozen = frozen.summary();
+  GRADSUM_RETURN_IF_ERROR(WriteTensors(partial, schema, kept, frozen, sharded, source));
   // Chunks don't come in the files' order, so the hashes are read back, mostly from the page cache.
   for (const char* name : kTensorFiles) {
     GRADSUM_ASSIGN_OR_RETURN(manifest.files[name], Summarize(partial / name));
@@ -68,13 +78,13 @@ absl::Status WriteFolder(const fs::path& root, Manifest manifest, const KeptByte
 
 }  // namespace
 
-absl::StatusOr<std::optional<StoredCheckpoint>> CheckpointStore::FindLatest() const {
+absl::StatusOr<std::optional<StoredCheckpoint>> CheckpointStore::FindLatest() {
   GRADSUM_ASSIGN_OR_RETURN(const StepFolders finished, ListSteps(folder_, kFinished));
   GRADSUM_ASSIGN_OR_RETURN(const StepFolders partial, ListSteps(folder_, kPartial));
   std::optional<StoredCheckpoint> latest;
   std::vector<std::string> damage;
   for (const auto& [step, folder] : finished) {
-    absl::StatusOr<StoredCheckpoint> stored = Load(folder_, step);
+    absl::StatusOr<StoredCheckpoint> stored = Load(folder_, step, frozen_);
     if (stored.ok()) {
       latest = *std::move(stored);
       break;
@@ -112,20 +122,26 @@ absl::Status CheckpointStore::SetAsideAfter(int64_t steps) {
 
 absl::StatusOr<fs::path> CheckpointStore::Write(const v1::Checkpoint& checkpoint,
                                                 const KeptBytes& kept, const ShardedState& sharded,
-                                                const ChunkSource& source) {
+                                                const ChunkSource& source,
+                                                const WriteOptions& options) {
   fs::path folder = StepFolder(folder_, checkpoint.position().steps());
   Manifest manifest{.checkpoint = checkpoint};
   // They may be those of the starting values. FindLatest works them out afresh.
   manifest.checkpoint.mutable_model()->clear_kept_hashes();
-  if (const absl::Status status = WriteFolder(folder_, std::move(manifest), kept, sharded, source);
+  if (const absl::Status status = WriteFolder(folder_, std::move(manifest), kept, sharded, source,
+                                              options.unchanged, frozen_);
       !status.ok()) {
     return absl::Status(
         absl::IsInvalidArgument(status) ? absl::StatusCode::kInternal : status.code(),
         absl::StrCat("cannot save ", folder.string(), ": ", status.message()));
   }
   LinkBest(folder_, checkpoint.position());
-  Prune(folder_, checkpoint);
+  if (options.keep > 0) Prune(checkpoint.position(), options.keep);
   return folder;
+}
+
+void CheckpointStore::Prune(const v1::Position& latest, int64_t keep) {
+  gradsum::Prune(folder_, latest, keep);
 }
 
 }  // namespace gradsum

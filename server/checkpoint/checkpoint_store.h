@@ -3,21 +3,17 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
 #include "gradsum/v1/checkpoint.pb.h"
 #include "gradsum/v1/shard.pb.h"
+#include "server/checkpoint/frozen_file.h"
 #include "server/checkpoint/sharded_state.h"
 
 namespace gradsum {
-
-// The bytes of each of Schema.kept.
-using KeptBytes = std::vector<std::shared_ptr<const std::string>>;
 
 // A checkpoint whose files match their checksums.
 struct StoredCheckpoint {
@@ -26,6 +22,8 @@ struct StoredCheckpoint {
   // parameters as trained.
   v1::Checkpoint checkpoint;
   KeptBytes kept;
+  // The FrozenFile that it depends on, or empty.
+  std::filesystem::path frozen;
 };
 
 // A run's `checkpoints` folder. See docs/checkpoint-format.md. A table's blocks count as chunks
@@ -35,23 +33,34 @@ class CheckpointStore {
   using ChunkSource = std::function<absl::StatusOr<v1::ChunkState>(int64_t chunk)>;
   using ChunkTarget = std::function<absl::Status(int64_t chunk, v1::ChunkState state)>;
 
+  struct WriteOptions {
+    // For each kept tensor, whether it has stayed the same so far, and so may be frozen.
+    std::vector<bool> unchanged;
+    // How many checkpoints stay, or 0 for all.
+    int64_t keep = 0;
+  };
+
   explicit CheckpointStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   // The latest whole checkpoint, with a warning for each later one that is damaged or half written.
   // Nothing if none was ever finished. kInvalidArgument if all are damaged, or the latest has a
-  // newer format. Changes nothing.
-  absl::StatusOr<std::optional<StoredCheckpoint>> FindLatest() const;
+  // newer format. Changes no file.
+  absl::StatusOr<std::optional<StoredCheckpoint>> FindLatest();
 
   // Call it once training goes on from `steps`. Removes half-written checkpoints, and renames later
   // ones, which FindLatest found damaged, so that they neither count nor are lost.
   absl::Status SetAsideAfter(int64_t steps);
 
   // Writes a checkpoint whole or not at all, asking for each chunk at most once and in order. Only
-  // then points `best` at position.best, and prunes to the job's checkpoint.keep. If the step has a
-  // checkpoint already, its tensors are the same, and only its manifest is replaced.
+  // then points `best` at position.best, and prunes. If the step has a checkpoint already, its
+  // tensors are the same, and only its manifest is replaced. kAborted if a weight is not finite.
   absl::StatusOr<std::filesystem::path> Write(const v1::Checkpoint& checkpoint,
                                               const KeptBytes& kept, const ShardedState& sharded,
-                                              const ChunkSource& source);
+                                              const ChunkSource& source,
+                                              const WriteOptions& options);
+
+  // Keeps the checkpoint at `latest`, those just before it, `keep` in all, and the best.
+  void Prune(const v1::Position& latest, int64_t keep);
 
   // Gives `target` each chunk in order. The partition has the checkpoint's parameters in any order.
   static absl::Status ReadChunks(const StoredCheckpoint& stored, const ShardedState& sharded,
@@ -59,6 +68,7 @@ class CheckpointStore {
 
  private:
   std::filesystem::path folder_;
+  FrozenFile frozen_;
 };
 
 }  // namespace gradsum

@@ -10,7 +10,9 @@
 #include "common/base/durable_file.h"
 #include "common/base/status.h"
 #include "common/weights/compiled_names.h"
+#include "common/weights/file_notes.h"
 #include "server/checkpoint/checkpoint_folders.h"
+#include "server/checkpoint/frozen_file.h"
 
 namespace gradsum {
 namespace {
@@ -18,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
 
 // The first line holds the checksum of all the others. Every format version must keep this line,
 // because it is what tells a newer version from a damaged digit.
@@ -50,6 +52,14 @@ void MigrateFromFormat1(Json& checkpoint) {
   DropCompiledPrefixes(checkpoint["job"]["optimizer"]);
 }
 
+Json ToJson(const FileSummary& file) {
+  return {{"bytes", file.bytes}, {"checksum", file.checksum}};
+}
+
+FileSummary ToSummary(const Json& file) {
+  return {file.at("bytes").get<int64_t>(), file.at("checksum").get<std::string>()};
+}
+
 // Throws a Json::exception if a key is missing or has another type.
 absl::StatusOr<Manifest> Decode(const fs::path& folder, const Json& json) {
   const auto version = json.at("format_version").get<int64_t>();
@@ -58,11 +68,8 @@ absl::StatusOr<Manifest> Decode(const fs::path& folder, const Json& json) {
         folder, absl::StrCat("its format is ", version, ", and this one reads ", kFormatVersion));
   }
   Manifest manifest;
-  for (const char* name : kTensorFiles) {
-    const Json& file = json.at("files").at(name);
-    manifest.files[name] = {.bytes = file.at("bytes").get<int64_t>(),
-                            .checksum = file.at("checksum").get<std::string>()};
-  }
+  for (const char* name : kTensorFiles) manifest.files[name] = ToSummary(json.at("files").at(name));
+  if (json.contains("frozen")) manifest.frozen = ToSummary(json.at("frozen"));
   Json checkpoint = json.at("checkpoint");
   if (version == 1) MigrateFromFormat1(checkpoint);
   // A field that this release doesn't know could change the result, so it is not skipped.
@@ -83,9 +90,8 @@ absl::Status WriteManifest(const fs::path& folder, const Manifest& manifest) {
   if (!printed.ok()) return absl::InternalError(printed.ToString());
 
   Json json = {{"format_version", kFormatVersion}};
-  for (const auto& [name, file] : manifest.files) {
-    json["files"][name] = {{"bytes", file.bytes}, {"checksum", file.checksum}};
-  }
+  for (const auto& [name, file] : manifest.files) json["files"][name] = ToJson(file);
+  if (manifest.frozen) json["frozen"] = ToJson(*manifest.frozen);
   json["checkpoint"] = Json::parse(checkpoint);
   const std::string text = json.dump(2) + "\n";
   const absl::string_view content = AfterFirstLine(text);
@@ -108,9 +114,17 @@ absl::StatusOr<Manifest> ReadManifest(const fs::path& folder) {
   }
 }
 
+fs::path FrozenPath(const fs::path& folder, const Manifest& manifest) {
+  return manifest.frozen ? FindFrozenFile(folder, FrozenFile::NameOf(*manifest.frozen)) : "";
+}
+
 absl::Status VerifyFiles(const fs::path& folder, const Manifest& manifest) {
-  for (const auto& [name, expected] : manifest.files) {
-    GRADSUM_ASSIGN_OR_RETURN(const FileSummary found, Summarize(folder / name));
+  std::map<fs::path, FileSummary> files;
+  for (const auto& [name, summary] : manifest.files) files[folder / name] = summary;
+  if (manifest.frozen) files[FrozenPath(folder, manifest)] = *manifest.frozen;
+  for (const auto& [path, expected] : files) {
+    const std::string name = path.filename();
+    GRADSUM_ASSIGN_OR_RETURN(const FileSummary found, Summarize(path));
     if (found.bytes != expected.bytes) {
       return absl::DataLossError(
           absl::StrCat(name, " has ", found.bytes, " bytes instead of ", expected.bytes));

@@ -2,12 +2,13 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
 
+#include "common/base/checksum.h"
 #include "gradsum/v1/checkpoint.pb.h"
-#include "server/checkpoint/checksum.h"
 
 namespace gradsum {
 
@@ -15,6 +16,8 @@ struct Manifest {
   v1::Checkpoint checkpoint;
   // By name, for each of kTensorFiles.
   std::map<std::string, FileSummary> files;
+  // Of the FrozenFile that it depends on, if any.
+  std::optional<FileSummary> frozen;
 };
 
 // Adds or replaces the manifest of the checkpoint in `folder`, atomically and durably.
@@ -22,6 +25,9 @@ absl::Status WriteManifest(const std::filesystem::path& folder, const Manifest& 
 
 // kDataLoss if the manifest is damaged. kInvalidArgument if it is whole, but from a newer release.
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& folder);
+
+// Empty if the checkpoint in `folder` depends on none.
+std::filesystem::path FrozenPath(const std::filesystem::path& folder, const Manifest& manifest);
 
 // kDataLoss unless the tensor files are as the manifest describes them.
 absl::Status VerifyFiles(const std::filesystem::path& folder, const Manifest& manifest);

@@ -1,17 +1,17 @@
 #include "server/checkpoint/model_file.h"
 
 #include <cstring>
-#include <set>
 #include <utility>
 #include <vector>
 
+#include "common/base/durable_file.h"
 #include "common/base/fault_point.h"
-#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/guard.h"
 #include "common/tensor/wrap.h"
+#include "server/checkpoint/finite_weights.h"
 #include "server/checkpoint/safetensors_writer.h"
 
 namespace gradsum {
@@ -35,7 +35,7 @@ class FileSink final : public ChunkSink {
         const at::Tensor piece =
             WrapFloats(absl::MakeSpan(values_).subspan(segment.offset_in_extent, segment.size))
                 .to(ToScalarType(dtype));
-        if (!piece.isfinite().all().item<bool>()) non_finite_.insert(segment.tensor);
+        ThrowIfError(CheckFinite(tensors_[segment.tensor].names(0), piece));
         ThrowIfError(
             writer_.Write(segment.tensor, segment.offset_in_tensor * ElementBytes(dtype),
                           {static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()}));
@@ -43,36 +43,34 @@ class FileSink final : public ChunkSink {
     });
   }
 
-  const std::set<int>& non_finite() const { return non_finite_; }
-
  private:
   const std::vector<v1::TensorSpec>& tensors_;
   const Layout& layout_;
   SafetensorsWriter& writer_;
   std::vector<float> values_;
-  std::set<int> non_finite_;
 };
 
 }  // namespace
 
 absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
-                            const WeightSource& weights, const KeptBytes& kept) {
+                            const WeightSource& weights, const KeptBytes& kept, int64_t steps) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(partition));
   const v1::Schema& schema = partition.schema();
   std::vector<v1::TensorSpec> tensors = ShardedTensors(schema);
   const auto sharded = static_cast<int>(tensors.size());
   tensors.insert(tensors.end(), schema.kept().begin(), schema.kept().end());
-  GRADSUM_ASSIGN_OR_RETURN(const auto writer, SafetensorsWriter::Create(path, tensors));
+  int64_t bytes = 0;
+  for (const v1::TensorSpec& spec : tensors) bytes += ByteCount(spec) * spec.names_size();
+  GRADSUM_RETURN_IF_ERROR(
+      WithContext(CheckRoom(path.parent_path(), bytes), "cannot write ", path.string()));
+  const FileNotes notes = {{kChecksumNote, ""}, {kStepsNote, std::to_string(steps)}};
+  GRADSUM_ASSIGN_OR_RETURN(const auto writer, SafetensorsWriter::Create(path, tensors, notes));
 
   FileSink sink(tensors, layout, *writer);
   FaultPoint("save_model");
   GRADSUM_RETURN_IF_ERROR(weights(layout, sink));
   for (int i = 0; i < schema.kept_size(); ++i) {
     GRADSUM_RETURN_IF_ERROR(writer->Write(sharded + i, 0, *kept[i]));
-  }
-  if (const std::set<int>& bad = sink.non_finite(); !bad.empty()) {
-    LogWarning(absl::StrCat("the final weights are not finite in ", bad.size(), " of ", sharded,
-                            " tensors, such as \"", tensors[*bad.begin()].names(0), "\""));
   }
   return writer->Finish();
 }
@@ -89,7 +87,8 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheck
                                          return sink.Filled(chunk);
                                        });
   };
-  return WriteModelFile(path, partition, weights, stored.kept);
+  return WriteModelFile(path, partition, weights, stored.kept,
+                        stored.checkpoint.position().steps());
 }
 
 }  // namespace gradsum

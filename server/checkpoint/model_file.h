@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 
@@ -15,8 +16,9 @@ namespace gradsum {
 using WeightSource = std::function<absl::Status(const Layout&, ChunkSink&)>;
 
 // Writes the model's state_dict as safetensors, in its own dtypes, holding one chunk at a time.
+// kAborted if a trained weight is not finite.
 absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
-                            const WeightSource& weights, const KeptBytes& kept);
+                            const WeightSource& weights, const KeptBytes& kept, int64_t steps);
 
 // The same, from a checkpoint.
 absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored);

@@ -16,6 +16,25 @@
 namespace gradsum {
 namespace {
 
+// A tensor is in the checkpoint's own model file, or else in the run's frozen file.
+struct ModelFiles {
+  static absl::StatusOr<ModelFiles> Open(const StoredCheckpoint& stored) {
+    ModelFiles files;
+    GRADSUM_ASSIGN_OR_RETURN(files.own, SafetensorsReader::Open(stored.folder / kModelFile));
+    if (!stored.frozen.empty()) {
+      GRADSUM_ASSIGN_OR_RETURN(files.frozen, SafetensorsReader::Open(stored.frozen));
+    }
+    return files;
+  }
+
+  SafetensorsReader& With(const v1::TensorSpec& spec) {
+    return own.Has(spec) || !frozen.Has(spec) ? own : frozen;
+  }
+
+  SafetensorsReader own;
+  SafetensorsReader frozen;
+};
+
 // A parameter that was frozen when the files were written is stored in its own type.
 absl::Status ReadFrozen(SafetensorsReader& model, const v1::TensorSpec& parameter,
                         const Segment& segment, char* floats) {
@@ -37,7 +56,7 @@ void ListUnfrozenAsTrained(const v1::Job& job, v1::Schema& schema) {
 
 absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
                                          const std::vector<v1::TensorSpec>& tensors,
-                                         const ShardedState& sharded, SafetensorsReader& model,
+                                         const ShardedState& sharded, ModelFiles& model,
                                          SafetensorsReader& optimizer) {
   const std::vector<Segment> segments = layout.SegmentsOf(chunk);
   const std::vector<std::string>& arrays = sharded.ArraysOf(segments.front().tensor);
@@ -52,7 +71,8 @@ absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
     const size_t bytes = segment.size * sizeof(float);
     if (!optimizer.Has(StepCountOf(parameter)) &&
         segment.tensor < std::ssize(sharded.initial_states)) {
-      GRADSUM_RETURN_IF_ERROR(ReadFrozen(model, parameter, segment, &values[place]));
+      GRADSUM_RETURN_IF_ERROR(
+          ReadFrozen(model.With(parameter), parameter, segment, &values[place]));
       for (size_t array = 1; array <= arrays.size(); ++array) {
         at::from_blob(&values[place + array * row_bytes], {segment.size}, at::kFloat)
             .fill_(sharded.initial_states[segment.tensor]);
@@ -60,7 +80,8 @@ absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
       state.add_steps(0);
       continue;
     }
-    GRADSUM_RETURN_IF_ERROR(model.Read(WeightsOf(parameter), offset, values.subspan(place, bytes)));
+    GRADSUM_RETURN_IF_ERROR(
+        model.own.Read(WeightsOf(parameter), offset, values.subspan(place, bytes)));
     for (const std::string& array : arrays) {
       place += row_bytes;
       GRADSUM_RETURN_IF_ERROR(
@@ -76,18 +97,28 @@ absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
 
 }  // namespace
 
-absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder,
-                                          v1::Checkpoint checkpoint) {
-  GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader file, SafetensorsReader::Open(folder / kModelFile));
-  StoredCheckpoint stored{.folder = folder, .checkpoint = std::move(checkpoint)};
+absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder, Manifest manifest,
+                                          FrozenFile& frozen) {
+  StoredCheckpoint stored{.folder = folder, .frozen = FrozenPath(folder, manifest)};
+  stored.checkpoint = std::move(manifest.checkpoint);
+  GRADSUM_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(stored));
+  if (frozen.summary() != manifest.frozen) {
+    frozen = manifest.frozen ? FrozenFile(*manifest.frozen) : FrozenFile();
+  }
   v1::Description& model = *stored.checkpoint.mutable_model();
   ListUnfrozenAsTrained(stored.checkpoint.job(), *model.mutable_schema());
   model.clear_kept_hashes();
   for (const v1::TensorSpec& spec : model.schema().kept()) {
-    std::string bytes(ByteCount(spec), '\0');
-    GRADSUM_RETURN_IF_ERROR(file.Read(spec, 0, absl::MakeSpan(bytes)));
-    model.add_kept_hashes(XXH3_64bits(bytes.data(), bytes.size()));
-    stored.kept.push_back(std::make_shared<const std::string>(std::move(bytes)));
+    const bool is_frozen = !files.own.Has(spec);
+    std::shared_ptr<const std::string> bytes = is_frozen ? frozen.Find(spec) : nullptr;
+    if (!bytes) {
+      std::string read(ByteCount(spec), '\0');
+      GRADSUM_RETURN_IF_ERROR(files.With(spec).Read(spec, 0, absl::MakeSpan(read)));
+      bytes = std::make_shared<const std::string>(std::move(read));
+    }
+    if (is_frozen) frozen.Remember(spec, bytes);
+    model.add_kept_hashes(XXH3_64bits(bytes->data(), bytes->size()));
+    stored.kept.push_back(std::move(bytes));
   }
   return stored;
 }
@@ -100,8 +131,7 @@ absl::Status CheckpointStore::ReadChunks(const StoredCheckpoint& stored,
     return absl::FailedPreconditionError(absl::StrCat(
         stored.folder.string(), " has ", count, " trained parameters, not ", layout.tensors()));
   }
-  GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader model,
-                           SafetensorsReader::Open(stored.folder / kModelFile));
+  GRADSUM_ASSIGN_OR_RETURN(ModelFiles model, ModelFiles::Open(stored));
   GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader optimizer,
                            SafetensorsReader::Open(stored.folder / kOptimizerFile));
   const std::vector<v1::TensorSpec> tensors = ShardedTensors(sharded.partition.schema());

@@ -61,13 +61,13 @@ void LinkBest(const fs::path& root, const v1::Position& latest) {
                absl::StrCat("the best checkpoint, ", best.string(), ", has no link"));
 }
 
-void Prune(const fs::path& root, const v1::Checkpoint& latest) {
+void Prune(const fs::path& root, const v1::Position& latest, int64_t keep) {
   const absl::StatusOr<StepFolders> folders = ListSteps(root, kFinished);
   if (!folders.ok()) return WarnIfFailed(folders.status(), "old checkpoints stay");
-  const fs::path best = BestFolder(root, latest.position());
-  int64_t to_keep = std::max<int64_t>(latest.job().checkpoint().keep(), 1);
+  const fs::path best = BestFolder(root, latest);
+  int64_t to_keep = std::max<int64_t>(keep, 1);
   for (const auto& [step, folder] : *folders) {
-    if (step > latest.position().steps() || to_keep-- > 0) continue;
+    if (step > latest.steps() || to_keep-- > 0) continue;
     std::error_code absent;
     if (folder == best || fs::equivalent(folder, root / kBestLink, absent) ||
         fs::is_symlink(folder, absent)) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 
 #include "gradsum/v1/checkpoint.pb.h"
@@ -13,8 +14,8 @@ namespace gradsum {
 // unless it leads nowhere.
 void LinkBest(const std::filesystem::path& root, const v1::Position& latest);
 
-// Keeps `latest` and those just before it, job.checkpoint.keep in all. Also keeps the best step,
+// Keeps `latest` and those just before it, `keep` in all. Also keeps the best step,
 // the target of `best`, later steps, and links that the user made to checkpoints elsewhere.
-void Prune(const std::filesystem::path& root, const v1::Checkpoint& latest);
+void Prune(const std::filesystem::path& root, const v1::Position& latest, int64_t keep);
 
 }  // namespace gradsum

@@ -4,10 +4,10 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "common/base/checksum.h"
 #include "common/base/input_error.h"
 #include "common/layout/tensor_spec.h"
 #include "common/weights/compiled_names.h"
-#include "server/checkpoint/checksum.h"
 
 namespace gradsum {
 
@@ -19,7 +19,8 @@ absl::StatusOr<SafetensorsReader> SafetensorsReader::Open(const std::filesystem:
   const int64_t bytes = reader.file_.tellg();
   reader.file_.seekg(0);
   try {
-    for (const SafetensorsEntry& entry : ReadSafetensorsHeader(reader.file_, bytes)) {
+    for (const SafetensorsEntry& entry :
+         ReadSafetensorsHeader(reader.file_, bytes, &reader.notes_)) {
       // Format 1 stored a compiled model under its wrapper's names.
       reader.entries_[WithoutCompiledPrefix(entry.spec.names(0))] = entry;
     }

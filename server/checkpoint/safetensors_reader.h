@@ -17,6 +17,10 @@ namespace gradsum {
 class SafetensorsReader {
  public:
   static absl::StatusOr<SafetensorsReader> Open(const std::filesystem::path& path);
+  // Has no tensors.
+  SafetensorsReader() = default;
+
+  const FileNotes& notes() const { return notes_; }
 
   // Fills `bytes` from byte `offset` within the tensor that has the first name of `spec`.
   // kDataLoss if the file has none of that shape and dtype.
@@ -25,10 +29,9 @@ class SafetensorsReader {
   bool Has(const v1::TensorSpec& spec) const { return entries_.contains(spec.names(0)); }
 
  private:
-  SafetensorsReader() = default;
-
   std::filesystem::path path_;
   std::ifstream file_;
+  FileNotes notes_;
   std::map<std::string, SafetensorsEntry> entries_;
 };
 

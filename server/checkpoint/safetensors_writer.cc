@@ -14,6 +14,7 @@
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
+#include "common/base/checksum.h"
 #include "common/base/durable_file.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
@@ -58,11 +59,16 @@ absl::StatusOr<std::string> EncodeHeader(const nlohmann::json& header) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SafetensorsWriter>> SafetensorsWriter::Create(
-    const std::filesystem::path& path, const std::vector<v1::TensorSpec>& tensors) {
+    const std::filesystem::path& path, const std::vector<v1::TensorSpec>& tensors,
+    const FileNotes& notes) {
   std::unique_ptr<SafetensorsWriter> writer(new SafetensorsWriter(path));
-  const absl::StatusOr<std::string> header = writer->LayOut(tensors);
+  const absl::StatusOr<std::string> header = writer->LayOut(tensors, notes);
   if (!header.ok()) return WithContext(header.status(), path.string());
   writer->header_bytes_ = std::ssize(*header);
+  if (notes.contains(kChecksumNote)) {
+    const std::string key = absl::StrCat("\"", kChecksumNote, "\":\"");
+    writer->checksum_place_ = static_cast<int64_t>(header->find(key) + key.size());
+  }
   writer->file_ =
       open(writer->temporary_path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (writer->file_ < 0) return WriteError(path);
@@ -95,6 +101,10 @@ absl::Status SafetensorsWriter::Write(int tensor, int64_t offset, absl::string_v
 
 absl::Status SafetensorsWriter::Finish() {
   GRADSUM_RETURN_IF_ERROR(CheckComplete());
+  if (checksum_place_ != 0) {
+    GRADSUM_ASSIGN_OR_RETURN(const FileSummary tensors, Summarize(temporary_path_, header_bytes_));
+    GRADSUM_RETURN_IF_ERROR(WriteAt(checksum_place_, tensors.checksum));
+  }
   if (fsync(file_) != 0 || std::rename(temporary_path_.c_str(), path_.c_str()) != 0) {
     return WriteError(path_);
   }
@@ -102,9 +112,12 @@ absl::Status SafetensorsWriter::Finish() {
   return Sync(path_.parent_path() / ".");
 }
 
-absl::StatusOr<std::string> SafetensorsWriter::LayOut(const std::vector<v1::TensorSpec>& specs) {
+absl::StatusOr<std::string> SafetensorsWriter::LayOut(const std::vector<v1::TensorSpec>& specs,
+                                                      const FileNotes& notes) {
   nlohmann::json header;
+  header["__metadata__"] = notes;
   header["__metadata__"]["format"] = "pt";
+  if (notes.contains(kChecksumNote)) header["__metadata__"][kChecksumNote] = Checksum("");
   tensors_.resize(specs.size());
   int64_t start = 0;
   for (const size_t i : WidestFirst(specs)) {

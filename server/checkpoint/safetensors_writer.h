@@ -10,6 +10,7 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
+#include "common/weights/file_notes.h"
 #include "gradsum/v1/model.pb.h"
 
 namespace gradsum {
@@ -18,9 +19,11 @@ namespace gradsum {
 // memory whole. The file appears at its path only on Finish. Not thread-safe.
 class SafetensorsWriter {
  public:
-  // A tensor is stored once under each of its names.
+  // A tensor is stored once under each of its names. If `notes` has kChecksumNote, Finish fills it
+  // in.
   static absl::StatusOr<std::unique_ptr<SafetensorsWriter>> Create(
-      const std::filesystem::path& path, const std::vector<v1::TensorSpec>& tensors);
+      const std::filesystem::path& path, const std::vector<v1::TensorSpec>& tensors,
+      const FileNotes& notes = {});
 
   SafetensorsWriter(const SafetensorsWriter&) = delete;
   SafetensorsWriter& operator=(const SafetensorsWriter&) = delete;
@@ -47,7 +50,8 @@ class SafetensorsWriter {
   explicit SafetensorsWriter(const std::filesystem::path& path);
 
   // Fills tensors_ and returns the bytes that go before the data.
-  absl::StatusOr<std::string> LayOut(const std::vector<v1::TensorSpec>& specs);
+  absl::StatusOr<std::string> LayOut(const std::vector<v1::TensorSpec>& specs,
+                                     const FileNotes& notes);
   absl::Status WriteAt(int64_t position, absl::string_view bytes);
   absl::Status CheckComplete();
 
@@ -56,6 +60,8 @@ class SafetensorsWriter {
   // Open for as long as the temporary file exists.
   int file_ = -1;
   int64_t header_bytes_ = 0;
+  // Where the checksum goes in the header, or 0.
+  int64_t checksum_place_ = 0;
   std::vector<Tensor> tensors_;
 };
 

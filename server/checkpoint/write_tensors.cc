@@ -1,15 +1,18 @@
 #include "server/checkpoint/write_tensors.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
-#include <absl/strings/str_format.h>
+#include <ATen/ops/from_blob.h>
 
+#include "common/base/durable_file.h"
 #include "common/base/fault_point.h"
 #include "common/base/status.h"
 #include "common/layout/layout.h"
 #include "common/layout/tensor_spec.h"
 #include "server/checkpoint/checkpoint_folders.h"
+#include "server/checkpoint/finite_weights.h"
 #include "server/checkpoint/safetensors_writer.h"
 #include "server/checkpoint/stored_tensors.h"
 
@@ -27,15 +30,13 @@ class SortedFile {
     return static_cast<int>(specs_.size()) - 1;
   }
 
-  double Bytes() const {
-    double bytes = 0;
-    for (const v1::TensorSpec& spec : specs_) {
-      bytes += static_cast<double>(ByteCount(spec)) * spec.names_size();
-    }
+  int64_t Bytes() const {
+    int64_t bytes = 0;
+    for (const v1::TensorSpec& spec : specs_) bytes += ByteCount(spec) * spec.names_size();
     return bytes;
   }
 
-  absl::Status Create(const fs::path& path) {
+  absl::Status Create(const fs::path& path, const FileNotes& notes = {}) {
     std::vector<int> order(specs_.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, [&](int i) -> const std::string& { return specs_[i].names(0); });
@@ -45,7 +46,7 @@ class SortedFile {
       places_[i] = static_cast<int>(sorted.size());
       sorted.push_back(specs_[i]);
     }
-    GRADSUM_ASSIGN_OR_RETURN(writer_, SafetensorsWriter::Create(path, sorted));
+    GRADSUM_ASSIGN_OR_RETURN(writer_, SafetensorsWriter::Create(path, sorted, notes));
     return absl::OkStatus();
   }
 
@@ -75,10 +76,12 @@ struct Files {
   SortedFile model;
   SortedFile optimizer;
   std::vector<Parameter> parameters;
-  std::vector<int> kept;
+  // By their place in Schema.kept.
+  std::map<int, int> kept;
 };
 
-Files PlanFiles(const v1::Schema& schema, const ShardedState& sharded) {
+Files PlanFiles(const v1::Schema& schema, const KeptBytes& kept, const FrozenFile& frozen,
+                const ShardedState& sharded) {
   Files files;
   for (const v1::TensorSpec& spec : ShardedTensors(sharded.partition.schema())) {
     const auto tensor = static_cast<int>(files.parameters.size());
@@ -90,20 +93,10 @@ Files PlanFiles(const v1::Schema& schema, const ShardedState& sharded) {
     }
     parameter.step_count = files.optimizer.Add(StepCountOf(spec));
   }
-  for (const v1::TensorSpec& spec : schema.kept()) files.kept.push_back(files.model.Add(spec));
+  for (int i = 0; i < schema.kept_size(); ++i) {
+    if (frozen.Find(schema.kept(i)) != kept[i]) files.kept[i] = files.model.Add(schema.kept(i));
+  }
   return files;
-}
-
-// Filling the disk would also fail the run's other writes.
-absl::Status CheckRoom(const fs::path& folder, double bytes) {
-  std::error_code error;
-  const fs::space_info space = fs::space(folder, error);
-  const auto available = static_cast<double>(space.available);
-  // Some network file systems report no size at all.
-  if (error || space.capacity == 0 || available >= bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("it needs %.1f MiB, and the disk has %.1f MiB free", bytes / (1 << 20),
-                      available / (1 << 20)));
 }
 
 absl::Status WriteChunk(const Layout& layout, int64_t chunk, const v1::ChunkState& state,
@@ -128,6 +121,9 @@ absl::Status WriteChunk(const Layout& layout, int64_t chunk, const v1::ChunkStat
                            segment.size * sizeof(float));
     };
     const int64_t offset = segment.offset_in_tensor * int64_t{sizeof(float)};
+    GRADSUM_RETURN_IF_ERROR(
+        CheckFinite(parameter.name,
+                    at::from_blob(const_cast<char*>(row(0).data()), {segment.size}, at::kFloat)));
     GRADSUM_RETURN_IF_ERROR(files.model.Write(parameter.weights, offset, row(0)));
     for (int64_t array = 0; array < arrays; ++array) {
       GRADSUM_RETURN_IF_ERROR(
@@ -140,14 +136,14 @@ absl::Status WriteChunk(const Layout& layout, int64_t chunk, const v1::ChunkStat
 }  // namespace
 
 absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema, const KeptBytes& kept,
-                          const ShardedState& sharded, const CheckpointStore::ChunkSource& source) {
-  if (std::ssize(kept) != schema.kept_size() || std::ranges::count(kept, nullptr) > 0) {
-    return absl::InternalError("a buffer or frozen parameter is missing");
-  }
+                          const FrozenFile& frozen, const ShardedState& sharded,
+                          const CheckpointStore::ChunkSource& source) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(sharded.partition));
-  Files files = PlanFiles(schema, sharded);
+  Files files = PlanFiles(schema, kept, frozen, sharded);
   GRADSUM_RETURN_IF_ERROR(CheckRoom(folder, files.model.Bytes() + files.optimizer.Bytes()));
-  GRADSUM_RETURN_IF_ERROR(files.model.Create(folder / kModelFile));
+  FileNotes notes = {{kChecksumNote, ""}};
+  if (frozen.summary()) notes[kFrozenNote] = FrozenFile::NameOf(*frozen.summary());
+  GRADSUM_RETURN_IF_ERROR(files.model.Create(folder / kModelFile, notes));
   GRADSUM_RETURN_IF_ERROR(files.optimizer.Create(folder / kOptimizerFile));
 
   for (int64_t chunk = 0; chunk < layout.parts(); ++chunk) {
@@ -160,8 +156,8 @@ absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema, cons
         parameter.step_count, 0,
         {reinterpret_cast<const char*>(&parameter.steps), sizeof parameter.steps}));
   }
-  for (size_t i = 0; i < kept.size(); ++i) {
-    GRADSUM_RETURN_IF_ERROR(files.model.Write(files.kept[i], 0, *kept[i]));
+  for (const auto& [i, tensor] : files.kept) {
+    GRADSUM_RETURN_IF_ERROR(files.model.Write(tensor, 0, *kept[i]));
   }
   GRADSUM_RETURN_IF_ERROR(files.model.Finish());
   return files.optimizer.Finish();

@@ -9,9 +9,10 @@
 namespace gradsum {
 
 // Writes and syncs both tensor files in `folder`, holding one chunk at a time. `kept` has the bytes
-// of schema.kept. The files' bytes don't depend on the partition.
+// of schema.kept, and those that `frozen` holds are left out. The files' bytes don't depend on the
+// partition. kAborted if a trained weight is not finite.
 absl::Status WriteTensors(const std::filesystem::path& folder, const v1::Schema& schema,
-                          const KeptBytes& kept, const ShardedState& sharded,
-                          const CheckpointStore::ChunkSource& source);
+                          const KeptBytes& kept, const FrozenFile& frozen,
+                          const ShardedState& sharded, const CheckpointStore::ChunkSource& source);
 
 }  // namespace gradsum

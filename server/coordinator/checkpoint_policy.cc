@@ -1,5 +1,6 @@
 #include "server/coordinator/checkpoint_policy.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -43,13 +44,25 @@ bool CheckpointPolicy::IsDue(const v1::Position& position, absl::Duration now,
   if (steps == begun_.steps() && position.evaluation_due() == begun_.evaluation_due()) {
     return failed_ && (now >= next_time_ || (activity == Activity::kEnding && !begun_at_end_));
   }
-  if (activity != Activity::kTraining || now >= next_time_) return true;
+  if (activity != Activity::kTraining) return true;
+  if (position.skips_in_a_row() > 0 && best_.step() != steps) return false;
+  if (now >= next_time_) return true;
   // The evaluation comes first, since it may make this one the best.
   if (position.evaluation_due()) return false;
   // A round of local steps may go past a multiple.
   const int64_t every = rules_.every_steps();
   return best_.step() == steps ||
          (every > 0 && (steps % every == 0 || steps / every > begun_.steps() / every));
+}
+
+int64_t CheckpointPolicy::ToKeep(const v1::Position& position) const {
+  if (position.skips_in_a_row() > 0) return 0;
+  return std::max<int64_t>(rules_.keep(), 2);
+}
+
+void CheckpointPolicy::ForgetBest() {
+  saved_.clear_best();
+  best_.Clear();
 }
 
 void CheckpointPolicy::Begin(const v1::Position& position, Activity activity) {
@@ -63,6 +76,7 @@ void CheckpointPolicy::End(bool written, absl::Duration now) {
   failed_ = !written;
   if (written) {
     saved_ = begun_;
+    pruning_owed_ = rules_.enabled() && ToKeep(saved_) != rules_.keep();
   } else if (best_.step() == begun_.steps()) {
     best_ = saved_.best();
   }

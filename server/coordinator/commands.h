@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -23,11 +25,27 @@ using MemberId = int64_t;
 struct TellWorker {
   MemberId worker = 0;
   v1::WorkResponse message;
+  // If set, `message` is a piece that only names a kept tensor, and these are the tensor's bytes.
+  // They are cut as they are sent, so that no copy waits for each worker.
+  std::shared_ptr<const std::string> bytes;
+
+  void ForEachMessage(absl::FunctionRef<void(const v1::WorkResponse&)> send) const {
+    if (!bytes) return send(message);
+    ForEachPiece(message.piece().tensor(), *bytes, [&](v1::KeptPiece piece) {
+      v1::WorkResponse part;
+      *part.mutable_piece() = std::move(piece);
+      send(part);
+    });
+  }
 };
 
 struct TellShard {
   MemberId shard = 0;
   v1::ServeResponse message;
+
+  void ForEachMessage(absl::FunctionRef<void(const v1::ServeResponse&)> send) const {
+    send(message);
+  }
 };
 
 // A line for the user.
@@ -42,6 +60,7 @@ struct TrainingBegins {
   int64_t total_epochs = 0;
   v1::Position position;
   Bottleneck::Facts facts;
+  v1::Description model;
 };
 
 // Write the checkpoint that the job resumes from to the shards, as `version`.
@@ -56,6 +75,13 @@ struct WriteCheckpoint {
   v1::WorkerSetup setup;
   KeptBytes kept;
   v1::Checkpoint checkpoint;
+  CheckpointStore::WriteOptions options;
+};
+
+// A later step has shown that the checkpoint at `position` is sound, so only `keep` need stay.
+struct PruneCheckpoints {
+  v1::Position position;
+  int64_t keep = 0;
 };
 
 // Write the final model, then call End.
@@ -63,13 +89,17 @@ struct SaveModel {
   uint64_t version = 0;
   v1::WorkerSetup setup;
   KeptBytes kept;
+  int64_t steps = 0;
+  // No checkpoint has these weights.
+  bool is_only_copy = false;
 };
 
 // The same, from the checkpoint that the job resumes from.
 struct SaveModelFromCheckpoint {};
 
 // The work that takes long, and so can't be done between two events.
-using Chore = std::variant<RestoreShards, WriteCheckpoint, SaveModel, SaveModelFromCheckpoint>;
+using Chore = std::variant<RestoreShards, WriteCheckpoint, PruneCheckpoints, SaveModel,
+                           SaveModelFromCheckpoint>;
 
 // The last command is a Parting, to be passed on to every member. With `rejoin`, a new coordinator
 // should take over from the last checkpoint.

@@ -10,10 +10,11 @@ namespace gradsum {
 
 Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheckpoint> resume)
     : job_(std::move(job)),
-      options_(options),
+      options_(std::move(options)),
       resume_(std::move(resume)),
-      stall_after_(2 * options.patience),
-      restarted_(options.restarted),
+      stall_after_(2 * options_.patience),
+      restarted_(options_.restarted),
+      skipped_(job_.max_skipped(), resume_ ? resume_->checkpoint.position() : v1::Position()),
       checkpoints_(job_.checkpoint(), resume_ ? resume_->checkpoint.position() : v1::Position()) {
   if (!resume_) return;
   const v1::Position& position = resume_->checkpoint.position();
@@ -22,21 +23,21 @@ Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheck
   steps_ = position.steps();
   batches_ = BatchLedger(position);
   evaluation_due_ = position.evaluation_due();
-  skips_in_a_row_ = position.skips_in_a_row();
   loss_scale_ = LossScale(position.loss_scale());
   const v1::Description& model = resume_->checkpoint.model();
-  const absl::StatusOr<Plan> plan = Plan::Create(job_, model.train().size());
-  const absl::StatusOr<Plan> earlier =
-      Plan::Create(resume_->checkpoint.job(), model.train().size());
+  const absl::StatusOr<Plan> plan = Plan::Resume(job_, model.train().size(), resume_->checkpoint);
+  const absl::StatusOr<Plan> earlier = Plan::Of(resume_->checkpoint);
   if (!plan.ok() || !earlier.ok() || steps_ != plan->total_steps()) return;
   // The job may have been shortened to end here.
   if (model.eval().size() > 0 && !earlier->EvaluatesAfter(steps_)) evaluation_due_ = true;
-  resumes_at_end_ = !evaluation_due_;
+  resumes_at_end_ =
+      !evaluation_due_ && skipped_.in_a_row() == 0 && options_.identity.allowed_changes.empty();
 }
 
 Commands Coordinator::OnWorker(MemberId worker, const v1::WorkRequest& request) {
   if (phase_ >= Phase::kSaving) return {};
   const auto seat = roster_.workers.find(worker);
+  if (seat != roster_.workers.end()) seat->second.active_at = now_;
   if (seat != roster_.workers.end() &&
       seat->second.unanswered == std::max(request.report().attempt(), request.redo().attempt())) {
     seat->second.unanswered = 0;
@@ -102,7 +103,10 @@ Commands Coordinator::OnTick(absl::Duration now) {
   if (std::exchange(now_, now) == absl::ZeroDuration() && phase_ == Phase::kGathering) {
     SayWhoIsMissing();
   }
-  if (phase_ < Phase::kSaving) ReportStall();
+  if (phase_ < Phase::kSaving) {
+    ReportStall();
+    DropStuckMembers();
+  }
   return Flush();
 }
 
@@ -122,6 +126,7 @@ std::string Coordinator::NameOf(MemberId member) const {
 }
 
 v1::WorkResponse& Coordinator::ToWorker(MemberId id) {
+  roster_.workers.at(id).active_at = now_;
   return std::get<TellWorker>(commands_.emplace_back(TellWorker{id})).message;
 }
 

@@ -21,13 +21,15 @@
 #include "server/coordinator/kept_store.h"
 #include "server/coordinator/plan.h"
 #include "server/coordinator/roster.h"
+#include "server/coordinator/run_identity.h"
+#include "server/coordinator/skipped_steps.h"
 
 namespace gradsum {
 
 // Decides who computes which samples, adds up counts and metrics, and commits steps. Events go in
 // and commands come out: it has no socket, clock, thread or tensor. Not thread-safe.
 //
-// The first worker to load defines the model. The shards are set up for it, then the workers, and
+// The first workers to load define the model. The shards are set up for it, then the workers, and
 // the shards get the weights from one worker or from a checkpoint. From then on one attempt is
 // under way at a time. It is committed, skipped if it isn't finite, or dropped and tried again.
 // In local mode an attempt is a round of several steps. In async mode each worker has an attempt of
@@ -50,10 +52,8 @@ class Coordinator {
     bool restarted = false;
     // Members are to send their spans.
     bool trace = false;
+    RunIdentity identity;
   };
-
-  // This many skipped steps in a row fail the job.
-  static constexpr int kMaxSkips = 20;
 
   Coordinator(v1::Job job, Options options, std::optional<StoredCheckpoint> resume = std::nullopt);
 
@@ -87,12 +87,14 @@ class Coordinator {
   // Who works: coordinator_workers.cc.
   void Welcome(MemberId id, const v1::WorkerHello& hello);
   void Admit(MemberId id, const v1::Description& description);
+  void ChooseModel();
   absl::Status AdoptModel(v1::Description description);
   void SetUpWorkers();
   void OnWorkerFailure(MemberId id, const absl::Status& status);
   void OnRedo(MemberId id, const v1::Redo& redo);
   void RestartToTrain(MemberId id, const v1::Redo& redo);
   void Dismiss(MemberId id, const absl::Status& reason);
+  void DropStuckMembers();
   void ReleaseLeavingWorkers();
   void RemoveWorker(MemberId id);
 
@@ -117,6 +119,7 @@ class Coordinator {
   using Deal = std::vector<v1::DeviceShare>;
   void StartEvaluation(const std::vector<MemberId>& workers);
   void StartStep(const std::vector<MemberId>& workers);
+  void TryFinalWeights(const std::vector<MemberId>& workers);
   // `deals` has one for each step.
   Attempt Assign(const std::vector<MemberId>& workers, int64_t batch,
                  const std::vector<Deal>& deals);
@@ -151,12 +154,12 @@ class Coordinator {
   void Rebalance(const Attempt& attempt);
 
   // What is saved: coordinator_checkpoints.cc.
-  absl::Status FitToCheckpoint(const v1::Checkpoint& checkpoint, v1::Description& description);
+  void FitToCheckpoint(const v1::Checkpoint& checkpoint, v1::Description& description);
   // Returns true if it has ended the wait for members.
   bool FinishWithoutMembers();
   void StartRestore(const StoredCheckpoint& stored);
   // Returns false if training has to wait for a checkpoint.
-  bool TendCheckpoints(bool ending);
+  bool TendCheckpoints(bool finished);
   void OnHeld(MemberId shard, int64_t number);
   void HoldOnShards(uint64_t version);
   v1::Position Position() const;
@@ -209,8 +212,10 @@ class Coordinator {
   bool shards_set_up_ = false;
   bool anyone_leaving_ = false;
   int64_t host_blamed_at_ = -1;
+  // Why the last worker was refused before any had defined the model.
+  absl::Status refusal_;
 
-  // Set together, by the first worker to load.
+  // Set together, by the first workers to load.
   std::optional<v1::Description> model_;
   v1::Partition partition_;
   int shards_in_use_ = 0;
@@ -234,7 +239,7 @@ class Coordinator {
   int64_t steps_ = 0;
   BatchLedger batches_;
   bool evaluation_due_ = false;
-  int skips_in_a_row_ = 0;
+  SkippedSteps skipped_;
   LossScale loss_scale_;
   CountGuess count_guess_;
   // An evaluation that still lacks the task's own metrics, and what they are computed from.

@@ -36,6 +36,20 @@ void Coordinator::StartStep(const std::vector<MemberId>& workers) {
       Assign(workers, steps_, {sharing.ForStep(plan_.Batch(steps_), plan_.Batch(steps_ + 1))});
 }
 
+// Skipped steps at the end may come of bad samples or of weights that have diverged. The batch of
+// the last step that committed tells which. Nothing commits of it.
+void Coordinator::TryFinalWeights(const std::vector<MemberId>& workers) {
+  const int64_t step = steps_ - skipped_.in_a_row() - 1;
+  if (step < 0 || !IsSync(job_)) {
+    skipped_.NoteTrial(step >= 0 && skipped_.in_a_row() == 1);
+    return Advance();
+  }
+  if (workers.empty()) return;
+  const Sharing sharing(roster_.DevicesOf(workers), one_pass_);
+  if (SizeOf(plan_.Batch(step)) > sharing.Capacity()) return OnTooLittleMemory(sharing.Capacity());
+  attempt_ = Assign(workers, step, {sharing.ForStep(plan_.Batch(step), {})});
+}
+
 // The devices without samples, and so the workers that sit out, are at the end.
 std::vector<Attempt::Share> Coordinator::SharesOf(const std::vector<MemberId>& workers,
                                                   const Deal& deal) const {
@@ -77,8 +91,8 @@ Attempt Coordinator::Assign(const std::vector<MemberId>& workers, int64_t batch,
   for (Attempt::Share& share : shares) {
     WorkerSeat& worker = roster_.workers.at(share.worker);
     if (!worker.holdings) worker.holdings = kept_.HoldingsOf(worker.description);
-    for (v1::KeptPiece& piece : kept_.CatchUp(*worker.holdings)) {
-      *ToWorker(share.worker).mutable_piece() = std::move(piece);
+    for (TellWorker& piece : kept_.CatchUp(share.worker, *worker.holdings)) {
+      commands_.emplace_back(std::move(piece));
     }
     v1::Assignment& assignment = *ToWorker(share.worker).mutable_assignment() = common;
     assignment.set_last_counted(worker.last_counted);

@@ -1,31 +1,23 @@
 #include <utility>
 
-#include "common/base/status.h"
+#include <absl/strings/str_cat.h>
+
 #include "common/step/agreement.h"
 #include "server/coordinator/coordinator.h"
 
 namespace gradsum {
 
-absl::Status Coordinator::FitToCheckpoint(const v1::Checkpoint& checkpoint,
-                                          v1::Description& description) {
-  // A mended bug or a new evaluation set is a good reason to restart a job.
+void Coordinator::FitToCheckpoint(const v1::Checkpoint& checkpoint, v1::Description& description) {
   const v1::Description& saved = checkpoint.model();
-  v1::Description wanted = saved;
-  wanted.set_source_hash(description.source_hash());
-  *wanted.mutable_eval() = description.eval();
-  if (const absl::Status status = CheckAgreement(wanted, description); !status.ok()) {
-    return BadInput("the task differs from the one in the checkpoint: ", status.message(),
-                    ". To start afresh, choose another --out");
+  for (const auto& [key, text] : IdentityDifferences(saved, description)) {
+    Say(absl::StrCat("going on with a change of ", key, " since the checkpoint"));
+    if (key == "eval") checkpoints_.ForgetBest();
   }
-  if (saved.source_hash() != description.source_hash()) {
-    Warn("the task's source file has changed since the checkpoint");
-  }
-  if (saved.eval().SerializeAsString() != description.eval().SerializeAsString()) {
-    Warn("the evaluation set has changed since the checkpoint");
+  if (description.init_checksum().empty() && !job_.init().empty()) {
+    description.set_init_checksum(saved.init_checksum());
   }
   // The same order of parameters gives the same chunks, and so the same bits.
   *description.mutable_schema() = saved.schema();
-  return absl::OkStatus();
 }
 
 // Members that were told that training is done don't wait long for a server that died just then.
@@ -46,17 +38,23 @@ void Coordinator::StartRestore(const StoredCheckpoint& stored) {
   commands_.emplace_back(RestoreShards{last_attempt_, WorkerSetup()});
 }
 
-bool Coordinator::TendCheckpoints(bool ending) {
+bool Coordinator::TendCheckpoints(bool finished) {
+  const bool ending = finished || winding_down_;
   const v1::Position position = Position();
   using Activity = CheckpointPolicy::Activity;
   Activity activity = roster_.workers.empty() ? Activity::kIdle : Activity::kTraining;
   if (ending) activity = Activity::kEnding;
-  if (checkpoints_.IsDue(position, now_, activity)) {
+  const bool is_proven = finished || steps_ - skipped_.in_a_row() > checkpoints_.saved_steps();
+  if (!checkpoint_ && is_proven && checkpoints_.TakePruningOwed()) {
+    commands_.emplace_back(PruneCheckpoints{checkpoints_.saved(), job_.checkpoint().keep()});
+  }
+  if (!skipped_.diverged() && checkpoints_.IsDue(position, now_, activity)) {
     if (checkpoint_) return false;
     checkpoints_.Begin(position, activity);
     const std::vector<MemberId> shards = roster_.FirstShards(shards_in_use_);
     checkpoint_ = {.write = {version_, WorkerSetup(), kept_.Snapshot()},
                    .unheld = {shards.begin(), shards.end()}};
+    checkpoint_->write.options = {kept_.Unchanged(), checkpoints_.ToKeep(position)};
     v1::Checkpoint& checkpoint = checkpoint_->write.checkpoint;
     *checkpoint.mutable_job() = JobWithUnfrozen();
     kept_.AddAttributesTo(checkpoint);
@@ -79,7 +77,10 @@ void Coordinator::OnHeld(MemberId shard, int64_t number) {
 Commands Coordinator::OnCheckpointEnded(const absl::Status& status) {
   if (!checkpoint_ || phase_ == Phase::kEnded) return {};
   checkpoints_.End(status.ok(), now_);
-  if (!status.ok()) {
+  if (absl::IsAborted(status)) {
+    skipped_.NoteNonFiniteWeights();
+    WindDown({status});
+  } else if (!status.ok()) {
     const int64_t saved = checkpoints_.saved_steps();
     Warn(absl::StrCat("no checkpoint of step ", checkpoint_->write.checkpoint.position().steps(),
                       ": ", status.message(),
@@ -110,7 +111,8 @@ v1::Position Coordinator::Position() const {
   position.set_steps(steps_);
   batches_.AddTo(position);
   position.set_evaluation_due(evaluation_due_);
-  position.set_skips_in_a_row(skips_in_a_row_);
+  skipped_.AddTo(position);
+  if (plan_.origin().steps() > 0) *position.mutable_origin() = plan_.origin();
   *position.mutable_loss_scale() = loss_scale_.State();
   if (checkpoints_.best().step() > 0) *position.mutable_best() = checkpoints_.best();
   return position;

@@ -38,7 +38,7 @@ void Coordinator::ReportStall() {
   if (waited < stall_after_) return;
   const std::string holdup = Holdup();
   if (holdup.empty()) {
-    if (phase_ == Phase::kTraining || roster_.ReadyWorkers().empty()) moved_at_ = now_;
+    if (phase_ == Phase::kTraining || (model_ && roster_.ReadyWorkers().empty())) moved_at_ = now_;
     return;
   }
   stall_after_ = 2 * waited;

@@ -13,14 +13,6 @@ namespace {
 
 using Kind = Attempt::Kind;
 
-std::string WhatIsNotFinite(const Record& record) {
-  for (const auto& [name, value] : record.losses) {
-    if (!std::isfinite(value)) return absl::StrCat("loss \"", name, "\" is ", value);
-  }
-  if (std::isfinite(record.grad_norm)) return "the weights after its round are not finite";
-  return absl::StrCat("the gradient's norm is ", record.grad_norm);
-}
-
 // From the report of a step in which the devices had the samples that `share` names.
 void NoteTimes(const Attempt::Share& share, const v1::Report& step,
                std::vector<DeviceSeat>& devices) {
@@ -120,7 +112,7 @@ absl::Status Coordinator::FinishAttempt(Attempt& attempt) {
   Record record = ToRecord(report);
   record.evaluation = true;
   record.step = steps_;
-  record.epoch = plan_.Batch(steps_ - 1).epoch() + 1;
+  record.epoch = plan_.EpochOfLast(steps_);
   record.workers = static_cast<int>(attempt.shares().size());
   record.member = attempt.shares().front().worker;
   return FinishEvaluation(attempt, std::move(record));
@@ -151,7 +143,9 @@ absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
 
 absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& report) {
   // With the step still to do, its batch is given out again.
-  if (IsSync(job_) && plan_.IsFull(steps_) && !count_guess_.Check(report)) return absl::OkStatus();
+  if (IsSync(job_) && plan_.IsFull(attempt.basis().batch) && !count_guess_.Check(report)) {
+    return absl::OkStatus();
+  }
   GRADSUM_ASSIGN_OR_RETURN(std::vector<Record> records, attempt.Records());
   // In a round, a worker skips such steps and scales its loss by itself.
   const bool loss_is_finite = IsLocal(job_) || std::isfinite(records[0].loss);
@@ -164,6 +158,10 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
       return absl::OkStatus();
     }
     if (commits) loss_scale_.NoteGoodStep();
+  }
+  if (steps_ == plan_.total_steps()) {
+    skipped_.NoteTrial(commits);
+    return absl::OkStatus();
   }
   // In local mode the workers' weights differ, and so may what follows from them.
   if (commits && !IsLocal(job_)) {
@@ -178,7 +176,7 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
   for (Record& record : records) {
     record.skipped = !commits || !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
     batches_.NoteDone(batch++);
-    LogStep(record);
+    LogStep(std::move(record));
   }
   evaluation_due_ = evaluation_size_ > 0 && plan_.EvaluatesAfter(steps_);
   if (commits) {
@@ -189,21 +187,16 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
     }
     ExplainOnce(report);
   }
-  if (skips_in_a_row_ < kMaxSkips) return absl::OkStatus();
-  return absl::AbortedError(absl::StrCat(
-      skips_in_a_row_, " steps in a row were not finite. In step ", steps_, ", ",
-      WhatIsNotFinite(records.back()), ". Try a lower lr or clip_grad_norm, and check the data"));
+  return absl::OkStatus();
 }
 
 void Coordinator::LogStep(Record record) {
-  record.epoch = plan_.Batch(steps_).epoch() + 1;
   record.step = ++steps_;
+  record.epoch = plan_.EpochOfLast(steps_);
   record.lr *= job_.optimizer().defaults().lr();
-  commands_.emplace_back(record);
-  skips_in_a_row_ = record.skipped ? skips_in_a_row_ + 1 : 0;
-  if (skips_in_a_row_ == 1) {
-    Warn(absl::StrCat("skipped step ", steps_, ": ", WhatIsNotFinite(record)));
-  }
+  skipped_.Note(record);
+  commands_.emplace_back(std::move(record));
+  if (skipped_.in_a_row() == 1) Warn(absl::StrCat("skipped step ", steps_, ": ", skipped_.cause()));
 }
 
 void Coordinator::Rebalance(const Attempt& attempt) {

@@ -45,7 +45,7 @@ v1::JobStatus Coordinator::Status() const {
   if (model_) {
     status.set_total_steps(plan_.total_steps());
     status.set_total_epochs(plan_.total_epochs());
-    status.set_epoch(plan_.Batch(std::max<int64_t>(steps_ - 1, 0)).epoch() + 1);
+    status.set_epoch(plan_.EpochOfLast(std::max<int64_t>(steps_, 1)));
   }
   // From then on the roster no longer follows who leaves.
   if (phase_ == Phase::kEnded) return status;

@@ -33,6 +33,7 @@ void Coordinator::Advance() {
   DropStaleFlights();
   std::vector<MemberId> workers = roster_.ReadyWorkers();
   if (phase_ == Phase::kGathering) {
+    if (!model_ && !winding_down_) ChooseModel();
     if (winding_down_) return Stop(*winding_down_);
     if (FinishWithoutMembers()) return;
     if (version_ == 0 && resume_ && roster_.ShardsReady()) return StartRestore(*resume_);
@@ -40,11 +41,14 @@ void Coordinator::Advance() {
     if (!MayBegin(workers)) return;
     BeginTraining(workers);
   }
-  const bool done = steps_ == plan_.total_steps() && !evaluation_due_;
-  if (!TendCheckpoints(done || winding_down_.has_value())) return;
-  const bool diverged = winding_down_ && skips_in_a_row_ >= kMaxSkips;
-  if (done && !diverged) return Finish();
+  if (absl::Status status = skipped_.Check(); !status.ok()) WindDown({std::move(status)});
+  const bool at_end = steps_ == plan_.total_steps() && !evaluation_due_;
+  const bool finished =
+      at_end && skipped_.in_a_row() == 0 && skipped_.Check().ok() && !skipped_.diverged();
+  if (!TendCheckpoints(finished)) return;
+  if (finished) return Finish();
   if (winding_down_) return Stop(*winding_down_);
+  if (at_end) return TryFinalWeights(workers);
   std::erase_if(workers, [&](MemberId id) { return roster_.workers.at(id).unanswered != 0; });
   if (IsAsync(job_) && !evaluation_due_) {
     StartFlights(std::move(workers));
@@ -91,15 +95,12 @@ void Coordinator::BeginTraining(const std::vector<MemberId>& workers) {
                                    .lossy_wire = job_.wire() != v1::WIRE_UNSPECIFIED,
                                    .clips = job_.clip_grad_norm() > 0 && IsSync(job_),
                                    .local = IsLocal(job_)};
-  commands_.emplace_back(
-      TrainingBegins{plan_.total_steps(), plan_.total_epochs(), Position(), facts});
+  commands_.emplace_back(TrainingBegins{plan_.total_steps(), plan_.total_epochs(), Position(),
+                                        facts, model_.value_or(v1::Description())});
 }
 
 void Coordinator::Finish() {
-  if (skips_in_a_row_ > 0) {
-    Warn(absl::StrCat("the job ends on ", Counted(skips_in_a_row_, "skipped step"),
-                      ", so the model may have diverged"));
-  }
+  const bool is_saved = checkpoints_.saved_steps() == steps_;
   phase_ = Phase::kSaving;
   for (const auto& [id, worker] : roster_.workers) ToWorker(id).mutable_finishing();
   for (const auto* seats : {&roster_.shards, &roster_.spares}) {
@@ -108,7 +109,7 @@ void Coordinator::Finish() {
   if (CheckSharesAgree(eval_mode_changes_.changes(), partition_.schema()).ok()) {
     kept_.Commit(eval_mode_changes_);
   }
-  commands_.emplace_back(SaveModel{version_, WorkerSetup(), kept_.Snapshot()});
+  commands_.emplace_back(SaveModel{version_, WorkerSetup(), kept_.Snapshot(), steps_, !is_saved});
 }
 
 Attempt Coordinator::Open(Kind kind, std::vector<Attempt::Share> shares, Attempt::Basis basis) {

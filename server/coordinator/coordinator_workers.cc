@@ -47,13 +47,15 @@ void Coordinator::Welcome(MemberId id, const v1::WorkerHello& hello) {
     return Dismiss(id, BadInput("a job can have at most ", kMaxMembers, " workers"));
   }
   worker.host = hello.host();
+  worker.has_other_root = !hello.root().empty() && hello.root() != job_.folder();
   for (const std::string& name : hello.devices()) {
     worker.devices.push_back({.name = Printable(name), .max_samples = hello.max_samples()});
   }
   restarted_ = restarted_ || hello.rejoining();
+  // The wait for the first worker was no stall.
+  if (!model_ && roster_.workers.size() == 1) moved_at_ = now_;
   v1::Job& job = *ToWorker(id).mutable_job() = JobWithUnfrozen();
-  // The weights come from the checkpoint, and the file may be gone by now.
-  if (resume_) job.clear_init();
+  job.set_resumes(resume_.has_value());
   Say(absl::StrCat(worker.name, hello.rejoining() ? " rejoined" : " joined"));
   PassOnWarnings(worker.name + ": ", hello.warnings());
   SayWhoIsMissing();
@@ -62,22 +64,65 @@ void Coordinator::Welcome(MemberId id, const v1::WorkerHello& hello) {
 void Coordinator::Admit(MemberId id, const v1::Description& description) {
   WorkerSeat& worker = roster_.workers.at(id);
   if (worker.state != State::kLoading) return;
-  if (!model_) {
-    if (const absl::Status status = AdoptModel(description); !status.ok()) {
-      return OnWorkerFailure(id, status);
+  if (model_) {
+    if (const absl::Status status = CheckAgreement(*model_, description); !status.ok()) {
+      return Dismiss(id, status);
     }
-  } else if (const absl::Status status = CheckAgreement(*model_, description); !status.ok()) {
+  } else if (const absl::Status status =
+                 options_.identity.Check(description, resume_ ? &resume_->checkpoint : nullptr);
+             !status.ok()) {
+    if (!options_.others_may_join) return OnWorkerFailure(id, status);
+    refusal_ = WithContext(status, worker.name);
+    moved_at_ = now_;
     return Dismiss(id, status);
   }
   worker.description = description;
   worker.state = State::kLoaded;
-  SeatShards();
+  if (!model_) moved_at_ = now_;
   SetUpWorkers();
 }
 
+// A new run waits for min_workers that agree, so that the first to load can't have the rest
+// refused.
+void Coordinator::ChooseModel() {
+  // One worker that differs is the odd one. If no other comes, the job is what has changed.
+  if (!refusal_.ok() && roster_.workers.empty() && now_ - moved_at_ >= options_.patience) {
+    return WindDown({refusal_});
+  }
+  const auto count = [&](State state) {
+    return std::ranges::count(roster_.workers, state, [](auto& one) { return one.second.state; });
+  };
+  const int64_t loaded = count(State::kLoaded);
+  const bool is_known = resume_ || options_.identity.earlier;
+  const bool no_more_come = count(State::kLoading) == 0 &&
+                            (now_ - moved_at_ >= options_.patience ||
+                             (!options_.others_may_join && loaded >= options_.min_workers));
+  if (loaded == 0 || (!is_known && !no_more_come && loaded < options_.min_workers)) return;
+  const std::vector<MemberId> group = options_.identity.LargestGroup(roster_.workers);
+  const bool goes_on_with_fewer = no_more_come && (std::ssize(group) < loaded || restarted_);
+  if (!is_known && !goes_on_with_fewer && std::ssize(group) < options_.min_workers) return;
+
+  if (const absl::Status status = AdoptModel(roster_.workers.at(group[0]).description);
+      !status.ok()) {
+    for (const MemberId id : group) OnWorkerFailure(id, status);
+    return;
+  }
+  std::map<MemberId, absl::Status> odd_ones;
+  for (const auto& [id, worker] : roster_.workers) {
+    if (worker.state != State::kLoaded || std::ranges::binary_search(group, id)) continue;
+    odd_ones[id] = CheckAgreement(*model_, worker.description);
+  }
+  for (const auto& [id, status] : odd_ones) {
+    if (!status.ok()) Dismiss(id, status);
+  }
+  SeatShards();
+}
+
 absl::Status Coordinator::AdoptModel(v1::Description description) {
-  GRADSUM_ASSIGN_OR_RETURN(plan_, Plan::Create(job_, description.train().size()));
-  if (resume_) GRADSUM_RETURN_IF_ERROR(FitToCheckpoint(resume_->checkpoint, description));
+  const int64_t samples = description.train().size();
+  GRADSUM_ASSIGN_OR_RETURN(plan_, resume_ ? Plan::Resume(job_, samples, resume_->checkpoint)
+                                          : Plan::Create(job_, samples));
+  if (resume_) FitToCheckpoint(resume_->checkpoint, description);
   GRADSUM_ASSIGN_OR_RETURN(
       partition_, PartitionEvenly(description.schema(), options_.shards, options_.max_chunk_size,
                                   job_.wire() == v1::WIRE_INT8 ? kInt8Block : 1));
@@ -122,7 +167,8 @@ void Coordinator::OnWorkerFailure(MemberId id, const absl::Status& status) {
                              workers_seen_ < options_.min_workers || options_.restarted;
   if (worker.state != State::kReady && others_may_do) return Dismiss(id, status);
   // Unless it may be the host's fault. That is tried once for each step.
-  if (absl::IsAborted(status) && roster_.ReadyWorkers().size() > 1 &&
+  const bool another_can_try = options_.others_may_join || roster_.workers.size() > 1;
+  if (worker.state == State::kReady && absl::IsAborted(status) && another_can_try &&
       std::exchange(host_blamed_at_, steps_) != steps_) {
     return Dismiss(id, status);
   }
@@ -187,6 +233,37 @@ void Coordinator::Dismiss(MemberId id, const absl::Status& reason) {
     *ToWorker(id).mutable_stop() = ToOutcome(WithContext(reason, "this worker can't take part"));
   }
   RemoveWorker(id);
+}
+
+// Pings are answered while a task hangs, so only the time tells.
+void Coordinator::DropStuckMembers() {
+  const absl::Duration limit =
+      absl::Minutes(job_.step_timeout_minutes()) * std::max<int64_t>(job_.consistency().steps(), 1);
+  if (limit == absl::ZeroDuration()) return;
+  const std::string too_long = absl::StrCat(" for ", absl::FormatDuration(limit),
+                                            ". If that is no hang, raise step_timeout_minutes");
+  std::map<MemberId, std::string> stuck;
+  for (const auto& [id, worker] : roster_.workers) {
+    if (now_ - worker.active_at <= limit) continue;
+    if (const Attempt* attempt = AttemptOf(id)) {
+      const Attempt::Awaited awaited = attempt->WhoIsAwaited();
+      if (std::ranges::count(awaited.members, id) > 0) stuck[id] = awaited.phase;
+    } else if (worker.unanswered != 0 || worker.state == State::kSettingUp) {
+      stuck[id] = worker.unanswered != 0 ? "in a batch" : "in connecting";
+    }
+  }
+  for (const auto& [id, phase] : stuck) {
+    Dismiss(id, absl::DeadlineExceededError(absl::StrCat("it was ", phase, too_long)));
+  }
+  if (!attempt_ || attempt_->kind() != Attempt::Kind::kTrain || now_ - moved_at_ <= limit) return;
+  const std::vector<MemberId> awaited = attempt_->WhoIsAwaited().members;
+  const bool all_silent = std::ranges::all_of(attempt_->shares(), [&](const auto& share) {
+    return now_ - roster_.workers.at(share.worker).active_at > limit;
+  });
+  if (all_silent && !awaited.empty() && roster_.shards.contains(awaited[0])) {
+    Stop({absl::CancelledError(absl::StrCat(roster_.NamesOf(awaited), " gave no update", too_long)),
+          /*rejoin=*/true});
+  }
 }
 
 void Coordinator::ReleaseLeavingWorkers() {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <iterator>
 #include <utility>
 
 #include "common/layout/tensor_spec.h"
@@ -58,6 +57,8 @@ absl::Status KeptStore::Append(const v1::KeptPiece& piece) {
       piece.data().size() > tensor.size - tensor.arriving.size()) {
     return absl::OutOfRangeError("it uploaded a piece that doesn't fit its tensor");
   }
+  // A string that grows holds its bytes twice while it moves. The cap is against an absurd size.
+  tensor.arriving.reserve(std::min(tensor.size, size_t{1} << 32));
   tensor.arriving += piece.data();
   if (tensor.arriving.size() == tensor.size) {
     tensor.bytes = Share(std::exchange(tensor.arriving, {}));
@@ -86,6 +87,13 @@ KeptBytes KeptStore::Snapshot() const {
   KeptBytes bytes;
   for (const Tensor& tensor : tensors_) bytes.push_back(tensor.bytes);
   return bytes;
+}
+
+std::vector<bool> KeptStore::Unchanged() const {
+  std::vector<bool> unchanged;
+  unchanged.reserve(tensors_.size());
+  for (const Tensor& tensor : tensors_) unchanged.push_back(tensor.set_by == upload_);
+  return unchanged;
 }
 
 absl::Status KeptStore::Check(const v1::Report& report) const {
@@ -133,19 +141,20 @@ KeptStore::Holdings KeptStore::HoldingsOf(const v1::Description& worker) const {
   return holdings;
 }
 
-std::vector<v1::KeptPiece> KeptStore::CatchUp(Holdings& holdings) const {
-  std::vector<v1::KeptPiece> pieces;
+std::vector<TellWorker> KeptStore::CatchUp(MemberId worker, Holdings& holdings) const {
+  std::vector<TellWorker> messages;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     if (std::exchange(holdings.tensors[i], tensors_[i].set_by) == tensors_[i].set_by) continue;
-    std::ranges::move(CutIntoPieces(static_cast<int>(i), *tensors_[i].bytes),
-                      std::back_inserter(pieces));
+    messages.push_back({.worker = worker, .bytes = tensors_[i].bytes});
+    messages.back().message.mutable_piece()->set_tensor(static_cast<int>(i));
   }
   for (const auto& [name, attribute] : attributes_) {
     if (std::exchange(holdings.attributes[name], attribute.set_by) == attribute.set_by) continue;
-    pieces.emplace_back().set_attribute(name);
-    pieces.back().set_data(attribute.bytes);
+    v1::KeptPiece& piece = *messages.emplace_back(TellWorker{worker}).message.mutable_piece();
+    piece.set_attribute(name);
+    piece.set_data(attribute.bytes);
   }
-  return pieces;
+  return messages;
 }
 
 }  // namespace gradsum

@@ -11,6 +11,7 @@
 #include "gradsum/v1/model.pb.h"
 #include "gradsum/v1/step.pb.h"
 #include "server/checkpoint/checkpoint_store.h"
+#include "server/coordinator/commands.h"
 
 namespace gradsum {
 
@@ -46,11 +47,13 @@ class KeptStore {
   // What a newly loaded worker holds already, judging by its hashes.
   Holdings HoldingsOf(const v1::Description& worker) const;
 
-  // The pieces that bring a worker up to date. Updates `holdings`.
-  std::vector<v1::KeptPiece> CatchUp(Holdings& holdings) const;
+  // The messages that bring a worker up to date. Updates `holdings`.
+  std::vector<TellWorker> CatchUp(MemberId worker, Holdings& holdings) const;
 
   // Copies nothing, and isn't changed by later commits.
   KeptBytes Snapshot() const;
+  // For each tensor, whether it is as it was uploaded or restored.
+  std::vector<bool> Unchanged() const;
   void AddAttributesTo(v1::Checkpoint& checkpoint) const;
 
  private:

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include <absl/time/time.h>
+
 #include "gradsum/v1/coordinator.pb.h"
 #include "server/coordinator/commands.h"
 #include "server/coordinator/kept_store.h"
@@ -21,6 +23,10 @@ struct WorkerSeat {
   std::string name;
   int number = 0;
   std::string host;
+  // Its --root is not the job file's folder.
+  bool has_other_root = false;
+  // When it last sent or was sent anything.
+  absl::Duration active_at;
   std::vector<DeviceSeat> devices;
   State state = State::kLoading;
   // It gets no new work, and is let go after what it has.

@@ -79,7 +79,7 @@ EventFiles::EventFiles(const fs::path& folder)
   NoteFailure();
 }
 
-void EventFiles::Add(const nlohmann::ordered_json& line) {
+void EventFiles::Add(const nlohmann::json& line) {
   if (!failure_.ok()) return;
   Event event;
   bool evaluation = false;

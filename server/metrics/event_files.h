@@ -17,7 +17,7 @@ class EventFiles {
   // names, so a TensorBoard that is running reads them and drops the curves that it had.
   explicit EventFiles(const std::filesystem::path& folder);
 
-  void Add(const nlohmann::ordered_json& line);
+  void Add(const nlohmann::json& line);
 
   // Fails once, as on a full disk. Nothing is written from then on.
   absl::Status Flush();

@@ -1,8 +1,10 @@
 #include "server/metrics/metrics_log.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cmath>
 #include <fstream>
@@ -11,6 +13,8 @@
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
+#include "common/base/log.h"
+
 namespace gradsum {
 namespace {
 
@@ -18,6 +22,17 @@ using Json = nlohmann::ordered_json;
 
 absl::Status WriteError(const std::filesystem::path& path) {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
+}
+
+// Null unless it is a record. Not as ordered_json, which takes quadratic time in the keys.
+nlohmann::json Parse(const std::string& text) {
+  nlohmann::json line = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  return line.is_object() && line["step"].is_number_integer() ? std::move(line) : nullptr;
+}
+
+// Without O_NONBLOCK, a FIFO that nobody reads would hold up the job.
+UniqueFd OpenToAppend(const std::filesystem::path& path) {
+  return UniqueFd(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_CLOEXEC, 0666));
 }
 
 }  // namespace
@@ -42,8 +57,10 @@ Json ToJson(const Record& record, absl::Time now) {
     }
   }
   if (!record.evaluation || !record.losses.empty()) line["loss"] = record.loss;
-  for (const auto& [name, value] : record.losses) line["loss/" + name] = value;
-  for (const auto& [name, value] : record.metrics) line["metric/" + name] = value;
+  // Appended, since to look a key up takes as long as the line is.
+  auto& entries = line.get_ref<Json::object_t&>();
+  for (const auto& [name, value] : record.losses) entries.emplace_back("loss/" + name, value);
+  for (const auto& [name, value] : record.metrics) entries.emplace_back("metric/" + name, value);
   if (!record.evaluation) {
     const auto to_micros = [](double seconds) { return std::round(seconds * 1e6) / 1e6; };
     line["seconds/data"] = to_micros(record.seconds.data);
@@ -66,25 +83,39 @@ std::string ToJsonLine(const Record& record, absl::Time now) {
 
 MetricsLog::Cut MetricsLog::FindCut(const std::filesystem::path& path, int64_t steps,
                                     bool evaluation_due,
-                                    const std::function<void(const Json&)>& visit) {
+                                    const std::function<void(const nlohmann::json&)>& visit) {
   Cut cut;
   if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return cut;
   std::ifstream file(path, std::ios::binary);
   int64_t end = 0;
   for (std::string text; std::getline(file, text) && !file.eof();) {
     end += std::ssize(text) + 1;
-    Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (!line.is_object() || !line["step"].is_number_integer()) continue;
+    nlohmann::json line = Parse(text);
+    if (line.is_null()) continue;
     const int64_t step = cut.last_step = line["step"].get<int64_t>();
-    if (step > steps || (step == steps && evaluation_due && line["split"] == "eval")) continue;
+    const bool is_evaluation = line["split"] == "eval";
+    if (step > steps || (step == steps && evaluation_due && is_evaluation)) continue;
+    if (!is_evaluation && step == cut.unbroken_steps + 1) ++cut.unbroken_steps;
     cut.kept_bytes = end;
     visit(line);
   }
   return cut;
 }
 
+int64_t MetricsLog::LastStep(const std::filesystem::path& path) {
+  constexpr int64_t kTailBytes = 1 << 20;
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return 0;
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  file.seekg(std::max<int64_t>(static_cast<int64_t>(file.tellg()) - kTailBytes, 0));
+  int64_t step = 0;
+  for (std::string text; std::getline(file, text);) {
+    if (nlohmann::json line = Parse(text); !line.is_null()) step = line["step"].get<int64_t>();
+  }
+  return step;
+}
+
 absl::StatusOr<MetricsLog> MetricsLog::Open(const std::filesystem::path& path, int64_t kept_bytes) {
-  UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  UniqueFd file = OpenToAppend(path);
   std::error_code ignored;
   if (!file.valid() ||
       (std::filesystem::is_regular_file(path, ignored) && ftruncate(file.get(), kept_bytes) != 0)) {
@@ -104,7 +135,21 @@ absl::Status MetricsLog::Flush() {
     if (written < 0) return WriteError(path_);
     unwritten_.erase(0, written);
   }
+  RestoreIfDeleted();
   return absl::OkStatus();
+}
+
+// The open file still has every line.
+void MetricsLog::RestoreIfDeleted() {
+  if (struct stat facts = {}; fstat(file_.get(), &facts) != 0 || facts.st_nlink > 0) return;
+  std::error_code ignored;
+  const bool restored =
+      std::filesystem::copy_file(absl::StrCat("/proc/self/fd/", file_.get()), path_, ignored);
+  UniqueFd file = OpenToAppend(path_);
+  if (!file.valid()) return;
+  file_ = std::move(file);
+  LogWarning(path_.string() + (restored ? " was deleted, and has been written again"
+                                        : " was replaced, so it may lack some records"));
 }
 
 }  // namespace gradsum

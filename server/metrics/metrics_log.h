@@ -25,12 +25,17 @@ class MetricsLog {
     int64_t kept_bytes = 0;
     // The last step in the whole file, or 0.
     int64_t last_step = 0;
+    // How many steps the file has from the first on, with none missing.
+    int64_t unbroken_steps = 0;
   };
 
   // Where the file at `path` has had `steps` steps, and the evaluation that follows them unless
   // that is still due. Calls `visit` with each line up to there.
   static Cut FindCut(const std::filesystem::path& path, int64_t steps, bool evaluation_due,
-                     const std::function<void(const nlohmann::ordered_json&)>& visit);
+                     const std::function<void(const nlohmann::json&)>& visit);
+
+  // 0 if the file has none.
+  static int64_t LastStep(const std::filesystem::path& path);
 
   // Goes on after the file's first `kept_bytes`, and cuts the rest.
   static absl::StatusOr<MetricsLog> Open(const std::filesystem::path& path, int64_t kept_bytes = 0);
@@ -43,6 +48,8 @@ class MetricsLog {
  private:
   MetricsLog(std::filesystem::path path, UniqueFd file)
       : path_(std::move(path)), file_(std::move(file)) {}
+
+  void RestoreIfDeleted();
 
   std::filesystem::path path_;
   UniqueFd file_;

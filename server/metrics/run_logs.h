@@ -1,30 +1,30 @@
 #pragma once
 
-#include <utility>
+#include <memory>
 
 #include "server/metrics/event_files.h"
 #include "server/metrics/metrics_log.h"
 
 namespace gradsum {
 
-// The files that get every record. Trouble with them is a warning, and never ends the job.
-// Not thread-safe.
+// The files that get every record. They are written in the background, and trouble with them is a
+// warning. Copies stand for the same files. Thread-safe.
 class RunLogs {
  public:
-  RunLogs(MetricsLog metrics, EventFiles events)
-      : metrics_(std::move(metrics)), events_(std::move(events)) {}
+  RunLogs(MetricsLog metrics, EventFiles events);
 
-  void Append(const Record& record, absl::Time now);
+  void Append(Record record, absl::Time now) const;
 
   // Events are buffered, so call it every so often.
-  void FlushEvents();
-  // Also tries again to write any lines of metrics.jsonl that could not be.
-  void FlushAll();
+  void FlushEvents() const;
+  // Waits a few seconds at most for all to be written. An error means that metrics.jsonl lacks
+  // lines, which are kept for the next try.
+  absl::Status FlushAll() const;
 
  private:
-  MetricsLog metrics_;
-  EventFiles events_;
-  bool metrics_are_behind_ = false;
+  struct Files;
+
+  std::shared_ptr<Files> files_;
 };
 
 }  // namespace gradsum

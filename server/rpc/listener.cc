@@ -37,11 +37,18 @@ void Listener::SetReady(bool ready) {
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(
     const Address& address, const char* flag, const Network& network,
     std::vector<std::shared_ptr<grpc::Service>> services) {
+  using Intake = grpc::experimental::ExternalConnectionAcceptor;
   std::unique_ptr<Listener> listener(new Listener);
   listener->address_ = address;
   listener->services_ = std::move(services);
-  // gRPC is content to bind one of a name's addresses, so a second server would get ::1.
   if (address.host == "localhost") listener->address_.host = "127.0.0.1";
+  absl::StatusOr<std::unique_ptr<Acceptor>> acceptor = Acceptor::Bind(listener->address_);
+  if (!acceptor.ok()) {
+    return absl::UnavailableError(
+        absl::StrCat(acceptor.status().message(), "; choose another ", flag));
+  }
+  listener->acceptor_ = *std::move(acceptor);
+  listener->address_.port = listener->acceptor_->port();
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -50,18 +57,20 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(
   grpc::ServerBuilder builder;
   ConfigureServer(builder, network);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());
-  builder.AddListeningPort(listener->address_.ToString(), network.credentials.ForServer(),
-                           &listener->address_.port);
+  const std::shared_ptr<Intake> intake = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      network.credentials.ForServer());
   listener->server_ = builder.BuildAndStart();
-  if (!listener->server_) {
-    return absl::UnavailableError(absl::StrCat(
-        "can't listen on ", address.ToString(),
-        ": the port is in use, or the address is not one of this host's; choose another ", flag));
-  }
+  if (!listener->server_) return absl::InternalError("gRPC can't start a server");
+  listener->acceptor_->Start([intake](int socket, int connection) {
+    Intake::NewConnectionParameters parameters = {.listener_fd = socket, .fd = connection};
+    intake->HandleNewConnection(&parameters);
+  });
   return listener;
 }
 
 Listener::~Listener() {
+  acceptor_.reset();
   if (server_) server_->Shutdown(std::chrono::system_clock::now());
 }
 

@@ -6,6 +6,7 @@
 #include <absl/status/statusor.h>
 
 #include "common/wire/channel.h"
+#include "server/rpc/acceptor.h"
 
 namespace grpc {
 class Server;
@@ -45,6 +46,7 @@ class Listener {
   Address address_;
   std::vector<std::shared_ptr<grpc::Service>> services_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Acceptor> acceptor_;
 };
 
 }  // namespace gradsum

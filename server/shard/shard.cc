@@ -53,9 +53,9 @@ Shard::Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter r
       clips_(setup.clips()),
       sums_in_order_(setup.sums_in_order()),
       incarnation_(setup.incarnation()),
-      reporter_(std::move(reporter)),
       sums_(layout_.ChunksOn(index_)),
       places_(sums_.size() + (layout_.HasRowsOn(index_) ? 1 : 0)),
+      reporter_(std::move(reporter)),
       made_by_(places_) {
   if (setup.trace()) timeline_.Enable(Timeline::Mode::kJoinRuns);
   if (!setup.defers()) return;
@@ -237,7 +237,8 @@ void Shard::NoteUpdated(const Attempt& attempt, size_t place) {
 
 void Shard::Report(v1::ServeRequest report) {
   timeline_.AttachTo(report);
-  reporter_(report);
+  absl::MutexLock lock(&reporter_mutex_);
+  if (reporter_) reporter_(report);
 }
 
 void Shard::ReportIfError(const absl::Status& status) {
@@ -301,6 +302,8 @@ void Shard::Close() {
     closed_ = true;
   }
   Drop(std::numeric_limits<uint64_t>::max());
+  absl::MutexLock lock(&reporter_mutex_);
+  reporter_ = nullptr;
 }
 
 }  // namespace gradsum

@@ -94,6 +94,7 @@ class Shard {
   absl::Status Hold(uint64_t version);
   absl::StatusOr<v1::ChunkState> ReadHeld(uint64_t version, int64_t chunk);
 
+  // The reporter is not called once this has returned, though a late push may still finish.
   void Close();
 
  private:
@@ -145,7 +146,6 @@ class Shard {
   const bool clips_;
   const bool sums_in_order_;
   const uint64_t incarnation_;
-  const Reporter reporter_;
   const std::string lane_ = "shard";
   const std::string rows_lane_ = "rows";
   Timeline timeline_;
@@ -162,6 +162,10 @@ class Shard {
 
   // No attempt up to this one will get another push. Set under `mutex_`.
   std::atomic<uint64_t> dropped_ = 0;
+
+  absl::Mutex reporter_mutex_;
+  // Null once it is closed.
+  Reporter reporter_ ABSL_GUARDED_BY(reporter_mutex_);
 
   absl::Mutex mutex_;
   uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -10,6 +10,8 @@ from processes import BIN, wait_until
 from programs import daemon, network_namespace, run
 
 ADDRESSES = {"node1": "10.79.0.1", "node2": "10.79.0.2"}
+# A second network, which no host name leads to.
+FAST_ADDRESSES = {"node1": "10.79.1.1", "node2": "10.79.1.2"}
 
 CONFIG = """\
 ClusterName=test
@@ -30,7 +32,10 @@ SelectTypeParameters=CR_Core
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
 NodeName=node[1-2] CPUs=4 Gres=gpu:a100:2
-PartitionName=all Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=all Nodes=ALL Default=YES State=UP GraceTime=10
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 # Slurm wants a device file for each GPU, but doesn't open it.
@@ -78,11 +83,12 @@ def slurm_cluster():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)
         networks = {node: stack.enter_context(network_namespace(node)) for node in ADDRESSES}
-        cable = f"link add eth0 type veth peer name eth0 netns {networks['node2']}"
-        run("ip", "-n", networks["node1"], *cable.split())
-        for node, address in ADDRESSES.items():
-            run("ip", "-n", networks[node], "address", "add", f"{address}/24", "dev", "eth0")
-            run("ip", "-n", networks[node], "link", "set", "eth0", "up")
+        for link, addresses in (("eth0", ADDRESSES), ("fast0", FAST_ADDRESSES)):
+            cable = f"link add {link} type veth peer name {link} netns {networks['node2']}"
+            run("ip", "-n", networks["node1"], *cable.split())
+            for node, address in addresses.items():
+                run("ip", "-n", networks[node], "address", "add", f"{address}/24", "dev", link)
+                run("ip", "-n", networks[node], "link", "set", link, "up")
         hosts = {"localhost": "127.0.0.1"} | ADDRESSES
         (folder / "hosts").write_text("".join(f"{ip} {name}\n" for name, ip in hosts.items()))
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))

@@ -139,6 +139,23 @@ def test_the_cluster_may_choose_the_user_and_the_kind_of_gpu(cluster):
     assert security.keys() == {"runAsNonRoot", "seccompProfile"}
 
 
+def test_there_is_a_shard_for_each_worker_and_an_upgrade_keeps_them(cluster):
+    cluster.node.room_for_workers = 0
+    cluster.helm("install", "a", CHART, IMAGE, "--set=job=task: classify,workers.count=3")
+    cluster.helm("upgrade", "a", CHART, "--reuse-values", "--set=workers.count=5")
+    jobs = {job["metadata"]["name"]: job for job in cluster.node.get("jobs")["items"]}
+    assert "--shards=3" in container_of(jobs["a-coordinator"])["args"]
+    assert [jobs[name]["spec"]["completions"] for name in ("a-shard", "a-worker")] == [2, 5]
+    servers = [jobs[name]["spec"]["template"] for name in ("a-coordinator", "a-shard")]
+    for pod in servers:
+        (spread,) = pod["spec"]["topologySpreadConstraints"]
+        (roles,) = spread["labelSelector"]["matchExpressions"]
+        for other in servers:
+            labels = other["metadata"]["labels"]
+            assert spread["labelSelector"]["matchLabels"].items() <= labels.items()
+            assert labels[roles["key"]] in roles["values"]
+
+
 def test_the_users_text_stays_text(cluster, tmp_path):
     text = '\ufeff---\r\ntask: "{{ .Values }}"\r\n\t# é \u0085 \U0001f600 $(HOME) \\n\n\n'
     (tmp_path / "job.yaml").write_bytes(text.encode())

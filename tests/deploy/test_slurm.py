@@ -10,7 +10,7 @@ import pytest
 
 from plain_loop import assert_equals_plain_loop
 from processes import wait_until
-from programs import CHECKOUT
+from programs import CHECKOUT, run
 from slurm_cluster import slurm_cluster
 from watched_job import WatchedJob
 
@@ -100,6 +100,42 @@ def test_scancel_saves_the_last_step(batch, slurm):
     assert (batch.out / f"checkpoints/step-{len(batch.records('train')):08}").is_dir()
 
 
+def test_a_preempted_job_saves_its_last_step_and_is_requeued(batch, slurm):
+    batch.submit("--nodes=2", "--exclusive")
+    batch.wait_for_training(workers=2)
+    slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    wait_until(lambda: "resumes from its checkpoint" in batch.log, "it has stopped")
+    stopped_at = len(batch.records("train"))
+    batch.brake.unlink()
+    assert batch.end() == ("COMPLETED", "0:0", 1)
+    assert "kept failing" not in batch.log
+    assert re.search(rf"resuming from .*step-0*{stopped_at}\b", batch.log)
+    assert_equals_plain_loop(batch)
+
+
+def test_each_task_of_an_array_keeps_to_its_own_node_and_folder(batch, slurm):
+    batch.out = batch.folder / "run-%a"
+    batch.submit("--array=1-2", "--nodes=1", "--exclusive", arguments=["seed=%a"])
+    logs = [batch.folder / f"run-{task}/metrics.jsonl" for task in (1, 2)]
+    wait_until(lambda: all(log.exists() and log.read_text() for log in logs), "both tasks train")
+    assert [len(slurm.processes(node, "--server")) for node in ("node1", "node2")] == [1, 1]
+    batch.brake.unlink()
+    for task in (1, 2):
+        assert slurm.wait_for_end(f"{batch.id}_{task}")["JobState"] == "COMPLETED"
+        batch.out, batch.settings["seed"] = batch.folder / f"run-{task}", task
+        assert_equals_plain_loop(batch)
+    assert "srun: error" not in batch.log
+
+
+def test_all_traffic_takes_the_chosen_network(batch, slurm):
+    batch.submit("--nodes=2", GRADSUM_INTERFACE="fast0")
+    batch.wait_for_training(workers=2)
+    connections = run(*slurm.on("node2"), "ss", "--tcp", "--numeric", "--processes").splitlines()
+    ours = [line for line in connections if re.search(r'"(server|python[\d.]*)"', line)]
+    assert ours
+    assert all("10.79.1." in line and "10.79.0." not in line for line in ours), ours
+
+
 @pytest.mark.parametrize(
     ("slurm_flags", "expected"),
     [
@@ -109,6 +145,7 @@ def test_scancel_saves_the_last_step(batch, slurm):
         (["--nodes=2", "--gpus=3"], [["0", "--gpus", "all"], ["0,1", "--gpus", "all"]]),
         (["--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1"], [["0,1", "--gpus", "all"]] * 2),
         (["--nodes=1", "--gpus=2", "--ntasks-per-gpu=1"], [["0,1", "--gpus", "all"]]),
+        (["--gpus=2", "--cpus-per-gpu=1"], [["0,1", "--gpus", "all"]]),
         ([], [["", "--server"]]),
     ],
 )

@@ -66,9 +66,7 @@ def test_every_query_of_the_dashboard_returns_data(job, tmp_path):
 
 
 def test_grpcurl_lists_and_calls_the_services(job):
-    (job.folder / "token").write_text("secret")
-    job.security = ["--token-file", "token"]
-    job.start_server()
+    job.start_server("--insecure")
     grpcurl = ["grpcurl", "-plaintext"]
     services = run(*grpcurl, job.address, "list").split()
     ours = {f"gradsum.v1.{name}Service" for name in ("Coordinator", "Shard", "Status")}
@@ -78,8 +76,7 @@ def test_grpcurl_lists_and_calls_the_services(job):
     assert "SERVING" in run(*grpcurl, job.address, "grpc.health.v1.Health/Check")
 
     call = [job.address, "gradsum.v1.StatusService/GetStatus"]
-    assert "Unauthenticated" in run(*grpcurl, *call, succeeds=False)
-    reply = json.loads(run(*grpcurl, "-H", "authorization: Bearer secret", *call))
+    reply = json.loads(run(*grpcurl, *call))
     assert reply["job"]["state"] == "STATE_WAITING"
 
 

@@ -39,21 +39,22 @@ Job JobThatSkips(int64_t skipped) {
   return {.args = {.samples = 48, .nan_begin = 2, .nan_end = 2 + 2 * skipped}, .batch_size = 2};
 }
 
-TEST(LongNonFiniteTest, JobOutlastsNineteenSkippedStepsInARow) {
+TEST(LongNonFiniteTest, JobOutlastsAsManySkippedStepsAsItAllows) {
   Job job = JobThatSkips(19);
+  job.more = "max_skipped: 38\n";
   // Clipping puts off the update until the norm is known, which is another path to a skip.
   job.clip_grad_norm = 1;
   Testbed bed;
   EXPECT_TRUE(EqualToRounding(bed.Train(job, {}), TrainOnOneDevice(job)));
 }
 
-TEST(NonFiniteTest, TwentySkippedStepsInARowFailTheJob) {
+TEST(NonFiniteTest, TheSixthSkippedStepFailsTheJob) {
   Testbed bed;
   Process& train = bed.StartTrain(JobThatSkips(20), Layout{});
 
   EXPECT_EQ(train.Wait(), 1);
-  EXPECT_THAT(train.Stderr(), testing::HasSubstr("20"));
-  EXPECT_THAT(ReadRecords(bed.out()).size(), testing::AnyOf(20, 21));
+  EXPECT_THAT(train.Stderr(), testing::HasSubstr("max_skipped"));
+  EXPECT_EQ(ReadRecords(bed.out()).size(), 7);
 }
 
 }  // namespace

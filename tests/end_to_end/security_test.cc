@@ -50,7 +50,7 @@ TEST(SecurityTest, MutualTlsCoversTrainingCheckpointsAndResuming) {
     Process& server = bed.StartServer(job, Concat({"--shards", "2"}, listener));
     Process& stranger = bed.StartWorker(Concat({"--cpus", "1"}, epochs == 1 ? Args() : trust));
     EXPECT_EQ(stranger.Wait(), 2);
-    EXPECT_THAT(stranger.Stderr(), HasSubstr(epochs == 1 ? "uses TLS" : "client certificate"));
+    EXPECT_THAT(stranger.Stderr(), HasSubstr("client certificate"));
     bed.StartShard(listener);
     bed.StartWorker(Concat({"--cpus", "1"}, client));
     ASSERT_EQ(server.Wait(), 0);

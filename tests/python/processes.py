@@ -80,13 +80,13 @@ class Process:
 
 
 class Job:
-    """A job file in `folder`, for a task in tasks/."""
+    """A job file in `folder`, for a task in tasks/, or with "./" for one beside it."""
 
     def __init__(self, folder, task, **settings):
         folder.mkdir(exist_ok=True)
         self.folder, self.file, self.out = folder, folder / "job.yaml", folder / "run"
         self.settings = {
-            "task": str(TASKS / task),
+            "task": task if task.startswith("./") else str(TASKS / task),
             "shuffle": False,
             "optimizer": {"name": "sgd", "lr": 0.05, "momentum": 0.9},
             **settings,

@@ -113,7 +113,8 @@ class CoordinatorHostTest : public testing::Test {
       if (const auto* write = std::get_if<WriteCheckpoint>(&std::get<Chore>(next))) {
         checkpoints.push_back(write->checkpoint.position().steps());
         host_.OnCheckpointEnded(absl::OkStatus());
-      } else {
+      } else if (std::holds_alternative<SaveModel>(std::get<Chore>(next))) {
+        EXPECT_THAT(host_.FlushLog(), IsOk());
         host_.End({});
       }
     }

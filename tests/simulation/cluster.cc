@@ -140,7 +140,7 @@ void Cluster::Execute(Commands commands) {
         Require(ToStatus(to_worker->message.stop()));
         side.lost = side.worker->dead = true;
       }
-      side.worker->inbox.push_back(std::move(to_worker->message));
+      to_worker->ForEachMessage([&](const auto& one) { side.worker->inbox.push_back(one); });
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
       shards_.at(to_shard->shard).inbox.push_back(std::move(to_shard->message));
     } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
@@ -153,6 +153,8 @@ void Cluster::Execute(Commands commands) {
     } else if (auto* record = std::get_if<Record>(&command)) {
       disk_.log.push_back(std::move(*record));
     } else if (auto* chore = std::get_if<Chore>(&command)) {
+      // This disk holds only the latest checkpoint.
+      if (std::holds_alternative<PruneCheckpoints>(*chore)) continue;
       saving_ = !std::holds_alternative<RestoreShards>(*chore) &&
                 !std::holds_alternative<WriteCheckpoint>(*chore);
       chores_.push_back(std::move(*chore));

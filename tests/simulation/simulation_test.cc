@@ -131,10 +131,9 @@ TEST_P(SimulationTest, AnyScheduleOfLocalStepsCountsEachRoundOnce) {
   RunSchedules(v1::Consistency::MODE_LOCAL, {});
 }
 
-INSTANTIATE_TEST_SUITE_P(First, SimulationTest, testing::Values(Seeds{0, 500}));
+INSTANTIATE_TEST_SUITE_P(First, SimulationTest, testing::Values(Seeds{0, 1000}));
 INSTANTIATE_TEST_SUITE_P(Long, SimulationTest,
-                         testing::Values(Seeds{500, 2500}, Seeds{2500, 5000}, Seeds{5000, 7500},
-                                         Seeds{7500, 10000}));
+                         testing::Values(Seeds{1000, 4000}, Seeds{4000, 7000}, Seeds{7000, 10000}));
 
 }  // namespace
 }  // namespace gradsum::simulation

@@ -7,6 +7,7 @@
 #include <absl/status/status.h>
 
 #include "common/base/blocking_queue.h"
+#include "common/step/protocol.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/device.pb.h"
 #include "worker/devices/group_port.h"
@@ -39,11 +40,10 @@ struct Trouble {
 
 struct LinkConnected {};
 struct AskedToLeave {};
-struct CoordinatorLost {};
 
 using HubEvent =
     std::variant<v1::WorkResponse, FromDevice, std::shared_ptr<GroupPort>, PullAdvanced, PullEnded,
-                 Trouble, LinkConnected, AskedToLeave, CoordinatorLost>;
+                 Trouble, LinkConnected, AskedToLeave, Parting>;
 using HubInbox = BlockingQueue<HubEvent>;
 
 }  // namespace gradsum

@@ -1,10 +1,8 @@
 #include "worker/hub/hub.h"
 
-#include <unistd.h>
-
-#include <climits>
 #include <utility>
 
+#include "common/base/host_name.h"
 #include "common/base/log.h"
 #include "common/base/periodic.h"
 #include "common/base/status.h"
@@ -19,12 +17,27 @@
 
 namespace gradsum {
 
-Hub::Hub(HubOptions options, std::unique_ptr<WorkStream> coordinator, Team& team)
+Hub::Hub(HubOptions options, std::unique_ptr<WorkStream> coordinator, Team& team,
+         std::function<void(const Parting&)> on_parting)
     : options_(std::move(options)), coordinator_(std::move(coordinator)), team_(team) {
-  reader_ = std::jthread([this] {
-    for (v1::WorkResponse order; coordinator_->Read(order);) team_.inbox().Push(std::move(order));
-    team_.inbox().Push(CoordinatorLost{});
+  reader_ = std::jthread([this, on_parting = std::move(on_parting)] {
+    const Parting parting = ReadOrders();
+    on_parting(parting);
+    team_.inbox().Push(parting);
   });
+}
+
+Parting Hub::ReadOrders() {
+  bool finishing = false;
+  for (v1::WorkResponse order; coordinator_->Read(order);) {
+    if (order.has_stop()) return {MarkAsFromServer(ToStatus(order.stop()))};
+    if (order.has_rejoin()) return {absl::UnavailableError(order.rejoin().reason()), true};
+    finishing = finishing || order.has_finishing();
+    team_.inbox().Push(std::exchange(order, {}));
+  }
+  return {absl::UnavailableError(
+              absl::StrCat("lost the connection to the server at ", options_.server.ToString())),
+          /*rejoin=*/true, finishing};
 }
 
 Hub::~Hub() {
@@ -33,18 +46,17 @@ Hub::~Hub() {
 }
 
 Parting Hub::Run() {
-  char host[HOST_NAME_MAX + 1] = {};
-  gethostname(host, HOST_NAME_MAX);
   v1::WorkRequest request;
   v1::WorkerHello& hello = *request.mutable_hello() = options_.hello;
   hello.set_protocol(kProtocolVersion);
-  hello.set_host(host);
+  hello.set_host(HostName());
+  if (options_.root) hello.set_root(options_.root->string());
   for (int rank = 0; rank < team_.size(); ++rank) hello.add_devices(team_.Name(rank));
   coordinator_->Write(request);
 
   const Periodic watch([this, asked = !options_.leaves_on_signal]() mutable {
     if (StopSignal() != 0 && !std::exchange(asked, true)) team_.inbox().Push(AskedToLeave{});
-    team_.WatchForFreeze(Periodic::kInterval, options_.network.peer_timeout * 2 / 3);
+    team_.Watch(Periodic::kInterval, options_.network.peer_timeout * 2 / 3);
   });
   const absl::Status status = Serve();
   if (!ending_) {
@@ -85,7 +97,7 @@ absl::Status Hub::Obey(v1::WorkResponse order) {
 }
 
 absl::StatusOr<std::optional<FromDevice>> Hub::Pump() {
-  HubEvent event = team_.inbox().Pop().value_or(CoordinatorLost{});
+  HubEvent event = team_.inbox().Pop().value_or(Parting{absl::InternalError("no inbox")});
   if (auto* answer = std::get_if<FromDevice>(&event)) {
     if (answer->event.has_spans()) timeline_.Adopt(team_.Name(answer->rank), answer->event.spans());
     if (!answer->event.has_failure()) return std::move(*answer);
@@ -106,17 +118,8 @@ absl::StatusOr<std::optional<FromDevice>> Hub::Pump() {
     request.mutable_leave();
     coordinator_->Write(request);
   }
-  if (std::holds_alternative<CoordinatorLost>(event)) {
-    ending_ = {absl::UnavailableError(absl::StrCat("lost the connection to the server at ",
-                                                   options_.server.ToString())),
-               /*rejoin=*/true, finishing_};
-  }
-  if (auto* order = std::get_if<v1::WorkResponse>(&event)) {
-    if (order->has_stop()) ending_ = {MarkAsFromServer(ToStatus(order->stop()))};
-    if (order->has_rejoin()) ending_ = {absl::UnavailableError(order->rejoin().reason()), true};
-    finishing_ = finishing_ || order->has_finishing();
-    orders_.push_back(std::move(*order));
-  }
+  if (auto* parting = std::get_if<Parting>(&event)) ending_ = std::move(*parting);
+  if (auto* order = std::get_if<v1::WorkResponse>(&event)) orders_.push_back(std::move(*order));
   if (ending_) return absl::AbortedError("the worker is stopping");
   return std::nullopt;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <filesystem>
@@ -51,17 +52,23 @@ struct HubOptions {
 // joins their answers, and has their gradients pushed and their weights pulled.
 class Hub {
  public:
-  Hub(HubOptions options, std::unique_ptr<WorkStream> coordinator, Team& team);
+  // `on_parting` hears on another thread that the coordinator has ended this worker's part, or is
+  // gone. It does so even while the hub is stuck on a device or a shard.
+  Hub(HubOptions options, std::unique_ptr<WorkStream> coordinator, Team& team,
+      std::function<void(const Parting&)> on_parting);
   ~Hub();
 
   // Takes part until the job ends or this worker has to leave.
   Parting Run();
 
+  // Any thread may ask these two.
   bool has_trained() const { return versions_loaded_ > 0; }
   // It ended for a reason of its own before it had seen a step commit.
   bool got_nowhere() const { return troubled_ && versions_loaded_ < 2; }
 
  private:
+  // Passes the coordinator's orders to the inbox, up to the last.
+  Parting ReadOrders();
   absl::Status Serve();
   absl::Status Obey(v1::WorkResponse order);
   absl::Status Load(v1::Job job);
@@ -117,10 +124,9 @@ class Hub {
   std::deque<v1::WorkResponse> orders_;
   // How the coordinator ended this worker's part, or that it is gone.
   std::optional<Parting> ending_;
-  bool finishing_ = false;
   bool task_failed_ = false;
-  bool troubled_ = false;
-  int64_t versions_loaded_ = 0;
+  std::atomic<bool> troubled_ = false;
+  std::atomic<int64_t> versions_loaded_ = 0;
 
   v1::Job job_;
   Format wire_ = Format::kFloat32;

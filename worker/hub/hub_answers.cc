@@ -31,6 +31,15 @@ absl::StatusOr<std::optional<v1::Report>> Hub::Collect(Round& round, const v1::P
       GRADSUM_RETURN_IF_ERROR(BlameTaskFor(ServeRows(*from, header)));
       continue;
     }
+    if (from->event.has_piece()) {
+      v1::WorkRequest request;
+      *request.mutable_piece() = std::move(*from->event.mutable_piece());
+      if (!dropped) coordinator_->Write(request);
+      v1::DeviceOrder taken;
+      taken.mutable_rows();
+      team_.Send(from->rank, taken);
+      continue;
+    }
     if (from->event.has_report()) round.Add(from->rank, from->event.report());
     if (from->event.has_redo()) {
       round.Add(from->rank, v1::Report());
@@ -76,8 +85,6 @@ absl::Status Hub::PassOn(FromDevice& from, Round& round, const v1::PushHeader& h
     if (const auto bucket = round.Add(event.bucket())) return PassOn(*bucket, header);
   } else if (event.has_row_gradients()) {
     round.Add(from.rank, std::move(*event.mutable_row_gradients()));
-  } else if (event.has_piece()) {
-    *request.mutable_piece() = std::move(*event.mutable_piece());
   } else if (event.has_progress()) {
     *request.mutable_progress() = event.progress();
   } else if (event.has_predictions()) {

@@ -41,6 +41,7 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
     return absl::OutOfRangeError("the server gave out shares for other devices than these");
   }
   GRADSUM_ASSIGN_OR_RETURN(std::optional<v1::Report> report, Attempt(assignment));
+  const bool reported = report.has_value();
   if (report) {
     SendReport(*std::move(report));
   } else if (IsAsync(job_)) {
@@ -50,9 +51,9 @@ absl::Status Hub::Work(const v1::Assignment& assignment) {
     coordinator_->Write(request);
   }
   // A GPU loads its weights in no time, and int8 stages changes.
-  may_load_early_ = IsSync(job_) && !assignment.evaluate() && pulling_ == assignment.attempt() &&
-                    team_.devices()[0] == kCpu && wire_ != Format::kInt8 &&
-                    transfers_->NetworkBytes(wire_) > 0;
+  may_load_early_ = reported && IsSync(job_) && !assignment.evaluate() &&
+                    pulling_ == assignment.attempt() && team_.devices()[0] == kCpu &&
+                    wire_ != Format::kInt8 && transfers_->NetworkBytes(wire_) > 0;
   LoadEarly();
   return absl::OkStatus();
 }

@@ -53,9 +53,11 @@ void Team::Listen(int rank, Child& child) {
   inbox_.Push(Trouble{absl::AbortedError(absl::StrCat("lost ", Name(rank), ": ", how))});
 }
 
-void Team::WatchForFreeze(absl::Duration interval, absl::Duration limit) {
+void Team::Watch(absl::Duration interval, absl::Duration limit) {
   for (int rank = 1; rank < size(); ++rank) {
     Child& child = *children_[rank - 1];
+    // A process that it had forked would keep the stream open.
+    if (child.process->HasJustEnded()) child.stream->Close();
     child.frozen_for = child.process->IsFrozen() ? child.frozen_for + interval : absl::Duration();
     if (child.frozen_for < limit) continue;
     inbox_.Push(Trouble{absl::UnavailableError("the process of " + Name(rank) + " is frozen")});

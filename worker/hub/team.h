@@ -38,10 +38,10 @@ class Team {
   void Send(int rank, const v1::DeviceOrder& order);
   void SendToAll(const v1::DeviceOrder& order);
 
-  // Call it at every `interval`, from one thread. Kills a child that a signal has kept stopped for
-  // `limit`, which is Trouble. Counting calls, not the clock, spares one that was stopped and
-  // continued along with this process.
-  void WatchForFreeze(absl::Duration interval, absl::Duration limit);
+  // Call it at every `interval`, from one thread. Notices a child that has died, and kills one
+  // that a signal has kept stopped for `limit`. Both are Trouble. Counting calls, not the clock,
+  // spares one that was stopped and continued along with this process.
+  void Watch(absl::Duration interval, absl::Duration limit);
 
   // Ends every device's stream. Any thread may call it.
   void Dismiss();

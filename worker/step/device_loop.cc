@@ -13,6 +13,7 @@
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
 #include "worker/step/load_workload.h"
+#include "worker/step/starting_weights.h"
 #include "worker/step/trainer.h"
 
 namespace gradsum {
@@ -71,6 +72,9 @@ class Device {
     trainer_ = std::make_unique<Trainer>(load.job(), std::move(workload), *backend_, hub_);
     v1::DeviceLoaded loaded;
     *loaded.mutable_description() = trainer_->Describe();
+    if (spec_.rank == 0) {
+      loaded.mutable_description()->set_init_checksum(StartingWeightsChecksum(load.job()));
+    }
     if (!warning.empty()) loaded.mutable_description()->add_warnings(warning);
     if (spec_.rank == 0 && spec_.devices > 1) loaded.set_rendezvous(backend_->MakeRendezvous());
     return loaded;

@@ -11,24 +11,16 @@
 
 #include "common/base/fault_point.h"
 #include "common/base/input_error.h"
+#include "common/step/agreement.h"
 #include "common/step/protocol.h"
 #include "common/step/shares.h"
 #include "common/tensor/guard.h"
 #include "worker/devices/streams.h"
+#include "worker/step/data_digest.h"
 #include "worker/step/evaluation.h"
 #include "worker/step/passes.h"
 
 namespace gradsum {
-namespace {
-
-v1::DatasetSpec ToSpec(Workload::DatasetFacts facts) {
-  v1::DatasetSpec spec;
-  spec.set_size(facts.size);
-  spec.set_fingerprint(facts.fingerprint);
-  return spec;
-}
-
-}  // namespace
 
 Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
                  StreamToHub& hub)
@@ -43,8 +35,8 @@ Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const B
 
 v1::Description Trainer::Describe() {
   v1::Description description;
-  *description.mutable_train() = ToSpec(workload_->Describe(Split::kTrain));
-  *description.mutable_eval() = ToSpec(workload_->Describe(Split::kEval));
+  *description.mutable_train() = DescribeData(*workload_, Split::kTrain);
+  *description.mutable_eval() = DescribeData(*workload_, Split::kEval);
   description.set_source_hash(workload_->SourceHash());
   const Replica& replica = runner_.replica();
   for (const at::Tensor& kept : replica.kept()) {
@@ -55,6 +47,13 @@ v1::Description Trainer::Describe() {
   const std::vector<int> order = study_.TryTraining();
   study_.TryEvaluation();
   description.set_evaluates_whole_batches(study_.evaluates_whole_batches());
+  // After the trials, which may have imported more.
+  for (const Workload::SourceFile& file : workload_->Sources()) {
+    v1::Source& source = *description.add_sources();
+    source.set_module(file.module);
+    source.set_path(file.path);
+    source.set_checksum(SourceChecksum(file.text));
+  }
   v1::Schema& schema = *description.mutable_schema() = replica.schema();
   schema.clear_parameters();
   for (const int i : order) *schema.add_parameters() = replica.schema().parameters(i);
@@ -84,19 +83,22 @@ void Trainer::Upload(bool first) {
   flat_->ContributeWeights(BucketSender(0));
   FaultPoint("upload");
   v1::DeviceEvent event;
-  tables_->Upload([&](v1::RowBlock block) {
-    *event.mutable_row_block() = std::move(block);
+  // One at a time, as tables and frozen weights may be larger than this host's free memory.
+  const auto send = [&] {
     hub_.Write(event);
-    // One at a time, as a table may be larger than this host's memory.
     if (v1::DeviceOrder taken; !hub_.Read(taken)) {
       ThrowIfError(absl::AbortedError("the worker is stopping"));
     }
+  };
+  tables_->Upload([&](v1::RowBlock block) {
+    *event.mutable_row_block() = std::move(block);
+    send();
   });
   for (int i = 0; i < runner_.replica().schema().kept_size(); ++i) {
-    for (v1::KeptPiece& piece : CutIntoPieces(i, BytesOf(runner_.replica().kept()[i]))) {
+    ForEachPiece(i, BytesOf(runner_.replica().kept()[i]), [&](v1::KeptPiece piece) {
       *event.mutable_piece() = std::move(piece);
-      hub_.Write(event);
-    }
+      send();
+    });
   }
 }
 
@@ -229,7 +231,13 @@ PendingReport Trainer::Evaluate(const v1::DeviceWork& work) {
     *event.mutable_predictions() = std::move(predictions);
     hub_.Write(event);
   };
+  int64_t reported_at = SteadyNanos();
   const auto check = [&](const SampleRequest& request, const Measurement::Call& pass) {
+    // So the job's step timeout applies to a pass, and not to the whole set.
+    if (SecondsBetween(reported_at, SteadyNanos()) > 0.1) {
+      ReportProgress("");
+      reported_at = SteadyNanos();
+    }
     if (!work.alone() && !check_.Recognizes(request, pass)) check_.CatchUp();
   };
   v1::Report report =

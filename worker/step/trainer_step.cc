@@ -229,6 +229,12 @@ double Trainer::LrFactor(const v1::Assignment& assignment) const {
     throw InputError(absl::StrCat("the task's factor on the learning rate after ",
                                   assignment.step(), " steps is ", factor));
   }
+  if (factor != workload_->LrFactor(assignment.step())) {
+    throw InputError(
+        "the task's lr_factor gives two values for one step, as it would if it stepped a "
+        "scheduler. "
+        "Compute the factor from its argument alone");
+  }
   return assignment.lr_factor() * factor;
 }
 

@@ -36,7 +36,8 @@ class Dataset {
   // seed, the epoch and the index.
   virtual Sample Get(int64_t index, uint64_t seed) const = 0;
 
-  // Optional: a hash of the contents. A worker whose data has another one is refused.
+  // Optional: a hash of the contents, to be compared between workers and on a resume in place of
+  // a few samples.
   virtual uint64_t Fingerprint() const { return 0; }
 };
 

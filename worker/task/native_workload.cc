@@ -84,6 +84,10 @@ class NativeWorkload final : public Workload {
                               : DatasetFacts();
   }
   uint64_t SourceHash() override { return 0; }
+  Fields ReadSample(Split split, int64_t index, uint64_t seed) override {
+    const Sample sample = loader_.dataset(split)->Get(index, seed);
+    return {sample.begin(), sample.end()};
+  }
 
   void Prefetch(const std::vector<SampleRequest>& requests) override { loader_.Prefetch(requests); }
   LoadedBatch Take(const SampleRequest& request) override {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -56,6 +57,14 @@ class Workload {
     int64_t size = 0;
     uint64_t fingerprint = 0;
   };
+  // A sample's values as CPU tensors, each with its field's name. Names may repeat.
+  using Fields = std::vector<std::pair<std::string, at::Tensor>>;
+  // As in v1::Source, with the text that was loaded.
+  struct SourceFile {
+    std::string module;
+    std::string path;
+    std::string text;
+  };
   // In both training modes the model trains, apart from submodules that the task froze in eval
   // mode.
   enum class Mode : uint8_t { kTrain, kTrainWithoutDropout, kEval };
@@ -68,6 +77,9 @@ class Workload {
   virtual DatasetFacts Describe(Split split) = 0;
   // A hash of the task's source, or 0.
   virtual uint64_t SourceHash() = 0;
+  virtual std::vector<SourceFile> Sources() { return {}; }
+  // May reseed the CPU's random generators.
+  virtual Fields ReadSample(Split split, int64_t index, uint64_t seed) = 0;
 
   // Names the requests that Take is likely to get next, in order, in place of any named before.
   virtual void Prefetch(const std::vector<SampleRequest>& requests) = 0;

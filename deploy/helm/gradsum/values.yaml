@@ -29,7 +29,7 @@ coordinator:
   args: []
 
 shards:
-  count: 1  # with the coordinator's own, as in --shards
+  count: 0  # with the coordinator's own, as in --shards. 0 is one for each worker at the install
 
 workers:
   count: 1    # `helm upgrade` may change it while the job runs
@@ -44,7 +44,7 @@ token:
   existingSecret: ""  # with the key `token`. Default: a random one, which `helm uninstall` keeps
 
 tls:
-  existingSecret: ""   # with tls.crt, tls.key and ca.crt. Default: no TLS
+  existingSecret: ""   # with tls.crt, tls.key and ca.crt. Default: TLS from the token
   serverName: gradsum  # a name in that certificate
   mutual: false        # workers then show the same certificate
 
@@ -69,7 +69,8 @@ serviceAccountName: ""
 retries: 3
 # From SIGTERM to SIGKILL. A server needs it to write a checkpoint.
 gracePeriodSeconds: 120
-# How long workers and shards wait for the coordinator.
-connectTimeoutSeconds: 600
+# How long workers and shards wait for the coordinator. Kubernetes delays a pod's replacement by up to
+# 10 minutes once it has been evicted several times, and then it has yet to be scheduled.
+connectTimeoutSeconds: 1200
 # How long the coordinator stays after the end, for late workers and a last scrape.
 lingerSeconds: 60

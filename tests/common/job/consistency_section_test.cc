@@ -65,7 +65,11 @@ TEST_F(ConsistencySectionTest, YamlOutputReadsBack) {
 TEST_F(ConsistencySectionTest, OnlyTheStalenessMayChangeOnResume) {
   const auto changes = [&](const std::string& before, const std::string& now) {
     const v1::Job first = Load(With(before));
-    return IncompatibleChanges(first, Load(With(now)));
+    std::vector<std::string> texts;
+    for (const JobChange& one : IncompatibleChanges(first, Load(With(now)))) {
+      texts.push_back(one.text);
+    }
+    return texts;
   };
   EXPECT_THAT(changes("{mode: async, max_staleness: 1}", "{mode: async, max_staleness: 9}"),
               IsEmpty());

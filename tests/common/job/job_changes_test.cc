@@ -19,17 +19,32 @@ optimizer: {name: adam, lr: 0.1, groups: [{match: "*.bias", eps: 0.5}]}
 class JobChangesTest : public test::JobFixture {
  protected:
   std::vector<std::string> Changes(const Overrides& overrides) const {
-    return IncompatibleChanges(Load(kJob), Load(kJob, overrides));
+    std::vector<std::string> texts;
+    for (const JobChange& change : IncompatibleChanges(Load(kJob), Load(kJob, overrides))) {
+      EXPECT_THAT(change.text, testing::StartsWith(change.key + " was "));
+      texts.push_back(change.text);
+    }
+    return texts;
   }
 };
 
-TEST_F(JobChangesTest, LengthCheckpointsDeterminismWireInitAndPlaceAreFree) {
-  EXPECT_THAT(Changes({"epochs=9", "checkpoint.keep=1", "init=a.pt"}), IsEmpty());
+TEST_F(JobChangesTest, LengthCheckpointsDeterminismWireLimitsAndPlaceAreFree) {
+  EXPECT_THAT(Changes({"epochs=9", "checkpoint.keep=1", "max_skipped=9", "step_timeout_minutes=1"}),
+              IsEmpty());
   EXPECT_THAT(Changes({"steps=5", "checkpoint=false", "deterministic=true", "wire=int8"}),
               IsEmpty());
   v1::Job moved = Load(kJob);
   moved.set_folder("/caf\xe9");
   EXPECT_THAT(IncompatibleChanges(Load(kJob), moved), IsEmpty());
+}
+
+TEST_F(JobChangesTest, TheStartingWeightsMayMoveButNotComeGoOrBeReadDifferently) {
+  const v1::Job before = Load(kJob, {"init=a.pt"});
+  EXPECT_THAT(IncompatibleChanges(before, Load(kJob, {"init={path: b.pt}"})), IsEmpty());
+  for (const char* other : {"init=null", "init={path: a.pt, skip: head.*}"}) {
+    EXPECT_THAT(IncompatibleChanges(before, Load(kJob, {other})),
+                ElementsAre(testing::Field(&JobChange::key, "init")));
+  }
 }
 
 TEST_F(JobChangesTest, SpellingAndOrderAreNoChange) {
@@ -75,7 +90,8 @@ TEST_F(JobChangesTest, AFieldThatNobodyListedIsIncompatible) {
   const v1::Job before = Load(kJob);
   v1::Job now = before;
   v1::Job::GetReflection()->MutableUnknownFields(&now)->AddVarint(999, 1);
-  EXPECT_THAT(IncompatibleChanges(before, now), ElementsAre(HasSubstr("999")));
+  EXPECT_THAT(IncompatibleChanges(before, now),
+              ElementsAre(testing::FieldsAre("", HasSubstr("999"))));
 }
 
 }  // namespace

@@ -34,7 +34,8 @@ TEST_F(JobFileTest, FillsInDefaultsForMissingAndNullKeys) {
     job.clear_folder();
     ExpectProto(job, R"(task: "t" args_json: "{}" batch_size: 8 epochs: 2 shuffle: true
         optimizer {algorithm: ALGORITHM_SGD defaults {lr: 0.001}} schedule {decay: DECAY_CONSTANT}
-        checkpoint {enabled: true every_minutes: 10 keep: 3})");
+        checkpoint {enabled: true every_minutes: 10 keep: 3}
+        step_timeout_minutes: 30 max_skipped: 5)");
   }
 }
 

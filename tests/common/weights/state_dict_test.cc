@@ -11,7 +11,11 @@
 namespace gradsum::test {
 namespace {
 
-using testing::EndsWith;
+using testing::ElementsAre;
+using testing::FieldsAre;
+using testing::IsEmpty;
+
+auto Fits() { return FieldsAre(IsEmpty(), IsEmpty(), IsEmpty(), IsEmpty()); }
 
 at::Tensor Pair(double value, c10::ScalarType type = at::kFloat) {
   return at::full({2}, value, type);
@@ -59,7 +63,7 @@ TEST_F(WeightFile, ThatIsCutShortIsRefused) {
 
 TEST_F(WeightFile, LoadsIntoParametersOfAnotherDtype) {
   StateDict model = {{"w", Pair(0).requires_grad_()}};
-  EXPECT_EQ(LoadWeights(Save({{"w", Pair(1.5, at::kHalf)}}), model, true), "");
+  EXPECT_THAT(LoadWeights(Save({{"w", Pair(1.5, at::kHalf)}}), {}, model), Fits());
   EXPECT_EQ(ValueOf(model, 0), 1.5);
   EXPECT_TRUE(model[0].second.is_leaf());
 }
@@ -69,7 +73,7 @@ TEST_F(WeightFile, LoadsWhateverWrappersEitherSideHas) {
   for (const std::string in_file : prefixes) {
     for (const std::string in_model : prefixes) {
       StateDict model = {{in_model + "w", Pair(0)}};
-      LoadWeights(Save({{in_file + "w", Pair(3)}}), model, true);
+      LoadWeights(Save({{in_file + "w", Pair(3)}}), {}, model);
       EXPECT_EQ(ValueOf(model, 0), 3) << in_file << " into " << in_model;
     }
   }
@@ -77,7 +81,7 @@ TEST_F(WeightFile, LoadsWhateverWrappersEitherSideHas) {
 
 TEST_F(WeightFile, KeepsAChildCalledModuleApartFromThePrefix) {
   StateDict model = {{"w", Pair(0)}, {"module.w", Pair(0)}};
-  LoadWeights(Save({{"module.w", Pair(1)}, {"module.module.w", Pair(2)}}), model, true);
+  LoadWeights(Save({{"module.w", Pair(1)}, {"module.module.w", Pair(2)}}), {}, model);
   EXPECT_EQ(ValueOf(model, 0), 1);
   EXPECT_EQ(ValueOf(model, 1), 2);
 }
@@ -85,30 +89,41 @@ TEST_F(WeightFile, KeepsAChildCalledModuleApartFromThePrefix) {
 TEST_F(WeightFile, NeedsOneNameOfATiedTensorAndNoBatchCounter) {
   const at::Tensor tied = Pair(0);
   StateDict model = {{"head", tied}, {"embed", tied}, {"bn.num_batches_tracked", Pair(0)}};
-  EXPECT_EQ(LoadWeights(Save({{"embed", Pair(4)}}), model, true), "");
+  EXPECT_THAT(LoadWeights(Save({{"embed", Pair(4)}}), {}, model), Fits());
   EXPECT_EQ(ValueOf(model, 0), 4);
 }
 
-TEST_F(WeightFile, ReportsUnmatchedKeysBriefly) {
+TEST_F(WeightFile, ReportsWhatDoesNotFitUnlessItIsSkipped) {
   StateDict model;
-  for (const char* name : {"a", "b", "c", "d", "e", "f", "g", "h"}) {
-    model.emplace_back(name, Pair(0));
-  }
-  const std::filesystem::path path = Save({{"a", Pair(1)}, {"z", Pair(1)}});
-  const std::string report = "7 missing keys (b, c, d, e, f and 2 more) and 1 unexpected key (z)";
-  EXPECT_THAT([&] { LoadWeights(path, model, true); }, Refuses(report));
-  EXPECT_EQ(ValueOf(model, 0), 0);
-  EXPECT_THAT(LoadWeights(path, model, false), EndsWith(report));
+  for (const char* name : {"a", "b", "c", "d"}) model.emplace_back(name, Pair(0));
+  const std::filesystem::path path =
+      Save({{"a", Pair(1)}, {"b", Pair(1)}, {"c", at::full({1}, 1.0)}, {"z", Pair(1)}});
+  v1::InitOptions options;
+  for (const char* glob : {"[b-d]", "z", "typo"}) options.add_skip(glob);
+  EXPECT_THAT(LoadWeights(path, options, model),
+              FieldsAre(IsEmpty(), IsEmpty(), IsEmpty(), ElementsAre("typo")));
   EXPECT_EQ(ValueOf(model, 0), 1);
+  EXPECT_EQ(ValueOf(model, 1), 0);
+  EXPECT_THAT(
+      LoadWeights(path, {}, model),
+      FieldsAre(ElementsAre("d"),
+                ElementsAre(testing::Pair("c", "c is [1] in the file and [2] in the model")),
+                ElementsAre("z"), IsEmpty()));
 }
 
-TEST_F(WeightFile, WithAnotherShapeOrNoMatchingKeyIsAnError) {
+TEST_F(WeightFile, WithNoMatchingKeyIsAnError) {
   StateDict model = {{"w", Pair(0)}};
-  const auto loading = [&](const StateDict& file) {
-    return [&model, path = Save(file)] { LoadWeights(path, model, false); };
-  };
-  EXPECT_THAT(loading({{"w", at::full({1}, 1.0)}}), Refuses("w is [1] in the file and [2] in"));
-  EXPECT_THAT(loading({{"net.w", Pair(1)}}), Refuses("The file has net.w; the model has w"));
+  const std::filesystem::path path = Save({{"net.w", Pair(1)}});
+  EXPECT_THAT([&] { LoadWeights(path, {}, model); },
+              Refuses("The file has net.w; the model has w"));
+}
+
+TEST_F(WeightFile, WhoseHeaderNestsDeeplyIsRefusedButBracketsInANameAreText) {
+  EXPECT_THAT(Reading(SafetensorsBytes(R"({"a":)" + std::string(1000, '['), "")),
+              Refuses("nests too deep"));
+  const std::string bytes = SafetensorsBytes(
+      R"({"\"[[[[[[[[[[":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}})", "\x01\x02");
+  EXPECT_EQ(ValueOf(ReadStateDict(folder_.Write("w", bytes)), 0), 2);
 }
 
 }  // namespace

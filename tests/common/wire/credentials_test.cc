@@ -8,7 +8,8 @@
 #include <absl/strings/str_replace.h>
 
 #include "common/wire/openssl.h"
-#include "common/wire/token.h"
+#include "common/wire/token_certificate.h"
+#include "common/wire/user_secret.h"
 #include "tests/common/wire/credentials_fixture.h"
 
 namespace gradsum::test {
@@ -30,35 +31,65 @@ std::string EncryptedKey() {
   return Drain(pem.get());
 }
 
+auto FailsToConnect() { return FailsWith(absl::StatusCode::kUnavailable, ""); }
+
 class TokenTest : public CredentialsFixture {
  protected:
   Credentials WithToken(const std::string& bytes) { return Load({.token_file = Saved(bytes)}); }
 };
 
-TEST_F(TokenTest, OnlyTheSameTokenIsAccepted) {
+TEST_F(TokenTest, OnlyTheSameTokenCompletesAHandshake) {
   const GuardedServer server(WithToken("hunter2"));
   EXPECT_THAT(server.CallWith(WithToken("hunter2")), IsOk());
-  EXPECT_THAT(server.CallWith({}), IsUnauthenticated("none was sent"));
+  EXPECT_THAT(server.CallWith({}), FailsToConnect());
   for (const char* other : {"hunter", "hunter22", "hunter3", "Hunter2"}) {
-    const absl::Status status = server.CallWith(WithToken(other));
-    EXPECT_THAT(status, IsUnauthenticated("not the server's")) << other;
-    EXPECT_THAT(status.ToString(), Not(HasSubstr("unter")));
+    EXPECT_THAT(server.CallWith(WithToken(other)), FailsToConnect()) << other;
   }
 }
 
-TEST_F(TokenTest, AServerWithNoneAcceptsAnyCall) {
+TEST_F(TokenTest, TheServersCertificateIsNotEnoughForAClient) {
+  const std::string file = Saved("hunter2");
+  const std::optional<Token> token = Token::Load(file).value();
+  if (!token) FAIL();
+  const TlsSettings derived = DeriveTlsSettings(*token).value();
+  const std::string certificate = Saved(derived.certificate.text);
+  const GuardedServer server(Load({.token_file = file}));
+  Options client = {.tls_ca = certificate, .tls_name = "gradsum"};
+  EXPECT_THAT(server.CallWith(Load(client)), FailsToConnect());
+  client.tls_cert = certificate;
+  client.tls_key = Saved(derived.key.text);
+  EXPECT_THAT(server.CallWith(Load(client)), IsOk());
+}
+
+TEST_F(TokenTest, AClientWithOneRefusesAServerWithNone) {
   const GuardedServer server{Credentials()};
   EXPECT_THAT(server.CallWith({}), IsOk());
-  EXPECT_THAT(server.CallWith(WithToken("hunter2")), IsOk());
+  EXPECT_THAT(server.CallWith(WithToken("hunter2")), FailsToConnect());
 }
 
-TEST_F(TokenTest, OtherClientsSendItAsABearerToken) {
-  const GuardedServer server(WithToken("a%b c+/="));
-  EXPECT_THAT(server.CallWith({}, "Bearer a%b c+/="), IsOk());
-  EXPECT_THAT(server.CallWith({}, "bearer a%b c+/="), IsOk());
-  for (const char* header : {"a%b c+/=", "Bearer", "Digest a%b c+/="}) {
-    EXPECT_THAT(server.CallWith({}, header), IsUnauthenticated("not the server's")) << header;
+TEST_F(TokenTest, BesideTlsFilesOtherClientsSendItAsABearerToken) {
+  Options options = Tls(ca_.Issue("server"));
+  options.token_file = Saved("a%b c+/=");
+  const GuardedServer server(Load(options));
+  const Credentials client = Load({.tls_ca = ca_.cert()});
+  EXPECT_THAT(server.CallWith(client, "Bearer a%b c+/="), IsOk());
+  EXPECT_THAT(server.CallWith(client, "bearer a%b c+/="), IsOk());
+  for (const char* header : {"a%b c+/=", "Bearer", "Bearer a%b c+/", "Digest a%b c+/="}) {
+    EXPECT_THAT(server.CallWith(client, header), IsUnauthenticated("not the server's")) << header;
   }
+}
+
+TEST_F(TokenTest, AUsersOwnIsMadeOnceInAFolderThatNobodyElseCanOpen) {
+  const std::filesystem::path own = folder_.path() / "own";
+  const std::string secret = ReadOrMakeSecret(own).value();
+  EXPECT_EQ(ReadOrMakeSecret(own).value(), secret);
+  EXPECT_NE(ReadOrMakeSecret(folder_.path() / "other").value(), secret);
+  EXPECT_EQ(status(own).permissions(), std::filesystem::perms::owner_all);
+
+  create_directory_symlink(own, folder_.path() / "link");
+  EXPECT_THAT(ReadOrMakeSecret(folder_.path() / "link"), IsRefused("only you can open"));
+  permissions(own, std::filesystem::perms::all);
+  EXPECT_THAT(ReadOrMakeSecret(own), IsRefused("only you can open"));
 }
 
 TEST_F(TokenTest, IsTheSameHoweverItWasSaved) {
@@ -79,7 +110,7 @@ TEST_F(TokenTest, TheFileWinsOverTheVariable) {
   const GuardedServer server(WithToken("from the file"));
   token_variable_.Set("from the variable");
   EXPECT_THAT(server.CallWith(WithToken("from the file")), IsOk());
-  EXPECT_THAT(server.CallWith(Load({})), IsUnauthenticated("not the server's"));
+  EXPECT_THAT(server.CallWith(Load({})), FailsToConnect());
 }
 
 TEST_F(TokenTest, TheLongestTokenOfAnyBytesArrives) {
@@ -88,7 +119,7 @@ TEST_F(TokenTest, TheLongestTokenOfAnyBytesArrives) {
   const GuardedServer server(WithToken(bytes));
   EXPECT_THAT(server.CallWith(WithToken(bytes)), IsOk());
   bytes.back() = 'x';
-  EXPECT_THAT(server.CallWith(WithToken(bytes)), IsUnauthenticated("not the server's"));
+  EXPECT_THAT(server.CallWith(WithToken(bytes)), FailsToConnect());
 }
 
 TEST_F(TokenTest, AnEmptyOversizedOrUnreadableOneIsAnError) {
@@ -145,7 +176,6 @@ TEST_F(TlsTest, ReadsChainsBundlesAndFilesFromWindows) {
   options.tls_ca = from_windows(ReadFile(CertificateAuthority("x").cert()) + ReadFile(ca_.cert()));
   const GuardedServer server(Load(options));
   EXPECT_THAT(server.CallWith(Load(options)), IsOk());
-  EXPECT_EQ(Load(options).DiagnoseHandshake(server.address()), std::nullopt);
 }
 
 TEST_F(TlsTest, ABadFileIsNamed) {
@@ -157,7 +187,7 @@ TEST_F(TlsTest, ABadFileIsNamed) {
   EXPECT_THAT(load({own.key, own.cert}), IsRefused("goes with --tls-key"));
   EXPECT_THAT(load({own.cert, ca_.Issue("other").key}), IsRefused("is not the key of --tls-cert"));
   EXPECT_THAT(load({own.cert, junk + "-gone"}), IsRefused("-gone: No such file"));
-  EXPECT_THAT(load(ca_.Issue("old", {.first_day = -9, .last_day = -2})), IsRefused("expired on"));
+  EXPECT_THAT(load(ca_.Issue("old", {.first_day = -9, .last_day = -2})), IsRefused("has expired"));
   EXPECT_THAT(load({own.cert, Saved(EncryptedKey())}), IsRefused("needs a passphrase"));
 
   const std::string pem = ReadFile(ca_.cert());
@@ -206,8 +236,7 @@ TEST_F(MayListenTest, BeyondLoopbackNeedsATokenMutualTlsOrInsecure) {
 
 TEST_F(MayListenTest, InsecureDoesNotTurnOffTheTokenInTheEnvironment) {
   token_variable_.Set("hunter2");
-  EXPECT_THAT(GuardedServer(Load({.insecure = true})).CallWith({}),
-              IsUnauthenticated("none was sent"));
+  EXPECT_THAT(GuardedServer(Load({.insecure = true})).CallWith({}), FailsToConnect());
 }
 
 TEST_F(MayListenTest, TlsWithoutACertificateNeverFallsBackToPlainText) {

@@ -19,12 +19,12 @@ constexpr const char* kFiles[] = {"model.safetensors", "optimizer.safetensors", 
 
 class CheckpointFaultsTest : public test::StoreFixture {
  protected:
-  void ExpectFallsBackBecauseOf(const std::string& file) const {
+  void ExpectFallsBackBecauseOf(const std::string& file) {
     EXPECT_THAT(ExpectResumesFrom(1), AllOf(HasSubstr("step-00000002 is damaged"), HasSubstr(file),
                                             HasSubstr("falling back to step-00000001")));
   }
 
-  void ExpectOnlyStepOneIsLeft() const {
+  void ExpectOnlyStepOneIsLeft() {
     EXPECT_THAT(Names(), ElementsAre("step-00000001"));
     EXPECT_EQ(ExpectResumesFrom(1), "");
   }

@@ -66,10 +66,7 @@ inline std::vector<v1::ChunkState> ChunksAt(int64_t step, const ShardedState& sh
 
 class StoreFixture : public testing::Test {
  protected:
-  StoreFixture() {
-    *checkpoint_.mutable_model()->mutable_schema() = SmallSchema();
-    checkpoint_.mutable_job()->mutable_checkpoint()->set_keep(3);
-  }
+  StoreFixture() { *checkpoint_.mutable_model()->mutable_schema() = SmallSchema(); }
 
   static ShardedState Sharded(int shards = 2, int64_t chunk_size = 4,
                               const std::vector<int>& order = {0, 1, 2, 3}) {
@@ -91,7 +88,7 @@ class StoreFixture : public testing::Test {
   absl::StatusOr<std::filesystem::path> Write(int64_t step, const ShardedState& sharded,
                                               const CheckpointStore::ChunkSource& source) {
     checkpoint_.mutable_position()->set_steps(step);
-    return store_.Write(checkpoint_, Kept(), sharded, source);
+    return store_.Write(checkpoint_, Kept(), sharded, source, {.keep = keep_});
   }
 
   absl::StatusOr<std::filesystem::path> Write(int64_t step,
@@ -108,11 +105,11 @@ class StoreFixture : public testing::Test {
     for (const int64_t step : steps) EXPECT_THAT(Write(step), IsOk());
   }
 
-  void SetKeep(int keep) { checkpoint_.mutable_job()->mutable_checkpoint()->set_keep(keep); }
+  void SetKeep(int keep) { keep_ = keep; }
   void SetBest(int64_t step) { checkpoint_.mutable_position()->mutable_best()->set_step(step); }
 
   // Checks that a run would go on from `step` with every value right. Returns what was logged.
-  std::string ExpectResumesFrom(int64_t step, const ShardedState& sharded = Sharded()) const {
+  std::string ExpectResumesFrom(int64_t step, const ShardedState& sharded = Sharded()) {
     testing::internal::CaptureStderr();
     const auto latest = store_.FindLatest();
     std::string log = testing::internal::GetCapturedStderr();
@@ -151,6 +148,7 @@ class StoreFixture : public testing::Test {
   std::filesystem::path root_ = scratch_.path() / "checkpoints";
   CheckpointStore store_{root_};
   v1::Checkpoint checkpoint_;
+  int keep_ = 3;
 };
 
 }  // namespace gradsum::test

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/step/shares.h"
@@ -22,11 +23,12 @@ inline constexpr MemberId kShardB = 2;
 // Plays the members of a job with 2 shards, 10 samples and batches of 4.
 class CoordinatorTest : public testing::Test {
  protected:
-  void Create(const std::string& settings = "", int min_workers = 2) {
+  void Create(const std::string& settings = "", int min_workers = 2, RunIdentity identity = {}) {
     commands_.clear();
     coordinator_ = std::make_unique<Coordinator>(
         Proto<v1::Job>("batch_size: 4 epochs: 20 optimizer {defaults {lr: 0.5}} ", settings),
-        Coordinator::Options{.shards = 2, .min_workers = min_workers});
+        Coordinator::Options{
+            .shards = 2, .min_workers = min_workers, .identity = std::move(identity)});
   }
 
   template <typename... Pieces>
@@ -96,9 +98,11 @@ class CoordinatorTest : public testing::Test {
   }
   // The `back`th last message to a worker.
   v1::WorkResponse Told(MemberId id, int back = 0) const {
-    std::vector<TellWorker> told = All<TellWorker>();
-    std::erase_if(told, [&](const TellWorker& tell) { return tell.worker != id; });
-    return told.at(told.size() - 1 - back).message;
+    std::vector<v1::WorkResponse> told;
+    for (const TellWorker& tell : All<TellWorker>()) {
+      if (tell.worker == id) tell.ForEachMessage([&](const auto& one) { told.push_back(one); });
+    }
+    return told.at(told.size() - 1 - back);
   }
   std::vector<std::string> Notices() const {
     std::vector<std::string> texts;

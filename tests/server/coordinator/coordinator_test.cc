@@ -86,7 +86,7 @@ TEST_F(CoordinatorTest, ClipsByTheNormOverAllShards) {
 }
 
 TEST_F(CoordinatorTest, ANanOnOneShardSkipsTheStepAndItsBuffers) {
-  Begin();
+  Begin("max_skipped: 1");
   for (const MemberId id : {10, 11}) Report(id, 2, "changes {data: 'zz'}");
   Update(2, "nan");
   EXPECT_TRUE(All<Record>().at(0).skipped);
@@ -117,14 +117,14 @@ TEST_F(CoordinatorTest, WorkersAtDifferentLayersFailTheJobInsteadOfHanging) {
   EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kInvalidArgument, "bn1"));
 }
 
-TEST_F(CoordinatorTest, ManySkipsInARowFailTheJob) {
-  Begin();
-  for (int attempt = 2; attempt < 2 + Coordinator::kMaxSkips; ++attempt) {
+TEST_F(CoordinatorTest, OneSkipTooManyFailsTheJob) {
+  Begin("max_skipped: 2");
+  for (int attempt = 2; attempt < 7; ++attempt) {
     EXPECT_TRUE(All<Parting>().empty());
     for (const MemberId id : {10, 11}) Report(id, attempt);
-    Update(attempt, "inf");
+    Update(attempt, attempt % 2 == 0 ? "inf" : "1");
   }
-  EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kAborted, "in a row"));
+  EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kAborted, "3 of the last"));
 }
 
 TEST_F(CoordinatorTest, ALostWorkersShareIsRedoneAndOldAnswersAreIgnored) {
@@ -178,7 +178,7 @@ TEST_F(CoordinatorTest, FailsOnlyWhenTheLastWorkerThatMightLoadHasFailed) {
 }
 
 TEST_F(CoordinatorTest, WarnsOfSettingsThatCanHaveNoEffect) {
-  Create("schedule {warmup_steps: 1000}");
+  Create("schedule {warmup_steps: 1000}", /*min_workers=*/1);
   Load(10);
   EXPECT_THAT(Notices(), Contains(HasSubstr("has only 60 steps")));
 }

@@ -17,7 +17,7 @@ TEST_F(RecoveryTest, ALostShardStartsTheJobOver) {
 }
 
 TEST_F(RecoveryTest, AShardTooManyTakesThePlaceOfOneThatIsLostBeforeTheStart) {
-  Create();
+  Create("", /*min_workers=*/1);
   Shard(2, "hello {protocol: ", kProtocolVersion, " endpoint {port: 8}}");
   Shard(3, "hello {protocol: ", kProtocolVersion, " endpoint {port: 9}}");
   EXPECT_THAT(Notices(), Contains(HasSubstr("port 9 waits as a spare")));
@@ -44,6 +44,36 @@ TEST_F(RecoveryTest, AStallNamesWhoIsAwaitedAndInWhichPhase) {
   Shard(kShardA, "updated {attempt: 2}");
   EXPECT_THAT(stall_at(120), HasSubstr("for the shard at port 9 in the push and update"));
   EXPECT_FALSE(Told(10).has_drop());
+}
+
+TEST_F(RecoveryTest, OnlyTheWorkerThatTheOthersWaitForIsDroppedAtTheStepTimeout) {
+  Begin("step_timeout_minutes: 1");
+  Worker(10, "exchange {attempt: 2}");
+  Tick(50);
+  Worker(11, "progress {}");
+  Tick(110);
+  EXPECT_TRUE(Told(11).has_assignment());
+  Tick(111);
+  EXPECT_THAT(Told(11).stop().message(), HasSubstr("step_timeout_minutes"));
+  EXPECT_EQ(Told(10).assignment().shares(), 1);
+}
+
+TEST_F(RecoveryTest, AShardThatAnswersPingsButNeverUpdatesStartsTheJobOver) {
+  Begin("step_timeout_minutes: 1");
+  for (const MemberId id : {10, 11}) Report(id, 2);
+  Shard(kShardA, "updated {attempt: 2}");
+  Tick(61);
+  EXPECT_THAT(All<Parting>().at(0).status.ToString(), HasSubstr("port 9 gave no update"));
+  EXPECT_TRUE(All<Parting>().at(0).rejoin);
+}
+
+TEST_F(RecoveryTest, WorkersThatDisagreeOnTheRateEndTheJob) {
+  Begin();
+  Report(10, 2);
+  Worker(11, "report {attempt: 2 samples: 2 lr_factor: 0.5}");
+  Update(2);
+  EXPECT_THAT(All<Parting>().at(0).status,
+              FailsWith(absl::StatusCode::kInvalidArgument, "lr_factor"));
 }
 
 TEST_F(RecoveryTest, TheTimerStartsACheckpointAndTrainingGoesOnWhileItIsWritten) {
@@ -131,7 +161,8 @@ TEST_F(RecoveryTest, AFirstWorkerWithAnImpossibleModelIsDismissed) {
         "parameters {names: 'w' shape: [4294967296, 4294967296] dtype: DTYPE_F32}",
         "parameters {names: 'w' names: 'w' shape: 1 dtype: DTYPE_F32}",
         "parameters {shape: 1 dtype: DTYPE_F32}"}) {
-    Create();
+    Create("", /*min_workers=*/1);
+    Worker(11, "hello {protocol: ", kProtocolVersion, " devices: 'cpu 0'}");
     Load(10, absl::StrCat("schema {", schema, "} train {size: 10}"));
     EXPECT_NE(Told(10).stop().code(), 0) << schema;
     EXPECT_TRUE(All<Parting>().empty());

@@ -7,6 +7,7 @@
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/shard_service.h"
+#include "tests/support/certificates.h"
 #include "tests/support/scratch_dir.h"
 #include "tests/support/status_matchers.h"
 
@@ -14,9 +15,15 @@ namespace gradsum {
 namespace {
 
 // The methods come from the schema, so that one added later is covered too.
-TEST(TokenTest, EveryCallButHealthNeedsIt) {
+TEST(TokenTest, BesideTlsFilesEveryCallButHealthNeedsIt) {
   const test::ScratchDir dir;
-  const Network network = {Credentials::Load({.token_file = dir.Write("token", "secret")}).value()};
+  const test::CertificateAuthority authority;
+  const test::Identity own = authority.Issue("server");
+  const Network network = {
+      Credentials::Load(
+          {.token_file = dir.Write("token", "secret"), .tls_cert = own.cert, .tls_key = own.key})
+          .value()};
+  const Network client = {Credentials::Load({.tls_ca = authority.cert()}).value()};
   // With no handlers and no shard: a call that got past the check would crash.
   const ShardGate gate = {network.credentials};
   const auto listener = Listener::Start({"127.0.0.1"}, network,
@@ -24,7 +31,8 @@ TEST(TokenTest, EveryCallButHealthNeedsIt) {
                                          MakeShardService(gate), MakeStateService(gate)})
                             .value();
   const auto call = [&](const std::string& method) {
-    ClientStream<v1::Done, v1::Done> stream(MakeChannel(listener->address(), {}), Credentials());
+    ClientStream<v1::Done, v1::Done> stream(MakeChannel(listener->address(), client),
+                                            client.credentials);
     stream.Start(method.c_str());
     stream.Write(v1::Done());
     v1::Done answer;

@@ -53,6 +53,15 @@ TEST_F(ShardTest, SumsTheSharesIntoTheNextVersionAndKeepsTheCurrentOne) {
   EXPECT_THAT(Pull(1), ElementsAre(10, 20));
 }
 
+TEST_F(ShardTest, ReportsNothingOfAPushThatComesAfterItWasClosed) {
+  Start("defers: true");
+  Push(2, 1, {1, 1});
+  EXPECT_EQ(reports.size(), 1);
+  shard->Close();
+  Push(3, 1, {1, 1});
+  EXPECT_EQ(reports.size(), 1);
+}
+
 TEST_F(ShardTest, AChunkCanBePulledBeforeTheRestIsPushed) {
   Start();
   Push(2, 1, {4});

@@ -23,6 +23,20 @@ labels:
 coordinator.{{ include "gradsum.name" . }}.{{ .Release.Namespace }}.svc:7100
 {{- end -}}
 
+{{/*
+By default one for each worker. An upgrade keeps the number, since a running job can't change it.
+*/}}
+{{- define "gradsum.shardCount" -}}
+{{- $name := include "gradsum.name" . -}}
+{{- if .Values.shards.count -}}
+{{- int .Values.shards.count -}}
+{{- else if .Release.IsUpgrade -}}
+{{- lookup "batch/v1" "Job" .Release.Namespace (print $name "-shard") | dig "spec" "completions" 0 | add1 -}}
+{{- else -}}
+{{- int .Values.workers.count -}}
+{{- end -}}
+{{- end -}}
+
 {{/* List items. Kubernetes would expand $(NAME) in them, and takes $$ for $. */}}
 {{- define "gradsum.literalArgs" -}}
 {{- range . }}

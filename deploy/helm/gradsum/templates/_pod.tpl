@@ -47,6 +47,18 @@ spec:
   {{- range $key, $value := pick .own "affinity" "nodeSelector" "priorityClassName" "runtimeClassName" }}
   {{ $key }}: {{ toJson $value }}
   {{- end }}
+  {{- if $listens }}
+  # Shards on one node would share its link.
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels:
+          {{- include "gradsum.labels" .root | nindent 10 }}
+        matchExpressions:
+          - {key: app.kubernetes.io/component, operator: In, values: [coordinator, shard]}
+  {{- end }}
   {{- with concat ($extra.tolerations | default list) (.own.tolerations | default list) }}
   tolerations: {{ toJson . }}
   {{- end }}

@@ -4,7 +4,7 @@ command: server
 args:
   - /job/job.yaml
   - --out=/out/{{ $name }}
-  - --shards={{ int .Values.shards.count }}
+  - --shards={{ include "gradsum.shardCount" . }}
   - --min-workers={{ int .Values.workers.min }}
   - --metrics-listen=0.0.0.0:7102
   - --linger={{ int .Values.lingerSeconds }}

@@ -5,7 +5,7 @@ args:
   - --connect-timeout={{ int .Values.connectTimeoutSeconds }}
 {{- end -}}
 
-{{- with sub (int .Values.shards.count) 1 -}}
+{{- with sub (int (include "gradsum.shardCount" .)) 1 -}}
 apiVersion: batch/v1
 kind: Job
 metadata:

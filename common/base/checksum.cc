@@ -1,4 +1,4 @@
-#include "server/checkpoint/checksum.h"
+#include "common/base/checksum.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -27,9 +27,9 @@ std::string Checksum(absl::string_view bytes) {
   return Hex(XXH3_64bits(bytes.data(), bytes.size()));
 }
 
-absl::StatusOr<FileSummary> Summarize(const std::filesystem::path& path) {
+absl::StatusOr<FileSummary> Summarize(const std::filesystem::path& path, int64_t start) {
   const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file.valid()) return ReadError(path);
+  if (!file.valid() || lseek(file.get(), start, SEEK_SET) < 0) return ReadError(path);
   const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(),
                                                                        XXH3_freeState);
   XXH3_64bits_reset(state.get());

@@ -1,0 +1,76 @@
+#include "worker/step/data_digest.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <string>
+
+#include <ATen/ops/arange.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include "common/base/checksum.h"
+#include "common/tensor/guard.h"
+
+namespace gradsum {
+namespace {
+
+constexpr int64_t kSamples = 16;
+constexpr int kMostFields = 64;
+
+void Add(const at::Tensor& tensor, int64_t index, v1::FieldDigest& digest) {
+  std::string exact = absl::StrCat(digest.checksum(), index, absl::StrJoin(tensor.sizes(), ","));
+  const at::Tensor flat = tensor.detach().cpu().reshape({-1});
+  if (flat.is_floating_point()) {
+    const at::Tensor values = flat.to(at::kDouble).nan_to_num(1, 2, 3).clamp(-1e100, 1e100);
+    // Weights with no pattern that a shift or a swap of values would keep.
+    const at::Tensor weights = at::arange(values.numel(), values.options())
+                                   .add_(static_cast<double>(index % 9973) + 0.5)
+                                   .square_()
+                                   .sin_();
+    digest.set_projection(digest.projection() + values.dot(weights).item<double>());
+    digest.set_norm(std::hypot(digest.norm(), values.norm().item<double>()));
+  } else {
+    const at::Tensor dense = flat.contiguous();
+    exact.append(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  }
+  digest.set_checksum(Checksum(exact));
+}
+
+std::map<std::string, v1::FieldDigest> DigestSamples(Workload& workload, Split split,
+                                                     int64_t size) {
+  std::map<std::string, v1::FieldDigest> digests;
+  const int64_t samples = std::min(size, kSamples);
+  for (int64_t i = 0; i < samples; ++i) {
+    const int64_t index = i * (size - 1) / std::max<int64_t>(samples - 1, 1);
+    for (const auto& [name, tensor] : workload.ReadSample(split, index, /*seed=*/i)) {
+      Add(tensor, index, digests[name]);
+    }
+  }
+  return digests;
+}
+
+}  // namespace
+
+v1::DatasetSpec DescribeData(Workload& workload, Split split) {
+  const Workload::DatasetFacts facts = workload.Describe(split);
+  v1::DatasetSpec spec;
+  spec.set_size(facts.size);
+  spec.set_fingerprint(facts.fingerprint);
+  if (facts.fingerprint != 0) return spec;
+  // A sample that can't be read is for training to report, if it ever comes to it.
+  Guard([&] {
+    const auto first = DigestSamples(workload, split, facts.size);
+    auto second = DigestSamples(workload, split, facts.size);
+    for (const auto& [name, digest] : first) {
+      // A field may depend on a random generator that gradsum doesn't seed.
+      if (digest.SerializeAsString() != second[name].SerializeAsString()) continue;
+      *spec.add_fields() = digest;
+      spec.mutable_fields()->rbegin()->set_name(name);
+      if (spec.fields_size() == kMostFields) break;
+    }
+  }).IgnoreError();
+  return spec;
+}
+
+}  // namespace gradsum
