@@ -196,7 +196,9 @@ class PythonWorkload final : public Workload {
   std::map<std::string, double> Evaluate(const std::vector<std::string>& predictions) override {
     return InPython([&] {
       py::list list;
-      for (const std::string& bytes : predictions) list.append(py::bytes(bytes));
+      // One by one, so that the bytes are never all there a second time.
+      const py::object decode = py::module_::import("gradsum._predictions").attr("decode");
+      for (const std::string& bytes : predictions) list.append(decode(py::bytes(bytes)));
       return adapter_->attr("evaluate")(list).cast<std::map<std::string, double>>();
     });
   }

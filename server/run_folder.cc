@@ -10,6 +10,7 @@
 #include <random>
 #include <system_error>
 
+#include "common/base/checksum.h"
 #include "common/base/durable_file.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
@@ -35,6 +36,11 @@ std::string FirstLine(const fs::path& file) {
   std::string line;
   std::getline(std::ifstream(file), line);
   return line;
+}
+
+uint64_t DrawRunId() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>(1)(entropy);
 }
 
 // A job.yaml that JobToYaml didn't write is the user's own, perhaps the very job being run.
@@ -95,8 +101,7 @@ absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Claim(const fs::path& path
   GRADSUM_ASSIGN_OR_RETURN(FolderClaim claim, FolderClaim::Take(path, lock));
   uint64_t run_id = 0;
   std::ifstream(claim.path() / kIdFile) >> run_id;
-  std::random_device entropy;
-  if (run_id == 0) run_id = std::uniform_int_distribution<uint64_t>(1)(entropy);
+  if (run_id == 0) run_id = DrawRunId();
   return std::unique_ptr<RunFolder>(new RunFolder(std::move(claim), run_id));
 }
 
@@ -113,6 +118,11 @@ absl::StatusOr<std::optional<StoredCheckpoint>> RunFolder::FindResumePoint(
         (HasContents(metrics_path()) && !HasContents(path_ / "job.yaml"))) {
       return BadInput("--out ", path_.string(), " already holds a run, with no checkpoint to ",
                       "resume from; choose another folder, or remove this one");
+    }
+    const bool is_starting = address_.empty();
+    if (is_starting && Summarize(path_ / "job.yaml").value_or(FileSummary()).checksum !=
+                           Checksum(JobToYaml(job))) {
+      run_id_ = DrawRunId();
     }
     return std::nullopt;
   }
@@ -144,9 +154,7 @@ absl::Status RunFolder::WriteNames() const {
   if (!HasContents(metrics_path())) {
     GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / "job.yaml", job_yaml_));
   }
-  if (!HasContents(path_ / kIdFile)) {
-    GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / kIdFile, absl::StrCat(run_id_, "\n")));
-  }
+  GRADSUM_RETURN_IF_ERROR(WriteDurably(path_ / kIdFile, absl::StrCat(run_id_, "\n")));
   return WriteDurably(path_ / "address", address_ + "\n");
 }
 

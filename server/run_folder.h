@@ -27,7 +27,7 @@ class RunFolder {
                                                           bool lock);
   ~RunFolder();
 
-  // A random number that stays with the folder.
+  // A random number that stays with the folder until another job starts in it.
   uint64_t run_id() const { return run_id_; }
 
   // The checkpoint that `job` goes on from, if any. Refuses a job that can't, naming what changed.
@@ -60,7 +60,7 @@ class RunFolder {
 
   const std::filesystem::path path_;
   FolderClaim claim_;
-  const uint64_t run_id_;
+  uint64_t run_id_;
   CheckpointStore checkpoints_;
   std::string job_yaml_;
   std::string address_;

@@ -28,7 +28,8 @@ bool IsUpToDate(const fs::path& run, const StepFolders& checkpoints, int64_t rea
   const absl::StatusOr<SafetensorsReader> model = SafetensorsReader::Open(run / kModelFile);
   if (!model.ok()) return true;
   if (int64_t steps = 0; model->notes().contains(kStepsNote)) {
-    return absl::SimpleAtoi(model->notes().at(kStepsNote), &steps) && steps >= reached;
+    return absl::SimpleAtoi(model->notes().at(kStepsNote), &steps) &&
+           (steps == reached || reached == 0);
   }
   if (checkpoints.empty()) return true;
   const absl::StatusOr<Manifest> latest = ReadManifest(checkpoints.begin()->second);
@@ -40,7 +41,7 @@ absl::Status CheckFinished(const fs::path& run) {
   const int64_t reached = std::max(MetricsLog::LastStep(run / "metrics.jsonl"),
                                    checkpoints.empty() ? 0 : checkpoints.begin()->first);
   if (IsUpToDate(run, checkpoints, reached)) return absl::OkStatus();
-  return BadInput(run.string(), " has trained on to step ", reached, " since it wrote its model. ",
+  return BadInput(run.string(), " has trained to step ", reached, " since it wrote its model. ",
                   "Let it finish, or name one of the folders in its checkpoints/. For the older ",
                   "model, name ", (run / kModelFile).string());
 }

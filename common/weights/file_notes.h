@@ -10,7 +10,7 @@ namespace gradsum {
 
 using FileNotes = std::map<std::string, std::string>;
 
-// The checksum of all bytes after the header.
+// See ContentChecksum.
 inline constexpr char kChecksumNote[] = "gradsum.checksum";
 // In a run's final model: the steps that it has had.
 inline constexpr char kStepsNote[] = "gradsum.steps";

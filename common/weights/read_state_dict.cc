@@ -1,8 +1,10 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <iterator>
 #include <set>
 #include <system_error>
 
@@ -38,8 +40,10 @@ StateDict ReadSafetensors(const std::filesystem::path& path, std::istream& file,
   const std::vector<SafetensorsEntry> entries = ReadSafetensorsHeader(file, file_bytes, &notes);
   const at::Tensor all = MapBytes(path, file_bytes);
   const absl::string_view contents(static_cast<const char*>(all.const_data_ptr()), file_bytes);
+  std::vector<v1::TensorSpec> specs;
+  std::ranges::transform(entries, std::back_inserter(specs), &SafetensorsEntry::spec);
   if (notes.contains(kChecksumNote) && !entries.empty() &&
-      notes[kChecksumNote] != Checksum(contents.substr(entries[0].begin))) {
+      notes[kChecksumNote] != ContentChecksum(specs, Checksum(contents.substr(entries[0].begin)))) {
     throw InputError(absl::StrCat("it is damaged: its tensors don't match the \"", kChecksumNote,
                                   "\" in its metadata. Restore it, or use a checkpoint"));
   }

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <set>
 #include <string>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
+#include "common/base/checksum.h"
 #include "common/base/input_error.h"
 #include "common/layout/tensor_spec.h"
 
@@ -95,6 +98,17 @@ SafetensorsEntry ParseEntry(const std::string& name, const Json& entry, int64_t 
 }
 
 }  // namespace
+
+std::string ContentChecksum(const std::vector<v1::TensorSpec>& tensors, const std::string& data) {
+  std::set<std::string> lines;
+  for (const v1::TensorSpec& spec : tensors) {
+    for (const std::string& name : spec.names()) {
+      lines.insert(
+          absl::StrCat(name, " ", DtypeName(spec.dtype()), " ", absl::StrJoin(spec.shape(), ",")));
+    }
+  }
+  return Checksum(absl::StrCat(absl::StrJoin(lines, "\n"), "\n", data));
+}
 
 std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t file_bytes,
                                                     FileNotes* notes) {

@@ -21,4 +21,8 @@ struct SafetensorsEntry {
 std::vector<SafetensorsEntry> ReadSafetensorsHeader(std::istream& file, int64_t file_bytes,
                                                     FileNotes* notes = nullptr);
 
+// Covers the tensors' names, types and shapes, and `data`, the checksum of all that follows the
+// header.
+std::string ContentChecksum(const std::vector<v1::TensorSpec>& tensors, const std::string& data);
+
 }  // namespace gradsum

@@ -12,6 +12,7 @@
 #include <absl/strings/match.h>
 
 #include "common/base/status.h"
+#include "common/job/home.h"
 #include "common/wire/credential_file.h"
 #include "common/wire/user_secret.h"
 
@@ -45,9 +46,12 @@ absl::StatusOr<std::optional<Token>> Token::Load(const std::optional<std::string
 }
 
 absl::StatusOr<Token> Token::OfThisUser() {
-  GRADSUM_ASSIGN_OR_RETURN(const std::string secret,
-                           ReadOrMakeSecret(absl::StrCat("/tmp/gradsum-", geteuid())));
-  return Token(secret);
+  const auto secret = ReadOrMakeSecret(absl::StrCat("/tmp/gradsum-", geteuid()));
+  if (secret.ok()) return Token(*secret);
+  // Another user may have taken that name. This is second choice, as a job may have no home.
+  const auto at_home = ReadOrMakeSecret(ExpandHome("~/.gradsum"));
+  if (at_home.ok()) return Token(*at_home);
+  return secret.status();
 }
 
 Token::Token(absl::string_view secret)

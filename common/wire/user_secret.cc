@@ -41,7 +41,7 @@ bool MakeSecret(const std::filesystem::path& file) {
 absl::StatusOr<std::string> ReadOrMakeSecret(const std::filesystem::path& folder) {
   const auto refusal = [&](const char* problem) {
     return BadInput("can't keep your token in ", folder.string(), ": ", problem,
-                    ". Remove that folder, or give every process a token in GRADSUM_TOKEN");
+                    ". Give every process a token in GRADSUM_TOKEN");
   };
   if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) return refusal(strerror(errno));
   struct stat facts = {};

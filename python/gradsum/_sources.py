@@ -6,9 +6,10 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from gradsum._errors import printable
 
@@ -16,13 +17,42 @@ _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).r
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
+class _RecordedLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, text: bytes) -> None:
+        super().__init__(name, path)
+        self._text = text
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._text, self.path, "exec", dont_inherit=True)
+
+
 class Sources:
-    """Construct it just before the task's module is imported."""
+    """Construct it just before the task's module is imported.
+
+    Until it is closed, a module that is imported late runs with the text that was recorded.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
         self._seen = set(sys.modules)
         self._files: dict[str, tuple[Path, bytes]] = {}
+        sys.meta_path.insert(0, self)
+
+    def close(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._files or target is not None:
+            return None
+        file, text = self._files[name]
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None or Path(spec.origin).resolve() != file:
+            return None
+        spec.loader = _RecordedLoader(name, spec.origin, text)
+        return spec
 
     def read(self, task_module: ModuleType | None = None) -> None:
         """Read the modules that are new. Call it soon after an import, as files get edited."""

@@ -24,7 +24,7 @@ from gradsum._global_counters import counters_restored
 from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
-from gradsum._predictions import decode, encode_predictions
+from gradsum._predictions import encode_predictions
 from gradsum._sample_fields import sample_fields
 from gradsum._samples import Batch, Request, Samples, hash64
 from gradsum._seeding import check_dataset_seeding
@@ -54,11 +54,11 @@ class Workload:
         self._probing = contextlib.ExitStack()
         # First, so that they start while the model is built, and before the task changes sys.path.
         self._loaders = Loaders(spec, loaders) if loaders else None
+        self._sources = Sources(spec.folder)
         try:
             if self._device.type != "cpu":
                 torch.accelerator.set_device_index(self._device)
             self.seed(seed)
-            self._sources = Sources(spec.folder)
             self._task, self._module = load_task(spec, self._sources.read)
             self.seed(seed)
             self._model = Model(self._task.model(), self._device)
@@ -67,6 +67,7 @@ class Workload:
             state = (tensor for _, tensor, _ in self._model.state)
             self._attributes = Attributes(holders, state, self._device)
         except BaseException:
+            self._sources.close()
             self._close_loaders()
             raise
         # Last, because torch.jit.script could not compile what it puts in place.
@@ -218,11 +219,12 @@ class Workload:
     def evaluates(self) -> bool:
         return type(self._task).evaluate is not Task.evaluate
 
-    def evaluate(self, predictions: list[bytes]) -> dict[str, float]:
-        return named_numbers(self._task.evaluate([decode(p) for p in predictions]), "evaluate")
+    def evaluate(self, predictions: list[Any]) -> dict[str, float]:
+        return named_numbers(self._task.evaluate(predictions), "evaluate")
 
     def close(self) -> None:
         self._batch_norm.close()
+        self._sources.close()
         self._close_loaders()
 
     def _call(self, method: Callable[[Any, Any], Any], batch: Batch, preserve: bool) -> Any:

@@ -56,6 +56,7 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partiti
                             const WeightSource& weights, const KeptBytes& kept, int64_t steps) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(partition));
   const v1::Schema& schema = partition.schema();
+  GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, kept));
   std::vector<v1::TensorSpec> tensors = ShardedTensors(schema);
   const auto sharded = static_cast<int>(tensors.size());
   tensors.insert(tensors.end(), schema.kept().begin(), schema.kept().end());

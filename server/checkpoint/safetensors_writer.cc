@@ -18,6 +18,7 @@
 #include "common/base/durable_file.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
+#include "common/weights/safetensors_header.h"
 
 namespace gradsum {
 namespace {
@@ -103,7 +104,7 @@ absl::Status SafetensorsWriter::Finish() {
   GRADSUM_RETURN_IF_ERROR(CheckComplete());
   if (checksum_place_ != 0) {
     GRADSUM_ASSIGN_OR_RETURN(const FileSummary tensors, Summarize(temporary_path_, header_bytes_));
-    GRADSUM_RETURN_IF_ERROR(WriteAt(checksum_place_, tensors.checksum));
+    GRADSUM_RETURN_IF_ERROR(WriteAt(checksum_place_, ContentChecksum(specs_, tensors.checksum)));
   }
   if (fsync(file_) != 0 || std::rename(temporary_path_.c_str(), path_.c_str()) != 0) {
     return WriteError(path_);
@@ -118,6 +119,7 @@ absl::StatusOr<std::string> SafetensorsWriter::LayOut(const std::vector<v1::Tens
   header["__metadata__"] = notes;
   header["__metadata__"]["format"] = "pt";
   if (notes.contains(kChecksumNote)) header["__metadata__"][kChecksumNote] = Checksum("");
+  specs_ = specs;
   tensors_.resize(specs.size());
   int64_t start = 0;
   for (const size_t i : WidestFirst(specs)) {

@@ -62,6 +62,7 @@ class SafetensorsWriter {
   int64_t header_bytes_ = 0;
   // Where the checksum goes in the header, or 0.
   int64_t checksum_place_ = 0;
+  std::vector<v1::TensorSpec> specs_;
   std::vector<Tensor> tensors_;
 };
 

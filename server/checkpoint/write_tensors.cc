@@ -139,6 +139,7 @@ absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema, cons
                           const FrozenFile& frozen, const ShardedState& sharded,
                           const CheckpointStore::ChunkSource& source) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(sharded.partition));
+  GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, kept));
   Files files = PlanFiles(schema, kept, frozen, sharded);
   GRADSUM_RETURN_IF_ERROR(CheckRoom(folder, files.model.Bytes() + files.optimizer.Bytes()));
   FileNotes notes = {{kChecksumNote, ""}};

@@ -28,9 +28,11 @@ struct TellWorker {
   // If set, `message` is a piece that only names a kept tensor, and these are the tensor's bytes.
   // They are cut as they are sent, so that no copy waits for each worker.
   std::shared_ptr<const std::string> bytes;
+  // If set, it is sent in place of `message`. The coordinator keeps it for another try.
+  std::shared_ptr<const v1::WorkResponse> shared;
 
   void ForEachMessage(absl::FunctionRef<void(const v1::WorkResponse&)> send) const {
-    if (!bytes) return send(message);
+    if (!bytes) return send(shared ? *shared : message);
     ForEachPiece(message.piece().tensor(), *bytes, [&](v1::KeptPiece piece) {
       v1::WorkResponse part;
       *part.mutable_piece() = std::move(piece);

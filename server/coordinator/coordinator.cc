@@ -20,6 +20,7 @@ Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheck
   const v1::Position& position = resume_->checkpoint.position();
   unfrozen_.insert(resume_->checkpoint.job().unfrozen().begin(),
                    resume_->checkpoint.job().unfrozen().end());
+  if (!options_.identity.allowed_changes.empty()) skipped_.ForgiveIfTooMany();
   steps_ = position.steps();
   batches_ = BatchLedger(position);
   evaluation_due_ = position.evaluation_due();

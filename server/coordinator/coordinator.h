@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -119,7 +120,7 @@ class Coordinator {
   using Deal = std::vector<v1::DeviceShare>;
   void StartEvaluation(const std::vector<MemberId>& workers);
   void StartStep(const std::vector<MemberId>& workers);
-  void TryFinalWeights(const std::vector<MemberId>& workers);
+  void TryWeights(const std::vector<MemberId>& workers);
   // `deals` has one for each step.
   Attempt Assign(const std::vector<MemberId>& workers, int64_t batch,
                  const std::vector<Deal>& deals);
@@ -212,7 +213,7 @@ class Coordinator {
   bool shards_set_up_ = false;
   bool anyone_leaving_ = false;
   int64_t host_blamed_at_ = -1;
-  // Why the last worker was refused before any had defined the model.
+  // Why a worker in the job's own folder was refused before any had defined the model.
   absl::Status refusal_;
 
   // Set together, by the first workers to load.
@@ -244,7 +245,7 @@ class Coordinator {
   CountGuess count_guess_;
   // An evaluation that still lacks the task's own metrics, and what they are computed from.
   std::optional<Record> unscored_;
-  std::map<int64_t, v1::Predictions> predictions_;
+  std::vector<std::shared_ptr<const v1::WorkResponse>> predictions_;
 
   // BatchNorm needs each device's share in one pass.
   bool one_pass_ = false;

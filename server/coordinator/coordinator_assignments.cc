@@ -36,9 +36,9 @@ void Coordinator::StartStep(const std::vector<MemberId>& workers) {
       Assign(workers, steps_, {sharing.ForStep(plan_.Batch(steps_), plan_.Batch(steps_ + 1))});
 }
 
-// Skipped steps at the end may come of bad samples or of weights that have diverged. The batch of
-// the last step that committed tells which. Nothing commits of it.
-void Coordinator::TryFinalWeights(const std::vector<MemberId>& workers) {
+// A job that stops on skipped steps may have bad samples, or weights that have diverged. The batch
+// of the last step that committed tells which. Nothing commits of it.
+void Coordinator::TryWeights(const std::vector<MemberId>& workers) {
   const int64_t step = steps_ - skipped_.in_a_row() - 1;
   if (step < 0 || !IsSync(job_)) {
     skipped_.NoteTrial(step >= 0 && skipped_.in_a_row() == 1);
@@ -72,14 +72,16 @@ Attempt Coordinator::Assign(const std::vector<MemberId>& workers, int64_t batch,
     return ScheduleFactor(job_.schedule(), step, plan_.total_steps());
   };
   std::vector<Attempt::Share> shares = SharesOf(workers, deals.front());
-  const bool is_round = IsLocal(job_) && !evaluation_due_;
+  // A trial of the weights goes back to an earlier batch, even if an evaluation is due.
+  const bool evaluates = evaluation_due_ && batch == steps_;
+  const bool is_round = IsLocal(job_) && !evaluates;
   v1::Assignment common;
   common.set_attempt(last_attempt_ + 1);
   common.set_base(version_);
   common.set_step(batch);
-  common.set_evaluate(evaluation_due_);
+  common.set_evaluate(evaluates);
   common.set_shares(static_cast<int>(shares.size()));
-  if (!evaluation_due_) {
+  if (!evaluates) {
     if (IsSync(job_) && plan_.IsFull(batch)) count_guess_.AddTo(common);
     common.set_lr_factor(lr_factor(batch));
     common.set_loss_scale(job_.precision() == v1::PRECISION_FP16 ? loss_scale_.value() : 1);
@@ -111,7 +113,7 @@ Attempt Coordinator::Assign(const std::vector<MemberId>& workers, int64_t batch,
     common.set_rank(common.rank() + 1);
   }
   Attempt attempt =
-      Open(evaluation_due_ ? Attempt::Kind::kEvaluate : Attempt::Kind::kTrain, std::move(shares),
+      Open(evaluates ? Attempt::Kind::kEvaluate : Attempt::Kind::kTrain, std::move(shares),
            {.batch = batch,
             .version = version_,
             .steps = steps_,

@@ -11,7 +11,11 @@ void Coordinator::FitToCheckpoint(const v1::Checkpoint& checkpoint, v1::Descript
   const v1::Description& saved = checkpoint.model();
   for (const auto& [key, text] : IdentityDifferences(saved, description)) {
     Say(absl::StrCat("going on with a change of ", key, " since the checkpoint"));
-    if (key == "eval") checkpoints_.ForgetBest();
+    // So that the next resume needs no --allow-change.
+    if (job_.checkpoint().enabled()) checkpoints_.Demand();
+    if (key != "eval") continue;
+    checkpoints_.ForgetBest();
+    if (steps_ == plan_.total_steps()) evaluation_due_ = true;
   }
   if (description.init_checksum().empty() && !job_.init().empty()) {
     description.set_init_checksum(saved.init_checksum());

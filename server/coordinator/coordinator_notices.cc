@@ -107,6 +107,7 @@ void Coordinator::ExplainOnce(const v1::Report& report) {
 
 // Every device makes the same check, so the first to get somewhere speaks for all.
 void Coordinator::OnCheckProgress(MemberId worker, const v1::CheckProgress& progress) {
+  roster_.workers.at(worker).has_built_task = true;
   if (AttemptOf(worker) == nullptr) return;
   moved_at_ = now_;
   if (!progress.text().empty() && said_.size() < kMostSaidOnce &&

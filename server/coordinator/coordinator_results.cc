@@ -119,7 +119,14 @@ absl::Status Coordinator::FinishAttempt(Attempt& attempt) {
 }
 
 absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
-  predictions_ = attempt.TakePredictions();
+  predictions_.clear();
+  int64_t predicted = 0;
+  for (auto& [first, some] : attempt.TakePredictions()) {
+    predicted += some.values_size();
+    const auto message = std::make_shared<v1::WorkResponse>();
+    *message->mutable_predictions() = std::move(some);
+    predictions_.push_back(message);
+  }
   if (unscored_) {
     for (const auto& [name, value] : record.metrics) unscored_->metrics[name] = value;
     record = *unscored_;
@@ -131,8 +138,6 @@ absl::Status Coordinator::FinishEvaluation(Attempt& attempt, Record record) {
     evaluation_due_ = false;
     return absl::OkStatus();
   }
-  int64_t predicted = 0;
-  for (const auto& [first, some] : predictions_) predicted += some.values_size();
   if (predicted != evaluation_size_) {
     return BadInput("the task's step gave predictions for ", predicted, " of the ",
                     evaluation_size_, " evaluation samples; give one for each");
@@ -159,7 +164,7 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt, const v1::Report& r
     }
     if (commits) loss_scale_.NoteGoodStep();
   }
-  if (steps_ == plan_.total_steps()) {
+  if (IsSync(job_) && attempt.basis().batch < steps_) {
     skipped_.NoteTrial(commits);
     return absl::OkStatus();
   }

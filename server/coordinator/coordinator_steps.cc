@@ -41,14 +41,14 @@ void Coordinator::Advance() {
     if (!MayBegin(workers)) return;
     BeginTraining(workers);
   }
-  if (absl::Status status = skipped_.Check(); !status.ok()) WindDown({std::move(status)});
+  const absl::Status skips = skipped_.Check();
+  if (!skips.ok() && !skipped_.in_doubt()) WindDown({skips});
   const bool at_end = steps_ == plan_.total_steps() && !evaluation_due_;
-  const bool finished =
-      at_end && skipped_.in_a_row() == 0 && skipped_.Check().ok() && !skipped_.diverged();
+  const bool finished = at_end && skips.ok() && !skipped_.in_doubt() && !skipped_.diverged();
   if (!TendCheckpoints(finished)) return;
   if (finished) return Finish();
   if (winding_down_) return Stop(*winding_down_);
-  if (at_end) return TryFinalWeights(workers);
+  if (at_end || !skips.ok()) return TryWeights(workers);
   std::erase_if(workers, [&](MemberId id) { return roster_.workers.at(id).unanswered != 0; });
   if (IsAsync(job_) && !evaluation_due_) {
     StartFlights(std::move(workers));
@@ -132,7 +132,9 @@ void Coordinator::StartUpload(MemberId source) {
 
 void Coordinator::StartScoring(MemberId worker) {
   attempt_ = Open(Kind::kScore, {{.worker = worker}}, {});
-  for (const auto& [first, some] : predictions_) *ToWorker(worker).mutable_predictions() = some;
+  for (const auto& some : predictions_) {
+    commands_.emplace_back(TellWorker{.worker = worker, .shared = some});
+  }
   ToWorker(worker).mutable_score()->set_attempt(last_attempt_);
 }
 

@@ -72,7 +72,7 @@ void Coordinator::Admit(MemberId id, const v1::Description& description) {
                  options_.identity.Check(description, resume_ ? &resume_->checkpoint : nullptr);
              !status.ok()) {
     if (!options_.others_may_join) return OnWorkerFailure(id, status);
-    refusal_ = WithContext(status, worker.name);
+    if (options_.identity.IsAtHome(worker)) refusal_ = WithContext(status, worker.name);
     moved_at_ = now_;
     return Dismiss(id, status);
   }
@@ -85,7 +85,7 @@ void Coordinator::Admit(MemberId id, const v1::Description& description) {
 // A new run waits for min_workers that agree, so that the first to load can't have the rest
 // refused.
 void Coordinator::ChooseModel() {
-  // One worker that differs is the odd one. If no other comes, the job is what has changed.
+  // Even a worker at home may be the odd one. If no other comes, the job is what has changed.
   if (!refusal_.ok() && roster_.workers.empty() && now_ - moved_at_ >= options_.patience) {
     return WindDown({refusal_});
   }
@@ -248,8 +248,12 @@ void Coordinator::DropStuckMembers() {
     if (const Attempt* attempt = AttemptOf(id)) {
       const Attempt::Awaited awaited = attempt->WhoIsAwaited();
       if (std::ranges::count(awaited.members, id) > 0) stuck[id] = awaited.phase;
-    } else if (worker.unanswered != 0 || worker.state == State::kSettingUp) {
-      stuck[id] = worker.unanswered != 0 ? "in a batch" : "in connecting";
+    } else if (worker.unanswered != 0) {
+      stuck[id] = "in a batch";
+    } else if (worker.state == State::kSettingUp) {
+      stuck[id] = "in connecting";
+    } else if (worker.state == State::kLoading && worker.has_built_task) {
+      stuck[id] = "in trying the task on a few samples";
     }
   }
   for (const auto& [id, phase] : stuck) {

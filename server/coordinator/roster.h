@@ -29,6 +29,8 @@ struct WorkerSeat {
   absl::Duration active_at;
   std::vector<DeviceSeat> devices;
   State state = State::kLoading;
+  // The part of loading that may rightly take hours is over.
+  bool has_built_task = false;
   // It gets no new work, and is let go after what it has.
   bool leaving = false;
   v1::Description description;

@@ -46,9 +46,7 @@ std::vector<MemberId> RunIdentity::LargestGroup(
     });
     (group == groups.end() ? groups.emplace_back() : *group).push_back(id);
   }
-  const auto is_at_home = [&](MemberId id) {
-    return workers.at(id).host == own_host && !workers.at(id).has_other_root;
-  };
+  const auto is_at_home = [&](MemberId id) { return IsAtHome(workers.at(id)); };
   const auto largest = std::ranges::max_element(groups, {}, [&](const auto& members) {
     return std::pair(members.size(), std::ranges::any_of(members, is_at_home));
   });

@@ -21,8 +21,13 @@ struct RunIdentity {
   absl::Status Check(const v1::Description& worker, const v1::Checkpoint* saved) const;
 
   // The most workers that have loaded and agree with each other. Of equal groups, that with a
-  // worker that reads the job's own folder wins, and then the earliest.
+  // worker at home wins, and then the earliest.
   std::vector<MemberId> LargestGroup(const std::map<MemberId, WorkerSeat>& workers) const;
+
+  // Whether it reads the job file's own folder, and so has what the user means.
+  bool IsAtHome(const WorkerSeat& worker) const {
+    return worker.host == own_host && !worker.has_other_root;
+  }
 
   // The keys of --allow-change.
   std::set<std::string> allowed_changes;

@@ -42,20 +42,24 @@ void SkippedSteps::NoteTrial(bool finite) {
   if (finite) in_a_row_ = 0;
 }
 
-bool SkippedSteps::diverged() const { return diverged_ || (too_many() && in_a_row_ > 1); }
+void SkippedSteps::ForgiveIfTooMany() {
+  if (too_many()) steps_.clear();
+}
 
 absl::Status SkippedSteps::Check() const {
   if (!too_many() && (!diverged_ || in_a_row_ == 0)) return absl::OkStatus();
   const std::string facts =
       too_many() ? absl::StrCat(steps_.size(), " of the last ", kWindow,
                                 " steps were not finite, and max_skipped is ", most_)
-                 : absl::StrCat("the model has diverged: the job ends on ",
-                                Counted(in_a_row_, "step"), " with a loss that is not finite");
+                 : absl::StrCat("the job ends on ", Counted(in_a_row_, "skipped step"));
   return absl::AbortedError(absl::StrCat(
       facts, cause_.empty() ? "" : absl::StrCat(". In step ", steps_.back(), ", ", cause_),
-      ".\nCheck the data, or try clip_grad_norm or a lower lr: --allow-change optimizer.lr goes on "
-      "from the latest checkpoint, so first remove any that is too late. To leave out bad batches, "
-      "raise max_skipped"));
+      diverged_
+          ? ".\nThe model has diverged, or its data is bad from the start. Try clip_grad_norm "
+            "or a lower lr. With --allow-change, the job goes on from its latest checkpoint, "
+            "if it has one; first remove any that is from after the divergence"
+          : ".\nThe weights are sound, so those batches have bad samples. Mend them and go on "
+            "with --allow-change data, or raise max_skipped to leave them out"));
 }
 
 }  // namespace gradsum

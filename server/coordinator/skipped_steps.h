@@ -31,7 +31,12 @@ class SkippedSteps {
   void NoteTrial(bool finite);
   void NoteNonFiniteWeights() { diverged_ = true; }
   // The weights are not worth saving.
-  bool diverged() const;
+  bool diverged() const { return diverged_; }
+  // It takes a trial to tell.
+  bool in_doubt() const { return in_a_row_ > 0 && !diverged_; }
+
+  // For a run that has stopped on them, and goes on with a change.
+  void ForgiveIfTooMany();
 
   // kAborted if the job must fail.
   absl::Status Check() const;

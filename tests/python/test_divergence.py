@@ -34,7 +34,7 @@ def test_retries_of_a_diverged_job_keep_its_last_good_checkpoint(tmp_path, blows
 @pytest.mark.parametrize("checkpoint", [True, False])
 @pytest.mark.parametrize(
     ("blows_up_at", "factor", "error"),
-    [(19, 1e30, "ends on 1 step"), (20, 1e60, 'weights of ".*" are not finite')],
+    [(19, 1e30, "ends on 1 skipped step"), (20, 1e60, 'weights of ".*" are not finite')],
 )
 def test_a_blow_up_just_before_the_end_is_an_error(
     tmp_path, checkpoint, blows_up_at, factor, error
@@ -61,3 +61,18 @@ def test_too_many_bad_batches_stop_the_job_which_goes_on_with_a_higher_limit(tmp
         assert job.checkpoints() == [22]
     job.train(f"{ONE} max_skipped=10")
     assert_steps_equal_plain_loop(job)
+
+
+def test_bad_batches_in_a_row_lose_no_step_and_mended_data_goes_on(tmp_path):
+    args = {"bad_samples": list(range(20, 30))}
+    job = Job(tmp_path, "operations.py:Line", args=args, batch_size=1, epochs=1, optimizer=SGD)
+    assert "The weights are sound" in job.train(ONE, exit_code=1).log
+    assert job.checkpoints() == [26]
+    job.train(f"{ONE} args.bad_samples=[] --allow-change args,data")
+    assert sum("skipped" in record for record in job.records("train")) == 6
+
+
+def test_running_statistics_that_overflow_are_an_error(tmp_path):
+    job = Job(tmp_path, "operations.py:HugeInput", batch_size=8, epochs=1)
+    assert 'running_var" are not finite' in job.train(ONE, exit_code=1).log
+    assert not (job.out / "model.safetensors").exists()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 from unittest import mock
 
 import pytest
@@ -57,6 +58,28 @@ def test_a_resume_with_edited_code_is_refused_unless_it_is_allowed(tmp_path, fil
     assert len(job.records("train")) == 16
 
 
+def test_a_module_that_is_imported_late_runs_as_it_was_at_the_start(tmp_path):
+    job = own_copy(tmp_path, verify=False)
+    (tmp_path / "case.py").write_text(IMPORTS.replace("Line", "Gated"))
+    (tmp_path / "gate").touch()
+    with job.start("gradsum", "train", job.file, "--out", "run", *ONE.split()) as train:
+        train.wait_for((tmp_path / "waiting").exists, "it trains")
+        (tmp_path / "scores/late.py").write_text("VALUE = 200\n")
+        (tmp_path / "gate").unlink()
+        train.finish()
+    assert [record["metric/score"] for record in job.records("eval")] == [1, 1]
+
+
+def test_another_evaluation_set_is_evaluated_although_the_run_has_finished(tmp_path):
+    job = Job(tmp_path, "operations.py:Line", **SETTINGS)
+    job.train(ONE)
+    before = job.records("eval")[-1]["loss"]
+    with mock.patch.dict(os.environ, ODD_DATA="eval"):
+        job.train(f"{ONE} --allow-change eval")
+        job.train(ONE)
+    assert job.records("eval")[-1]["loss"] > before
+
+
 def test_code_that_was_saved_on_windows_and_moved_is_the_same(tmp_path):
     own_copy(tmp_path / "here").train(ONE)
     (tmp_path / "here").rename(tmp_path / "there")
@@ -85,7 +108,7 @@ def test_unseeded_draws_rounding_and_the_datas_place_are_no_change(tmp_path):
     job.train(ONE)
     with mock.patch.dict(os.environ, ROUNDING="2e-7", DATA_ROOT="/mnt/copy"):
         job.train(f"{ONE} epochs=3")
-    with mock.patch.dict(os.environ, ROUNDING="1e-3"):
+    with mock.patch.dict(os.environ, ROUNDING="0.05"):
         assert "in sample[1]" in job.train(f"{ONE} epochs=4", exit_code=2).log
 
 
@@ -136,6 +159,20 @@ def test_a_rollback_without_a_checkpoint_does_not_take_up_an_edit(tmp_path):
         stack.enter_context(job.start("server", "--join", address))
         assert '"operations" differs' in worker.finish(2).log
         server.finish(2)
+
+
+@pytest.mark.long
+def test_a_waiting_worker_does_not_join_another_job_that_starts_over_in_its_folder(tmp_path):
+    job = processes.Job(tmp_path, "operations.py:Line", batch_size=8, epochs=100_000)
+    with job.serve() as (server, address), contextlib.ExitStack() as stack:
+        worker = start_worker(stack, job, address)
+        server.wait_for(lambda: "step" in server.output, "it trains")
+        server.popen.kill()
+        server.finish(-signal.SIGKILL)
+        stack.enter_context(
+            job.start("server", job.file, "--out", "run", "--listen", address, "seed=1")
+        )
+        worker.wait_for(lambda: "has another run" in worker.log, "it has noticed")
 
 
 def test_waiting_members_keep_to_their_own_run(tmp_path):

@@ -118,14 +118,19 @@ def test_export_refuses_a_model_that_the_run_has_trained_beyond(finished):
     finished.train(f"{ONE} epochs=5")
     # As if it had died between its last checkpoint and its model.
     shutil.copy(finished.folder / "fourth", finished.out / "model.safetensors")
-    assert "on to step 20" in finished.gradsum("export", "run", "a.pt", exit_code=2).log
+    assert "to step 20" in finished.gradsum("export", "run", "a.pt", exit_code=2).log
     finished.gradsum("export", "run/model.safetensors", "a.pt")
 
 
-@pytest.mark.parametrize("folder", ["run", "run/checkpoints/step-00000012"])
-def test_a_flipped_bit_is_refused_by_export_eval_and_init(finished, folder):
+@pytest.mark.parametrize(
+    ("folder", "in_a_name"),
+    [("run", False), ("run", True), ("run/checkpoints/step-00000012", False)],
+)
+def test_a_flipped_bit_is_refused_by_export_eval_and_init(finished, folder, in_a_name):
     file = finished.folder / folder / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
+    data = bytearray(file.read_bytes())
+    data[data.index(b"bias") if in_a_name else -1] ^= 1
+    file.write_bytes(data)
     for command in (
         ["export", folder, "a.pt"],
         ["eval", finished.file, "--weights", file],

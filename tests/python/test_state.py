@@ -76,7 +76,7 @@ def test_state_commits_once_for_all_groups(tmp_path):
 def test_extra_state_from_init_reaches_the_model(tmp_path):
     initial = {"2._extra_state": torch.tensor(2)}
     torch.save(initial, tmp_path / "init.pt")
-    job = stateful(tmp_path, "extra_state", init="init.pt")
+    job = stateful(tmp_path, "extra_state", init={"path": "init.pt", "skip": ["0.*", "3.*"]})
     job.train("--cpus 1")
     assert_equals_plain_loop(job, initial)
 

@@ -113,7 +113,7 @@ def test_predictions_are_needed_only_in_evaluation_and_one_per_sample(make_workl
         return workload.step(workload.take(request_for(*indices, split=split)), False)[2]
 
     assert predict(1, 2, 3, split="train") == []
-    assert workload.evaluate(predict(4, 5)) == {"last": 5.0}
+    assert workload.evaluate([*map(decode, predict(4, 5))]) == {"last": 5.0}
     with pytest.raises(InputError, match="gave 2 for 3 samples"):
         predict(1, 2, 3)
 

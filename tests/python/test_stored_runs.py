@@ -29,3 +29,12 @@ def test_a_stored_run_goes_on_as_a_plain_loop_does(tmp_path, name, args, optimiz
     assert "resuming from" in job.train("--cpus 1 task=stored.py:Stored").log
     job.settings |= {"args": args | {"compiled": False}, "optimizer": SGD}
     assert_equals_plain_loop(job)
+
+
+def test_a_stored_run_with_a_frozen_file_and_an_identity_goes_on_as_a_plain_loop_does(tmp_path):
+    for file in ("stored.py", "stored_frozen.py"):
+        shutil.copy(TASKS / file, tmp_path)
+    shutil.copytree(STORED / "version_3", tmp_path / "run")
+    job = Job(tmp_path, "stored_frozen.py:Frozen", batch_size=4, epochs=2, optimizer=SGD)
+    assert "resuming from" in job.train("--cpus 1 task=stored_frozen.py:Frozen").log
+    assert_equals_plain_loop(job)

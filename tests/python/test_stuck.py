@@ -44,11 +44,12 @@ def test_a_worker_that_hangs_is_dropped_and_the_other_goes_on(tmp_path, stack):
 
 
 @pytest.mark.long
-def test_train_saves_its_steps_and_ends_when_its_only_worker_hangs(tmp_path):
+@pytest.mark.parametrize(("place", "saved"), [("train", [2]), ("collate", [])])
+def test_train_saves_its_steps_and_ends_when_its_only_worker_hangs(tmp_path, place, saved):
     job = Job(tmp_path, "operations.py:Hangs", **SETTINGS, step_timeout_minutes=0.1)
-    with mock.patch.dict(os.environ, HANG_IN="train"):
+    with mock.patch.dict(os.environ, HANG_IN=place):
         assert "step_timeout_minutes" in job.train("--cpus 1", exit_code=1).log
-    assert job.checkpoints() == [2]
+    assert job.checkpoints() == saved
 
 
 @pytest.mark.long
@@ -95,6 +96,8 @@ def test_a_child_that_is_frozen_or_has_forked_and_died_costs_only_its_worker(
     assert cause in server.log
     start_worker(stack, job, address, *ONE)
     wait_until((job.out / "model.safetensors").exists, "another worker has finished the job")
+    server.finish()
+    job.settings["args"] = {}
     assert_steps_equal_plain_loop(job)
 
 

@@ -79,12 +79,13 @@ def test_one_device_starts_from_a_torch_file_of_a_wrapped_model(tmp_path):
 
 
 @pytest.mark.long
-def test_init_reports_missing_and_unexpected_keys(tmp_path):
-    job = Job(tmp_path, "regression.py:Regression", batch_size=6, epochs=1, init="a.safetensors")
+def test_init_leaves_out_what_it_skips_and_reports_unexpected_keys(tmp_path):
+    init = {"path": "a.safetensors", "skip": "2.*"}
+    job = Job(tmp_path, "regression.py:Regression", batch_size=6, epochs=1, init=init)
     start = {"0.weight": torch.full([8, 4], 0.1), "0.bias": torch.arange(8.0) / 8}
     save_file(start | {"stray.weight": torch.ones(2)}, tmp_path / "a.safetensors")
     log = job.train("--cpus 2").log
-    assert "2.weight" in log
+    assert "2.weight" not in log
     assert "stray.weight" in log
     assert_equals_plain_loop(job, start)
 

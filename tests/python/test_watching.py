@@ -154,7 +154,7 @@ def test_a_metrics_port_that_is_taken_is_named(job):
 
 
 def test_a_shard_is_ready_only_while_it_has_a_coordinator(job):
-    server = job.start_server("--shards=2")
+    server = job.start_server("--shards=2", "--insecure")
     assert is_serving(logged_address(server, "health checks are at "), "ready")
     assert is_serving(job.address, "")
     shard = job.start_shard("--health-listen=127.0.0.1:0")

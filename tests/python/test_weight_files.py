@@ -197,7 +197,7 @@ def test_a_failed_write_leaves_the_old_file(run: Path, file: Path) -> None:
         resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
 
     file.write_text("old")
-    result = export(run, file, preexec_fn=limit_file_size)
+    result = export(run, file, "--force", preexec_fn=limit_file_size)
     assert result.returncode == 1
     assert "cannot write" in result.stderr
     assert file.read_text() == "old"

@@ -128,9 +128,15 @@ absl::StatusOr<std::vector<v1::DeviceEvent>> Hub::Ask(
     const std::function<v1::DeviceOrder(int)>& order) {
   for (int rank = 0; rank < team_.size(); ++rank) team_.Send(rank, order(rank));
   std::vector<v1::DeviceEvent> answers(team_.size());
-  for (int awaited = team_.size(); awaited > 0;) {
+  for (int awaited = team_.size(), building = team_.size(); awaited > 0;) {
     GRADSUM_ASSIGN_OR_RETURN(std::optional<FromDevice> answer, Pump());
     if (!answer) continue;
+    if (answer->event.has_progress()) {
+      v1::WorkRequest request;
+      request.mutable_progress();
+      if (--building == 0) coordinator_->Write(request);
+      continue;
+    }
     answers[answer->rank] = std::move(answer->event);
     --awaited;
   }

@@ -69,6 +69,10 @@ class Device {
     const c10::Device device = backend_->device();
     std::unique_ptr<Workload> workload = LoadWorkload(load.job(), tasks_, device, load.loaders());
     const std::string warning = LoadStartingWeights(load.job(), *workload);
+    // From here on the job's step timeout applies.
+    v1::DeviceEvent built;
+    built.mutable_progress();
+    hub_.Write(built);
     trainer_ = std::make_unique<Trainer>(load.job(), std::move(workload), *backend_, hub_);
     v1::DeviceLoaded loaded;
     *loaded.mutable_description() = trainer_->Describe();

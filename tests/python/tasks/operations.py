@@ -60,7 +60,7 @@ class Gated(Line):
         if forks:
             self.pool = concurrent.futures.ProcessPoolExecutor(1)
             self.pool.submit(abs, 1).result()
-        Path(f"task-{os.getpid()}").touch()
+            Path(f"task-{os.getpid()}").touch()
 
     def step(self, model, batch):
         self.calls += 1
@@ -77,6 +77,10 @@ class Hangs(Line):
         if os.environ.get("HANG_IN") == place:
             Path("hanging").touch()
             time.sleep(3600)
+
+    def collate(self, samples):
+        self.hang_in("collate")
+        return super().collate(samples)
 
     def lr_factor(self, step):
         if step >= 2:
@@ -101,13 +105,24 @@ class Unseeded(Line):
     def __getitem__(self, index):
         noise = np.random.default_rng().normal(size=4).astype(np.float32)
         target = (index + 1) * (1 + float(os.environ.get("ROUNDING", 0))) / 32
-        return noise, torch.tensor([target]), f"{os.environ.get('DATA_ROOT', '/data')}/{index}.npy"
+        with_time = torch.tensor([target, 1.7e9])
+        return noise, with_time, f"{os.environ.get('DATA_ROOT', '/data')}/{index}.npy"
 
     def step(self, model, batch):
-        return super().step(model, batch[:2])
+        return super().step(model, (batch[0], batch[1][:, :1]))
 
 
 class SteppedScheduler(Line):
     def lr_factor(self, step):
         self.factor *= 0.5
         return self.factor / 1e30
+
+
+class HugeInput(Line):
+    def model(self):
+        return nn.ModuleDict({"body": nn.BatchNorm1d(4), "head": nn.Linear(4, 1)})
+
+    def dataset(self, split):
+        samples = super().dataset(split)
+        samples[3][0][0] = 1e30
+        return samples if split == "train" else None

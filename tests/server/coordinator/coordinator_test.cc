@@ -124,6 +124,9 @@ TEST_F(CoordinatorTest, OneSkipTooManyFailsTheJob) {
     for (const MemberId id : {10, 11}) Report(id, attempt);
     Update(attempt, attempt % 2 == 0 ? "inf" : "1");
   }
+  EXPECT_EQ(Told(10).assignment().step(), 3) << "it tries the last batch that trained";
+  Commit(7);
+  EXPECT_EQ(All<Record>().size(), 5);
   EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kAborted, "3 of the last"));
 }
 

@@ -37,13 +37,23 @@ TEST_F(IdentityTest, OfTwoThatDifferTheOneInTheJobsOwnFolderStays) {
 
 TEST_F(IdentityTest, AfterARollbackTheJobEndsOnlyIfNoWorkerHasItsCode) {
   for (const bool another_comes : {false, true}) {
-    Create("", /*min_workers=*/1, {.earlier = Proto<v1::Description>(With("old"))});
+    Create("", /*min_workers=*/1,
+           {.earlier = Proto<v1::Description>(With("old")), .own_host = "h"});
     Load(10, With("new"));
     EXPECT_TRUE(IsRefused(10));
     if (another_comes) Load(11, With("old"));
     Tick(15);
     EXPECT_EQ(All<Parting>().empty(), another_comes);
   }
+}
+
+TEST_F(IdentityTest, AWorkerFromAnotherHostThatDiffersNeverEndsTheJob) {
+  Create("", /*min_workers=*/1,
+         {.own_source = [](const auto&) { return "new"; }, .own_host = "head"});
+  Load(10, With("old"));
+  EXPECT_THAT(Told(10).stop().message(), HasSubstr("its copy of m.py differs"));
+  Tick(3600);
+  EXPECT_TRUE(All<Parting>().empty());
 }
 
 }  // namespace
