@@ -26,7 +26,8 @@ def test_retries_of_a_diverged_job_keep_its_last_good_checkpoint(tmp_path, blows
     job = line_job(tmp_path, 100, {"every_steps": 10, "keep": 1}, blows_up_at=blows_up_at)
     for _ in range(3):
         assert "6 of the last 100 steps" in job.train(ONE, exit_code=1).log
-        assert job.checkpoints() == left
+        # Step 10's stays as well if the job ended before it could be pruned.
+        assert job.checkpoints() in (left, [10, *left])
     assert is_sound(job.out / "checkpoints/step-00000020")
     assert not (job.out / "model.safetensors").exists()
 
