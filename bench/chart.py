@@ -10,7 +10,7 @@ _LABELS, _BARS, _ROW, _TOP = 370, 400, 28, 36
 
 def draw_chart(settings: Sequence[Mapping[str, Any]]) -> str:
     ratios = [setting["results"][1]["ratio"] for setting in settings]
-    most: float = math.ceil(2 * max(*ratios, *(setting["target"] for setting in settings))) / 2
+    most: float = math.ceil(2 * max(ratios)) / 2
     bottom = _TOP + _ROW * len(settings)
 
     def x(ratio: float) -> float:
@@ -23,18 +23,17 @@ def draw_chart(settings: Sequence[Mapping[str, Any]]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{x(most) + 60}" height="{bottom + 28}" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        text(_LABELS, 20, "start", "Samples/s as a multiple of DDP's. A black tick is the target."),
+        text(_LABELS, 20, "start", "Samples/s as a multiple of DDP's."),
     ]
     for whole in range(int(most) + 1):
         parts.append(f'<path d="M{x(whole)} {_TOP}V{bottom}" stroke="#bbb"/>')
         parts.append(text(x(whole), bottom + 16, "middle", str(whole)))
     for row, (setting, ratio) in enumerate(zip(settings, ratios, strict=True)):
-        top, target = _TOP + _ROW * row, setting["target"]
-        colour = "#3b7ea8" if ratio >= target else "#d9822b"
+        top = _TOP + _ROW * row
+        colour = "#3b7ea8" if ratio >= 1 else "#d9822b"
         parts += [
             text(_LABELS - 8, top + 18, "end", setting["title"]),
             f'<path d="M{_LABELS} {top + 14}H{x(ratio)}" stroke="{colour}" stroke-width="16"/>',
-            f'<path d="M{x(target)} {top + 2}v24" stroke="black" stroke-width="2"/>',
-            text(x(max(ratio, target)) + 6, top + 18, "start", f"{ratio:.2f}"),
+            text(x(ratio) + 6, top + 18, "start", f"{ratio:.2f}"),
         ]
     return "\n".join([*parts, "</svg>\n"])

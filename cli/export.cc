@@ -16,10 +16,10 @@
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/base/text.h"
+#include "common/serialization/compiled_names.h"
+#include "common/serialization/torch_writer.h"
 #include "common/tensor/guard.h"
-#include "common/weights/compiled_names.h"
-#include "common/weights/torch_writer.h"
-#include "server/stored_weights.h"
+#include "server/run_folder/stored_weights.h"
 
 namespace gradsum {
 namespace {
@@ -59,7 +59,7 @@ absl::Status WriteAtomically(const StateDict& tensors, const ExportOptions& opti
   out.close();
   if (!out) return absl::DataLossError(failure + ": " + std::generic_category().message(errno));
   GRADSUM_RETURN_IF_ERROR(Sync(temporary));
-  // A file may have come meanwhile.
+  // The file may have been created since the first check.
   GRADSUM_RETURN_IF_ERROR(CheckDestination(options, source));
   if (std::rename(temporary.c_str(), options.file.c_str()) != 0) {
     return absl::ErrnoToStatus(errno, failure);

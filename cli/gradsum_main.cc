@@ -10,7 +10,7 @@
 #include "cli/status.h"
 #include "cli/train.h"
 #include "common/base/status.h"
-#include "common/job/home.h"
+#include "common/config/home.h"
 
 namespace gradsum {
 namespace {

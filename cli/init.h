@@ -6,7 +6,7 @@
 
 namespace gradsum {
 
-// Writes the files of cli/starter into `folder`, or none if one is there already.
+// Writes the files of cli/starter into `folder`. Writes nothing if any of them exists already.
 absl::Status WriteStarter(const std::filesystem::path& folder);
 
 }  // namespace gradsum

@@ -8,7 +8,7 @@
 #include "cli/status_report.h"
 #include "common/base/status.h"
 #include "common/flags/security_flags.h"
-#include "common/wire/control_stream.h"
+#include "common/rpc/control_stream.h"
 
 namespace gradsum {
 namespace {

@@ -17,9 +17,9 @@
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/base/text.h"
-#include "common/job/consistency.h"
-#include "common/step/shares.h"
+#include "common/protocol/shares.h"
 #include "common/tensor/compute_threads.h"
+#include "server/consistency/choose_policy.h"
 #include "worker/devices/gpu_memory.h"
 #include "worker/devices/gpu_runtime.h"
 #include "worker/task/python_support.h"
@@ -30,7 +30,7 @@ namespace {
 
 using Children = std::vector<std::unique_ptr<ChildProcess>>;
 
-// Kernel launches, not the cache, are what a shard on a GPU has to save.
+// Large chunks: for a shard on a GPU, fewer kernel launches matter more than fitting a cache.
 constexpr int64_t kGpuChunkSize = int64_t{1} << 22;
 
 constexpr absl::Duration kTimeToExit = absl::Seconds(20);
@@ -96,21 +96,20 @@ absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices,
                           const ServerOptions& server_options, JobServer& server,
                           const TaskRegistry& tasks,
                           const std::function<absl::Status(const absl::Status&)>& end_job) {
-  HubOptions options{.server = server.address(),
-                     .network = server.network(),
-                     .leaves_on_signal = false,
-                     .link_to_own_shard = [&] { return server.LinkToOwnShard(); },
-                     .link_to_own_rows = [&] { return server.LinkToOwnRows(); },
-                     .shard_on_device = server_options.shard_gpu.has_value()};
-  auto team = flags.devices.StartTeam(devices, SelfCommand(tasks, "worker"), options);
-  if (!team.ok()) return end_job(team.status());
+  WorkerOptions options{.server = server.address(),
+                        .leaves_on_signal = false,
+                        .link_to_own_shard = [&] { return server.LinkToOwnShard(); },
+                        .link_to_own_rows = [&] { return server.LinkToOwnRows(); },
+                        .shard_on_device = server_options.shard_gpu.has_value()};
+  auto pool = flags.devices.StartDevices(devices, SelfCommand(tasks, "worker"), options);
+  if (!pool.ok()) return end_job(pool.status());
   return RunWorker(
-      options, server.OpenLocalWorkStream(), *std::move(team), tasks,
-      [&](const WorkerEnding& ending) {
-        // To start it afresh would end the server too.
-        const absl::Status& status = ending.parting.status;
-        return end_job(ending.parting.rejoin ? absl::CancelledError(status.message()) : status);
-      });
+      options, {server.OpenLocalWorkStream(), server.network()}, *std::move(pool), tasks,
+      {.conclude = [&](const WorkerEnding& ending) {
+        // Restarting this worker would end the server too, since both are in one process.
+        const absl::Status& status = ending.termination.status;
+        return end_job(ending.termination.rejoin ? absl::CancelledError(status.message()) : status);
+      }});
 }
 
 }  // namespace
@@ -119,7 +118,7 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   GRADSUM_ASSIGN_OR_RETURN(ServerOptions options, flags.job.ToOptions(flags.security));
   GRADSUM_RETURN_IF_ERROR(EnsurePythonFor(options.job.task(), tasks, ""));
   CatchStopSignals();
-  // Before CUDA opens its files.
+  // Taken before CUDA opens its files.
   const Launch launch = Launch::OfThisProcess();
   GRADSUM_ASSIGN_OR_RETURN(const Devices chosen,
                            ChooseDevices(flags.devices.gpus, flags.devices.cpus, CountVisibleGpus));
@@ -136,7 +135,8 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   options.coordinator.min_workers = std::max(static_cast<int>(worker_processes), 1);
   options.coordinator.others_may_join = false;
   const bool shard_on_gpu = worker_processes == 0 && options.coordinator.shards == 1 &&
-                            devices.size() == 1 && devices[0] != kCpu && IsSync(options.job);
+                            devices.size() == 1 && devices[0] != kCpu &&
+                            ChooseConsistencyPolicy(options.job)->AllowsShardOnGpu();
   if (shard_on_gpu) {
     GRADSUM_ASSIGN_OR_RETURN(const GpuRuntime* runtime, LoadGpuRuntime());
     options.shard_gpu = runtime->DeviceOf(devices[0]).str();
@@ -159,7 +159,7 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
                                           static_cast<int>(worker_processes), server->address())));
   }
 
-  // Its workers can't rejoin, so a job that has to restart does so as a new run of this command.
+  // These workers can't rejoin, so a job that has to restart does so as a new run of this command.
   const auto conclude = [&](const absl::Status& status) {
     const bool orderly = status.ok() || server->must_restart();
     const absl::Time deadline = absl::Now() + (orderly ? kTimeToExit : absl::ZeroDuration());

@@ -7,7 +7,7 @@ foreach(file IN LISTS files)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/gradsum/${file} ${package}/${file} SYMBOLIC)
 endforeach()
 
-# By this link, the programs in the build folder know where they are and which Python is theirs.
+# This link tells the programs that they are in a build folder, and which Python to use.
 file(CREATE_LINK ${Python_EXECUTABLE} ${PROJECT_BINARY_DIR}/python/interpreter SYMBOLIC)
 
 file(STRINGS ${GRADSUM_TORCH_DIR}/include/torch/headeronly/version.h torch_release

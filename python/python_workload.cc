@@ -25,8 +25,7 @@ auto InPython(Body body) {
     if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
     const py::module_ errors = py::module_::import("gradsum._errors");
     const py::tuple described = errors.attr("describe")(error.value());
-    // A path that is not UTF-8 is still worth showing.
-    const auto text = described[1].attr("encode")("utf-8", "backslashreplace").cast<std::string>();
+    const auto text = described[1].cast<std::string>();
     if (described[0].cast<bool>()) throw InputError(text);
     const auto is = [&](const char* kind) { return errors.attr(kind)(error.value()).cast<bool>(); };
     absl::Status status = StatusOfError(text);
@@ -39,7 +38,7 @@ auto InPython(Body body) {
 }
 
 // Takes the GIL to let go of `object`.
-std::shared_ptr<const py::object> Share(py::object object) {
+std::shared_ptr<const py::object> ToShared(py::object object) {
   return {new py::object(std::move(object)), [](const py::object* shared) {
             const py::gil_scoped_acquire gil;
             delete shared;
@@ -79,39 +78,28 @@ std::map<std::string, Term> ToTerms(const py::dict& terms) {
   return converted;
 }
 
-class PythonWorkload final : public Workload {
+// A C++ interface whose methods are those of a Python object.
+template <typename Interface>
+class Adapted : public Interface {
  public:
-  explicit PythonWorkload(py::object adapter) : adapter_(Share(std::move(adapter))) {}
-  ~PythonWorkload() override {
-    Guard([&] { Call<void>("close"); }).IgnoreError();
+  explicit Adapted(py::object adapter) : adapter_(ToShared(std::move(adapter))) {}
+
+ protected:
+  template <typename Result, typename... Arguments>
+  Result Call(const char* method, const Arguments&... arguments) {
+    return InPython([&] { return adapter_->attr(method)(arguments...).template cast<Result>(); });
   }
 
-  std::vector<Entry> State() override {
-    const auto tables = Call<std::map<std::string, std::shared_ptr<RemoteTable>>>("tables");
-    std::vector<Entry> state;
-    for (auto& [name, tensor, is_buffer] :
-         Call<std::vector<std::tuple<std::string, at::Tensor, bool>>>("state")) {
-      Entry& entry = state.emplace_back(Entry{name, tensor, is_buffer});
-      const auto table = tables.find(name);
-      if (table == tables.end()) continue;
-      entry.remote = table->second;
-      entry.is_sparse = !entry.remote;
-      if (entry.remote) entry.remote->set_name(name);
-    }
-    return state;
-  }
+  const std::shared_ptr<const py::object> adapter_;
+};
+
+class PythonData final : public Adapted<DataSource> {
+ public:
+  using Adapted::Adapted;
+
   DatasetFacts Describe(Split split) override {
     const auto [size, fingerprint] = Call<std::pair<int64_t, uint64_t>>("describe", NameOf(split));
     return {size, fingerprint};
-  }
-  uint64_t SourceHash() override { return Call<uint64_t>("source_hash"); }
-  std::vector<SourceFile> Sources() override {
-    std::vector<SourceFile> sources;
-    for (auto& [module, path, text] :
-         Call<std::vector<std::tuple<std::string, std::string, std::string>>>("sources")) {
-      sources.push_back({std::move(module), std::move(path), std::move(text)});
-    }
-    return sources;
   }
   Fields ReadSample(Split split, int64_t index, uint64_t seed) override {
     return Call<Fields>("read_sample", NameOf(split), index, seed);
@@ -131,7 +119,7 @@ class PythonWorkload final : public Workload {
     return InPython([&] {
       const py::object batch = adapter_->attr("take")(ToPython(request), request.collate_seed);
       const auto samples = batch.attr("size").cast<int64_t>();
-      return LoadedBatch{samples > 0 ? Share(batch) : nullptr, samples,
+      return LoadedBatch{samples > 0 ? ToShared(batch) : nullptr, samples,
                          batch.attr("outline").cast<std::map<std::string, std::string>>()};
     });
   }
@@ -141,7 +129,65 @@ class PythonWorkload final : public Workload {
   void CheckSeeding(const SampleRequest& request) override {
     InPython([&] { adapter_->attr("check_seeding")(ToPython(request)); });
   }
+};
 
+class PythonAttributes final : public Adapted<Attributes> {
+ public:
+  using Adapted::Adapted;
+
+  void Mark() override { Call<void>("mark"); }
+  std::vector<AttributeChange> Changes() override {
+    using Fields = std::tuple<std::string, std::string, uint64_t, bool, bool, int>;
+    std::vector<AttributeChange> changes;
+    for (auto& [name, value, identity, is_plain, was_rebuilt, obstacle] :
+         Call<std::vector<Fields>>("changes")) {
+      changes.push_back({std::move(name), std::move(value), identity, is_plain, was_rebuilt,
+                         static_cast<AttributeChange::Obstacle>(obstacle)});
+    }
+    return changes;
+  }
+  void Undo(const std::set<std::string>& except) override { Call<void>("undo", except); }
+  void Set(const std::string& name, const std::optional<std::string>& value) override {
+    InPython(
+        [&] { adapter_->attr("set")(name, value ? py::object(py::bytes(*value)) : py::none()); });
+  }
+  void Ignore(const std::string& name) override { Call<void>("ignore", name); }
+};
+
+class PythonWorkload final : public Adapted<Workload> {
+ public:
+  explicit PythonWorkload(const py::object& adapter)
+      : Adapted(adapter), data_(adapter.attr("data")), attributes_(adapter.attr("attributes")) {}
+  ~PythonWorkload() override {
+    Guard([&] { Call<void>("close"); }).IgnoreError();
+  }
+
+  DataSource& data() override { return data_; }
+  Attributes& attributes() override { return attributes_; }
+
+  std::vector<Entry> State() override {
+    const auto tables = Call<std::map<std::string, std::shared_ptr<RemoteTable>>>("tables");
+    std::vector<Entry> state;
+    for (auto& [name, tensor, is_buffer] :
+         Call<std::vector<std::tuple<std::string, at::Tensor, bool>>>("state")) {
+      Entry& entry = state.emplace_back(Entry{name, tensor, is_buffer});
+      const auto table = tables.find(name);
+      if (table == tables.end()) continue;
+      entry.remote = table->second;
+      entry.is_sparse = !entry.remote;
+      if (entry.remote) entry.remote->set_name(name);
+    }
+    return state;
+  }
+  uint64_t SourceHash() override { return Call<uint64_t>("source_hash"); }
+  std::vector<SourceFile> Sources() override {
+    std::vector<SourceFile> sources;
+    for (auto& [module, path, text] :
+         Call<std::vector<std::tuple<std::string, std::string, std::string>>>("sources")) {
+      sources.push_back({std::move(module), std::move(path), std::move(text)});
+    }
+    return sources;
+  }
   void SetMode(Mode mode) override {
     constexpr const char* kNames[] = {"train", "train_without_dropout", "eval"};
     Call<void>("set_mode", kNames[static_cast<int>(mode)]);
@@ -163,32 +209,12 @@ class PythonWorkload final : public Workload {
   }
   std::string CallSite() override { return Call<std::string>("call_site"); }
   std::string CallPath() override { return Call<std::string>("call_path"); }
-  // Through Python, which releases the GIL itself, so that an error in it keeps its traceback.
+  // Through Python, which releases the GIL itself, so that errors keep their tracebacks.
   void Backward(const at::Tensor& loss) override { Call<void>("backward", loss); }
 
-  void MarkAttributes() override { Call<void>("mark_attributes"); }
-  std::vector<AttributeChange> ChangedAttributes() override {
-    using Fields = std::tuple<std::string, std::string, uint64_t, bool, bool, int>;
-    std::vector<AttributeChange> changes;
-    for (auto& [name, value, identity, is_plain, was_rebuilt, obstacle] :
-         Call<std::vector<Fields>>("changed_attributes")) {
-      changes.push_back({std::move(name), std::move(value), identity, is_plain, was_rebuilt,
-                         static_cast<AttributeChange::Obstacle>(obstacle)});
-    }
-    return changes;
-  }
-  void UndoAttributes(const std::set<std::string>& except) override {
-    Call<void>("undo_attributes", except);
-  }
-  void SetAttribute(const std::string& name, const std::optional<std::string>& value) override {
-    InPython([&] {
-      adapter_->attr("set_attribute")(name, value ? py::object(py::bytes(*value)) : py::none());
-    });
-  }
-  void IgnoreAttribute(const std::string& name) override { Call<void>("ignore_attribute", name); }
   void OnStateWritten() override { Call<void>("on_state_written"); }
 
-  void ShareBatchNorm(bool shared) override { Call<void>("share_batch_norm", shared); }
+  void SyncBatchNorm(bool enabled) override { Call<void>("sync_batch_norm", enabled); }
   bool CompilesBatchNorm() override { return Call<bool>("compiles_batch_norm"); }
 
   double LrFactor(int64_t step) override { return Call<double>("lr_factor", step); }
@@ -204,12 +230,8 @@ class PythonWorkload final : public Workload {
   }
 
  private:
-  template <typename Result, typename... Arguments>
-  Result Call(const char* method, const Arguments&... arguments) {
-    return InPython([&] { return adapter_->attr(method)(arguments...).template cast<Result>(); });
-  }
-
-  const std::shared_ptr<const py::object> adapter_;
+  PythonData data_;
+  PythonAttributes attributes_;
 };
 
 }  // namespace

@@ -2,13 +2,13 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "worker/step/mean_losses.h"
+#include "worker/model/mean_losses.h"
 #include "worker/task/watched_tensor.h"
 
 namespace gradsum {
 namespace {
 
-// Not in Python, since each step runs it several times over the attributes of every module.
+// In C++ for speed: each step runs this function several times over the attributes of every module.
 bool HaveValues(const pybind11::list& dicts, const pybind11::list& values) {
   const Py_ssize_t count = PyList_GET_SIZE(values.ptr());
   Py_ssize_t next = 0;

@@ -9,14 +9,14 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
+#include "common/config/home.h"
+#include "common/config/job_file.h"
 #include "common/flags/security_flags.h"
-#include "common/job/home.h"
-#include "common/job/job_file.h"
 #include "common/layout/layout.h"
 #include "common/tensor/compute_threads.h"
-#include "server/allowed_changes.h"
-#include "server/joined_shard.h"
-#include "server/own_sources.h"
+#include "server/run_folder/allowed_changes.h"
+#include "server/runtime/joined_shard.h"
+#include "server/runtime/own_sources.h"
 
 namespace gradsum {
 namespace {
@@ -69,7 +69,7 @@ absl::Status Run(const ServerFlags& flags) {
   CatchStopSignals();
   // Each worker's stream sums and updates on a thread of its own.
   UseComputeThreads(1);
-  // It comes first, since checking a large checkpoint or waiting for the coordinator takes long.
+  // Probes are served first, since checking a checkpoint or waiting for the coordinator takes long.
   std::unique_ptr<Listener> probes;
   if (flags.health_listen) {
     GRADSUM_ASSIGN_OR_RETURN(const Address address,

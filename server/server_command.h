@@ -8,7 +8,7 @@
 #include <absl/status/statusor.h>
 
 #include "common/flags/command.h"
-#include "server/job_server.h"
+#include "server/runtime/job_server.h"
 
 namespace gradsum {
 
@@ -16,7 +16,7 @@ namespace gradsum {
 void AddJobArguments(CLI::App& app, std::optional<std::string>& job,
                      std::vector<std::string>& overrides);
 
-// The arguments that `server` and `gradsum train` share.
+// The arguments that `server` and `gradsum train` have in common.
 struct JobFlags {
   std::optional<std::string> job;
   std::vector<std::string> overrides;

@@ -1,15 +1,16 @@
-gradsum_library(gradsum_task task gradsum_job gradsum_layout gradsum_tensor)
+gradsum_library(gradsum_task task gradsum_config gradsum_layout gradsum_tensor)
 gradsum_vectorise(task/gather_rows.cc)
-gradsum_library(gradsum_classify tasks/classify
-  gradsum_task JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::xxhash)
+gradsum_library(gradsum_classify classify gradsum_task JPEG::JPEG PNG::PNG ZLIB::ZLIB)
 gradsum_library(gradsum_collective collective gradsum_base gradsum_torch)
 gradsum_library(gradsum_devices devices
-  gradsum_codec gradsum_collective gradsum_layout gradsum_tensor ${CMAKE_DL_LIBS})
-gradsum_library(gradsum_replica step
-  gradsum_devices gradsum_step gradsum_task gradsum_verify gradsum_weights PkgConfig::xxhash)
-gradsum_library(gradsum_verify verify gradsum_replica)
-gradsum_library(gradsum_hub hub gradsum_devices gradsum_optimizer gradsum_step gradsum_wire)
-gradsum_library(gradsum_worker . gradsum_classify gradsum_flags gradsum_hub gradsum_replica)
+  gradsum_codec gradsum_collective gradsum_layout ${CMAKE_DL_LIBS})
+gradsum_library(gradsum_model model gradsum_protocol gradsum_serialization gradsum_task)
+gradsum_library(gradsum_verify verify gradsum_model)
+gradsum_library(gradsum_trainer trainer gradsum_devices gradsum_verify)
+gradsum_library(gradsum_agent agent gradsum_protocol)
+gradsum_library(gradsum_client client gradsum_agent gradsum_rpc gradsum_tensor)
+gradsum_library(gradsum_host host gradsum_client gradsum_devices gradsum_optim)
+gradsum_library(gradsum_worker . gradsum_classify gradsum_flags gradsum_host gradsum_trainer)
 
 if(TARGET gradsum_torch_cuda)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cc)

@@ -9,48 +9,64 @@
 #include <absl/synchronization/notification.h>
 
 #include "common/base/log.h"
-#include "worker/step/device_loop.h"
+#include "common/base/stop_signal.h"
+#include "worker/trainer/device_loop.h"
 
 namespace gradsum {
 namespace {
 
-// A device may be deep in a forward pass or a collective that nothing can interrupt, and the hub
+// A device may be deep in a forward pass or a collective that nothing can interrupt, and the agent
 // may be waiting for that device or for a shard.
 constexpr absl::Duration kTimeToStop = absl::Seconds(5);
 
+// Concludes the worker and exits, unless it is destroyed within kTimeToStop.
+class StopDeadline {
+ public:
+  StopDeadline(const WorkerSequel& sequel, const WorkerEnding& ending)
+      : thread_([this, &sequel, ending] {
+          if (met_.WaitForNotificationWithTimeout(kTimeToStop)) return;
+          std::_Exit(ReportExit(sequel.conclude(ending)));
+        }) {}
+  ~StopDeadline() { met_.Notify(); }
+
+ private:
+  absl::Notification met_;
+  std::jthread thread_;
+};
+
 }  // namespace
 
-absl::Status RunWorker(const HubOptions& options, std::unique_ptr<WorkStream> coordinator,
-                       std::unique_ptr<Team> team, const TaskRegistry& tasks,
-                       const std::function<absl::Status(const WorkerEnding&)>& conclude) {
+absl::Status RunWorker(const WorkerOptions& options, Attachment attachment,
+                       std::unique_ptr<DevicePool> pool, const TaskRegistry& tasks,
+                       const WorkerSequel& sequel) {
   WorkerEnding ending;
-  absl::Notification stopped;
-  std::jthread watchdog;
-  std::jthread hub_thread([&] {
-    const auto start_watchdog = [&](const Hub& hub, const Parting& parting) {
-      watchdog =
-          std::jthread([&, seen = WorkerEnding{parting, hub.has_trained(), hub.got_nowhere()}] {
-            if (stopped.WaitForNotificationWithTimeout(kTimeToStop)) return;
-            std::_Exit(ReportExit(conclude(seen)));
-          });
-    };
-    Hub hub(options, std::move(coordinator), *team,
-            [&](const Parting& parting) { start_watchdog(hub, parting); });
-    ending = {hub.Run(), hub.has_trained(), hub.got_nowhere()};
+  std::optional<StopDeadline> deadline;
+  const auto start_deadline = [&](const WorkerEnding& seen) { deadline.emplace(sequel, seen); };
+  std::optional<AgentHost> host(std::in_place, options, *pool);
+  AgentHost& agent = *host;
+  std::jthread agent_thread([&] {
+    for (std::optional<Attachment> next = std::move(attachment); next;) {
+      ending = agent.Serve(*std::exchange(next, std::nullopt), start_deadline);
+      if (!sequel.reattach || StopSignal() != 0 || !agent.Detach()) break;
+      deadline.reset();
+      next = sequel.reattach(ending);
+      if (!next) start_deadline(ending);
+    }
+    agent.Stop();
   });
-  RunDevice(team->first_device(), tasks,
-            [&](std::shared_ptr<GroupPort> port) { team->inbox().Push(std::move(port)); });
-  hub_thread.join();
-  team.reset();
-  stopped.Notify();
-  watchdog.join();
-  return conclude(ending);
+  RunDevice(pool->first_device(), tasks,
+            [&](std::shared_ptr<StagingArea> staging) { agent.SetStaging(std::move(staging)); });
+  agent_thread.join();
+  host.reset();
+  pool.reset();
+  deadline.reset();
+  return sequel.conclude(ending);
 }
 
 void RunDeviceProcess(const TaskRegistry& tasks) {
   // A program that the task starts must not keep the stream open after this one has died.
   fcntl(ChildProcess::kInheritedFd, F_SETFD, FD_CLOEXEC);
-  RunDevice(*MakeStreamToHub(UniqueFd(ChildProcess::kInheritedFd)), tasks);
+  RunDevice(*MakeStreamToAgent(UniqueFd(ChildProcess::kInheritedFd)), tasks);
 }
 
 }  // namespace gradsum

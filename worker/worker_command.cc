@@ -12,26 +12,26 @@
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/base/usable_cpus.h"
+#include "common/config/home.h"
 #include "common/flags/security_flags.h"
-#include "common/job/home.h"
+#include "worker/classify/classify.h"
 #include "worker/devices/gpu_memory.h"
 #include "worker/devices/gpu_runtime.h"
 #include "worker/task/python_support.h"
-#include "worker/tasks/classify/classify.h"
 #include "worker/worker.h"
 
 namespace gradsum {
 namespace {
 
-// Hidden flags by which a worker tells its next life where the job was.
+// Hidden flags by which a worker tells its restarted self where the job was.
 constexpr char kRejoiningFlag[] = "--has-trained";
 constexpr char kRunFlag[] = "--run-id";
 constexpr char kFinishingFlag[] = "--job-was-finishing";
-// Once for each life in a row that got nowhere.
-constexpr char kSetbackFlag[] = "--setback";
+// Given once for each start in a row that failed before a step committed.
+constexpr char kFailedStartFlag[] = "--failed-start";
 
 // Each may hold up the other workers for as long as the peer timeout.
-constexpr int kMostSetbacks = 8;
+constexpr int kMostFailedStarts = 8;
 
 struct WorkerFlags {
   std::optional<std::string> server;
@@ -46,33 +46,41 @@ struct WorkerFlags {
   uint64_t run_id = 0;
 };
 
-// A worker rejoins as a new program in the same process. Nothing else is sure to leave no trace of
-// an aborted collective, of the task's globals, or of weights that were rolled back.
+// A worker that can't reattach rejoins as a new program in the same process. Nothing else is sure
+// to leave no trace of an aborted collective, or of Python state that was rolled back.
 absl::Status Conclude(const WorkerEnding& ending, const WorkerFlags& flags, Launch launch) {
-  const Parting& parting = ending.parting;
-  if (StopSignal() != 0 && (parting.rejoin || parting.status.ok())) {
+  const Termination& termination = ending.termination;
+  if (StopSignal() != 0 && (termination.rejoin || termination.status.ok())) {
     if (flags.exit_3_on_leave) return absl::CancelledError("left the job");
     LogStatus("left the job");
     return absl::OkStatus();
   }
-  if (parting.status.ok()) LogStatus("the job has finished");
-  if (!parting.rejoin) return parting.status;
-  if (!ending.got_nowhere) {
-    std::erase(launch.words, kSetbackFlag);
-  } else if (std::ranges::count(launch.words, kSetbackFlag) + 1 == kMostSetbacks) {
-    return WithContext(parting.status, "gave up after joining ", kMostSetbacks, " times in vain");
+  if (termination.status.ok()) LogStatus("the job has finished");
+  if (!termination.rejoin) return termination.status;
+  if (!ending.failed_before_commit) {
+    std::erase(launch.words, kFailedStartFlag);
+  } else if (std::ranges::count(launch.words, kFailedStartFlag) + 1 == kMostFailedStarts) {
+    return WithContext(termination.status, "gave up after joining ", kMostFailedStarts,
+                       " times in vain");
   } else {
-    launch.words.emplace_back(kSetbackFlag);
+    launch.words.emplace_back(kFailedStartFlag);
   }
-  LogStatus(absl::StrCat("rejoining: ", parting.status.message()));
+  LogStatus(absl::StrCat("rejoining: ", termination.status.message()));
   std::erase(launch.words, kFinishingFlag);
-  if (parting.finishing) launch.words.emplace_back(kFinishingFlag);
+  if (termination.finishing) launch.words.emplace_back(kFinishingFlag);
   if (ending.has_trained && !flags.rejoining) launch.words.emplace_back(kRejoiningFlag);
   return launch.Exec();
 }
 
+absl::Status AfterRejoining(const absl::Status& dialled, const Address& server) {
+  if (!absl::IsDeadlineExceeded(dialled)) return dialled;
+  return absl::DeadlineExceededError(
+      absl::StrCat("the server at ", server.ToString(),
+                   " has not come back. The job may have ended while this worker was out of it"));
+}
+
 absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_subcommand) {
-  // A device's process takes no notice of them: it is its hub that decides when to stop.
+  // A device's process takes no notice of them: it is its agent that decides when to stop.
   CatchStopSignals();
   if (flags.device_process) {
     RunDeviceProcess(tasks);
@@ -82,7 +90,7 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   if (!flags.server) return BadInput("--server HOST:PORT is required; see --help");
   // Before CUDA opens its files.
   Launch launch = Launch::OfThisProcess();
-  HubOptions options;
+  WorkerOptions options;
   GRADSUM_ASSIGN_OR_RETURN(options.server, ParsePeerFlag("--server", *flags.server));
   const auto choose_devices = [&] {
     return ChooseDevices(flags.devices.gpus, flags.devices.cpus, CountVisibleGpus);
@@ -91,8 +99,9 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   if (flags.devices.gpus) GRADSUM_RETURN_IF_ERROR(choose_devices().status());
   if (flags.root) {
     std::error_code ignored;
-    options.root = std::filesystem::canonical(ExpandHome(*flags.root), ignored);
-    if (!std::filesystem::is_directory(*options.root, ignored)) {
+    const auto root = std::filesystem::canonical(ExpandHome(*flags.root), ignored);
+    options.hello.set_root(root.string());
+    if (!std::filesystem::is_directory(root, ignored)) {
       return BadInput("--root ", *flags.root, " is not a folder");
     }
   }
@@ -104,27 +113,34 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
       DialCoordinator(options.server, credentials,
                       flags.finishing ? kTimeForLastReply : options.connect_timeout, flags.run_id);
   if (StopSignal() != 0 || (flags.finishing && !contact.ok())) return Conclude({}, flags, launch);
-  if (flags.rejoining && absl::IsDeadlineExceeded(contact.status())) {
-    return absl::DeadlineExceededError(
-        absl::StrCat("the server at ", options.server.ToString(),
-                     " has not come back. The job may have ended while this worker was out of it"));
+  if (!contact.ok()) {
+    return flags.rejoining ? AfterRejoining(contact.status(), options.server) : contact.status();
   }
-  GRADSUM_RETURN_IF_ERROR(contact.status());
   GRADSUM_RETURN_IF_ERROR(
       EnsurePythonFor(contact->job.task(), tasks, is_subcommand ? "" : "worker"));
   if (flags.run_id == 0) launch.words.push_back(absl::StrCat(kRunFlag, "=", contact->job.run_id()));
-  options.network = contact->network;
   options.hello.set_rejoining(flags.rejoining);
   GRADSUM_ASSIGN_OR_RETURN(const Devices chosen, choose_devices());
   GRADSUM_ASSIGN_OR_RETURN(const UsableDevices usable, LeaveOutFullGpus(chosen, QueryGpuUsage));
   for (const std::string& warning : usable.warnings) options.hello.add_warnings(warning);
   GRADSUM_ASSIGN_OR_RETURN(
-      std::unique_ptr<Team> team,
-      flags.devices.StartTeam(usable.devices, SelfCommand(tasks, is_subcommand ? "worker" : ""),
-                              options));
+      std::unique_ptr<DevicePool> pool,
+      flags.devices.StartDevices(usable.devices, SelfCommand(tasks, is_subcommand ? "worker" : ""),
+                                 options));
   LogStatus(absl::StrCat("working for the job at ", options.server.ToString()));
-  return RunWorker(options, OpenWorkStream(*contact), std::move(team), tasks,
-                   [&](const WorkerEnding& ending) { return Conclude(ending, flags, launch); });
+  const auto reattach = [&](WorkerEnding& ending) -> std::optional<Attachment> {
+    LogStatus(absl::StrCat("rejoining: ", ending.termination.status.message()));
+    std::erase(launch.words, kFailedStartFlag);
+    const absl::StatusOr<CoordinatorContact> next = DialCoordinator(
+        options.server, credentials, options.connect_timeout, contact->job.run_id());
+    if (StopSignal() != 0) return std::nullopt;
+    if (next.ok()) return Attachment{OpenWorkStream(*next), next->network};
+    ending.termination = {AfterRejoining(next.status(), options.server)};
+    return std::nullopt;
+  };
+  return RunWorker(
+      options, {OpenWorkStream(*contact), contact->network}, std::move(pool), tasks,
+      {reattach, [&](const WorkerEnding& ending) { return Conclude(ending, flags, launch); }});
 }
 
 }  // namespace
@@ -147,15 +163,14 @@ void DeviceFlags::AddTo(CLI::App& app) {
                "Use the network even for shards on this host");
 }
 
-absl::StatusOr<std::unique_ptr<Team>> DeviceFlags::StartTeam(const Devices& devices,
-                                                             std::vector<std::string> command,
-                                                             HubOptions& options) const {
+absl::StatusOr<std::unique_ptr<DevicePool>> DeviceFlags::StartDevices(
+    const Devices& devices, std::vector<std::string> command, WorkerOptions& options) const {
   options.hello.set_max_samples(max_samples.value_or(0));
   options.threads = ThreadsEach(static_cast<int>(devices.size()));
   options.loaders = static_cast<int>(loaders.value_or(0));
   options.shares_memory = !no_shared_memory;
   options.bucket_size = bucket_size.value_or(options.bucket_size);
-  return Team::Start(devices, std::move(command));
+  return DevicePool::Start(devices, std::move(command));
 }
 
 int DeviceFlags::ThreadsEach(int devices) const {
@@ -173,10 +188,10 @@ Action DefineWorkerCommand(CLI::App& app, const TaskRegistry& tasks) {
   app.add_flag("--exit-3-on-leave", flags->exit_3_on_leave,
                "After leaving on a signal, exit 3, so that 0 means that the job has finished");
   AddSecurityFlags(app, flags->security, /*listens=*/false);
-  app.add_flag(Team::kDeviceFlag, flags->device_process)->group("");
+  app.add_flag(DevicePool::kDeviceFlag, flags->device_process)->group("");
   app.add_flag(kRejoiningFlag, flags->rejoining)->group("");
   app.add_option(kRunFlag, flags->run_id)->group("");
-  app.add_flag(kSetbackFlag)->group("");
+  app.add_flag(kFailedStartFlag)->group("");
   app.add_flag(kFinishingFlag, flags->finishing)->group("");
   return [flags, tasks = WithBuiltInTasks(tasks), is_subcommand = app.get_parent() != nullptr] {
     return Run(*flags, tasks, is_subcommand);

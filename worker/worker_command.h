@@ -12,8 +12,8 @@
 
 namespace gradsum {
 
-struct HubOptions;
-class Team;
+struct WorkerOptions;
+class DevicePool;
 
 // The flags of every command that runs a task.
 struct DeviceFlags {
@@ -33,9 +33,9 @@ struct DeviceFlags {
   int ThreadsEach(int devices) const;
 
   // Starts the devices' processes with `command`, and fills in what `options` says of them.
-  absl::StatusOr<std::unique_ptr<Team>> StartTeam(const Devices& devices,
-                                                  std::vector<std::string> command,
-                                                  HubOptions& options) const;
+  absl::StatusOr<std::unique_ptr<DevicePool>> StartDevices(const Devices& devices,
+                                                           std::vector<std::string> command,
+                                                           WorkerOptions& options) const;
 };
 
 // Makes `app` the worker command: the whole program, or a subcommand of `gradsum`.

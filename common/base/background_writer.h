@@ -38,7 +38,7 @@ class BackgroundWriter {
   [[noreturn]] void Run();
 
   absl::Mutex mutex_;
-  // The first is under way.
+  // The write at the front is under way.
   std::deque<Write> writes_ ABSL_GUARDED_BY(mutex_);
   size_t done_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t texts_dropped_ ABSL_GUARDED_BY(mutex_) = 0;

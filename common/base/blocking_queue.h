@@ -8,8 +8,8 @@
 
 namespace gradsum {
 
-// Hands items from any threads to one other. It has no bound of its own: the protocols that use it
-// limit what can be outstanding.
+// Hands items from any threads to one consumer thread. The queue is unbounded: the protocols that
+// use it limit what can be outstanding.
 template <typename T>
 class BlockingQueue {
  public:

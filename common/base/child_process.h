@@ -32,9 +32,9 @@ class ChildProcess {
   // says how it ended.
   std::optional<absl::Status> WaitUntil(absl::Time deadline);
 
-  // Any thread may call these three. Only one that IsFrozen, stopped by a signal, is sure to exist.
+  // Any thread may call these three. IsFrozen means that the child is there, stopped by a signal.
   bool IsFrozen() const;
-  // False again once WaitUntil has seen it end.
+  // False again once WaitUntil has seen the child end.
   bool HasJustEnded() const;
   void Kill() const;
 
@@ -48,7 +48,7 @@ class ChildProcess {
 // Has the kernel kill this process when `parent` ends, however that happens.
 void DieWithParent(pid_t parent);
 
-// Pointers into `words`, and a null one.
+// Pointers into `words`, followed by a null pointer.
 std::vector<char*> ToArgv(std::vector<std::string>& words);
 
 }  // namespace gradsum

@@ -11,14 +11,14 @@ namespace gradsum {
 
 // What a process is started with.
 struct Launch {
-  // Ask early: a task's code may change any of it.
+  // Call this early: a task's code may change any of the fields.
   static Launch OfThisProcess();
 
   // Replaces this process, keeping its id and `files`. Returns only on failure.
   absl::Status Exec() const;
 
   std::filesystem::path program;
-  // From the program's name on.
+  // The command line, starting with the program's name.
   std::vector<std::string> words;
   std::vector<std::string> environment;
   std::filesystem::path folder;

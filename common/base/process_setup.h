@@ -6,7 +6,7 @@ namespace gradsum {
 void SetUpProcess();
 
 // From now on malloc also keeps blocks of over 32 MiB, such as a large layer's gradient, for the
-// next step. Call it after loading, whose own large blocks are better given back.
+// next step. Call this after loading, since the large blocks of loading are better given back.
 void ReuseLargeBlocks();
 
 }  // namespace gradsum

@@ -15,11 +15,11 @@ namespace gradsum {
 // by another. Unlike a file in /dev/shm, it can't be left behind or run into a container's limit.
 absl::StatusOr<UniqueFd> NewMemoryFile();
 
-// The name by which this user's other processes can open such a file, while it is open here.
+// The path by which this user's other processes can open a memory file, while it is open here.
 std::string PathOfMemoryFile(const UniqueFd& file);
 absl::StatusOr<UniqueFd> OpenMemoryFile(const std::string& path);
 
-// All of such a file, mapped for reading and writing.
+// A whole memory file, mapped for reading and writing.
 class SharedMemory {
  public:
   // First grows the file to `least_bytes`.

@@ -4,13 +4,13 @@
 
 namespace gradsum {
 
-// How the rows of a table on the shards start: normally distributed, and as a function of nothing
-// but these and the row's number.
+// The starting values of a table on the shards. A row is normally distributed, and depends only on
+// these fields and the row's number.
 struct StartingRows {
   int64_t width = 0;
   uint64_t seed = 0;
   double std = 1;
-  // It is all zeros. -1 for none.
+  // The row that starts as all zeros, or -1 for none.
   int64_t padding_row = -1;
 
   // Writes `width` floats.

@@ -6,7 +6,6 @@
 
 namespace gradsum {
 
-// Owns a file descriptor.
 class UniqueFd {
  public:
   explicit UniqueFd(int fd = -1) : fd_(fd) {}

@@ -54,7 +54,7 @@ std::unique_ptr<Codec> MakeVectorCodec(const Kernels& kernels) {
 }
 
 const Codec& CodecFor(c10::Device device) {
-  // Never destroyed, since threads may still use them while the process exits.
+  // Never destroyed, since threads may still use the codecs while the process exits.
   static const Codec* const cpu = MakeVectorCodec(SupportedKernels().front()).release();
   static const Codec* const other = MakeOperatorCodec().release();
   return device.is_cpu() ? *cpu : *other;

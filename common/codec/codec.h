@@ -28,7 +28,7 @@ class Codec {
   virtual void EncodeChange(const at::Tensor& target, const at::Tensor& held,
                             const at::Tensor& next_held, const at::Tensor& encoded) const = 0;
 
-  // Replaces `values`, or adds to them. It takes kFloat32 too, at a float's alignment.
+  // Replaces `values`, or adds to them. Also takes kFloat32, if `encoded` is aligned for floats.
   void Decode(Format format, const at::Tensor& encoded, bool add, const at::Tensor& values) const;
 
  private:
@@ -36,7 +36,7 @@ class Codec {
                            const at::Tensor& values) const = 0;
 };
 
-// The fastest one for tensors on `device`. All give the same bits.
+// The fastest codec for tensors on `device`. All codecs give the same bits.
 const Codec& CodecFor(c10::Device device);
 
 // For the CPU.

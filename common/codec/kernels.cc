@@ -15,7 +15,7 @@ namespace {
 
 constexpr int32_t kInfinity = 0x7F800000;
 constexpr int32_t kLeastNormal = 0x00800000;
-// Adding it rounds a small number to a whole one, which is then in the low bits.
+// Adding this constant rounds a small float to an integer, which is then in the low bits.
 constexpr float kRounder = 0x1.8p23F;
 
 int32_t Magnitude(float value) { return std::bit_cast<int32_t>(value) & 0x7FFFFFFF; }
@@ -46,7 +46,7 @@ template <bool kChange>
 void EncodeBlock(const float* __restrict source, const float* __restrict carried,
                  float* __restrict next, std::byte* __restrict encoded) {
   std::array<float, kInt8Block> values;
-  // As whole numbers, so that a NaN is the largest.
+  // Magnitudes are compared as integers, so that a NaN is the largest.
   int32_t largest = 0;
   for (int i = 0; i < kInt8Block; ++i) {
     // A weight may stay infinite, as in a mask.

@@ -19,7 +19,7 @@ struct Kernels {
   void (*decode_int8)(const std::byte* encoded, int64_t count, bool add, float* values);
 };
 
-// Those that this processor can run, fastest first.
+// The kernels that this processor can run, fastest first.
 std::vector<Kernels> SupportedKernels();
 
 }  // namespace gradsum

@@ -12,12 +12,12 @@
 #include "common/base/log.h"
 #include "common/base/process_setup.h"
 #include "common/base/status.h"
-#include "common/job/suggest.h"
+#include "common/config/suggest.h"
 
 namespace gradsum {
 namespace {
 
-// Makes `--gpus 0 1` one value. A flag that took many would swallow the arguments after it.
+// Makes `--gpus 0 1` one value. A flag that took many values would swallow the arguments after it.
 std::vector<std::string> JoinGpuLists(int argc, char** argv) {
   std::vector<std::string> words;
   bool in_list = false;

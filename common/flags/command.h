@@ -8,7 +8,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
-#include "common/wire/address.h"
+#include "common/rpc/address.h"
 
 namespace CLI {
 class App;
@@ -32,7 +32,7 @@ CLI::Option* AddCount(CLI::App& app, const std::string& flag, std::optional<int6
 CLI::Option* AddConnectTimeout(CLI::App& app, std::optional<int64_t>& seconds);
 absl::Duration ConnectTimeout(std::optional<int64_t> seconds);
 
-// An address to listen on, and one to connect to.
+// ParseAddressFlag reads an address to listen on, and ParsePeerFlag an address to connect to.
 absl::StatusOr<Address> ParseAddressFlag(const std::string& flag, const std::string& text);
 absl::StatusOr<Address> ParsePeerFlag(const std::string& flag, const std::string& text);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/wire/credentials.h"
+#include "common/rpc/credentials.h"
 
 namespace CLI {
 class App;

@@ -39,9 +39,9 @@ absl::StatusOr<Layout> Layout::Create(const v1::Partition& partition) {
     return absl::OutOfRangeError("the shard count or chunk size is out of range");
   }
   GRADSUM_RETURN_IF_ERROR(CheckSpecs(ShardedTensors(partition.schema())));
-  GRADSUM_RETURN_IF_ERROR(CheckSpecs(partition.schema().kept()));
+  GRADSUM_RETURN_IF_ERROR(CheckSpecs(partition.schema().untrained()));
   Layout layout;
-  layout.shards_ = partition.shards();
+  layout.placement_ = Placement(partition.shards());
   layout.chunk_size_ = partition.chunk_size();
   for (const v1::TensorSpec& spec : partition.schema().parameters()) {
     layout.offsets_.push_back(layout.size() + ElementCount(spec));
@@ -53,7 +53,7 @@ absl::StatusOr<Layout> Layout::Create(const v1::Partition& partition) {
       return absl::OutOfRangeError("a table's shape or block size is out of range");
     }
     const int64_t block_rows = std::clamp<int64_t>(partition.block_size() / shape[1], 1, shape[0]);
-    layout.tables_.push_back({shape[0], shape[1], block_rows, layout.parts(), layout.shards_});
+    layout.tables_.push_back({shape[0], shape[1], block_rows, layout.parts(), layout.placement_});
   }
   return layout;
 }
@@ -68,10 +68,10 @@ Extent Layout::Chunk(int64_t chunk) const {
 }
 
 int Layout::ShardsWithChunks() const {
-  return static_cast<int>(std::min<int64_t>(shards_, chunks()));
+  return static_cast<int>(std::min<int64_t>(shards(), chunks()));
 }
 
-int Layout::ShardsInUse() const { return static_cast<int>(std::min<int64_t>(shards_, parts())); }
+int Layout::ShardsInUse() const { return static_cast<int>(std::min<int64_t>(shards(), parts())); }
 
 int Layout::TableOf(int64_t block) const {
   return static_cast<int>(std::ranges::upper_bound(tables_, block, {}, &TableLayout::end_block) -

@@ -22,8 +22,7 @@ struct Segment {
 };
 
 // Parameters lie end to end in one flat array, in the schema's order. The array is cut into equal
-// chunks, which are dealt to the shards in turn. So a huge tensor spans all shards, and a gradient
-// that is produced from the front keeps every shard's link busy from the start.
+// chunks, whatever the tensors' bounds, so that a huge tensor can span all shards.
 //
 // Tables are not in that array. A "part" is a chunk or a block of a table.
 class Layout {
@@ -41,11 +40,10 @@ class Layout {
   int64_t chunks() const { return (size() + chunk_size_ - 1) / chunk_size_; }
   Extent Chunk(int64_t chunk) const;
 
-  // Chunk c is the (c / shards)th of shard (c % shards). A tiny model leaves some shards empty.
-  int shards() const { return shards_; }
-  int ShardOf(int64_t chunk) const { return static_cast<int>(chunk % shards_); }
-  int64_t PlaceInShard(int64_t chunk) const { return chunk / shards_; }
-  int64_t ChunksOn(int shard) const { return (chunks() - shard + shards_ - 1) / shards_; }
+  const Placement& placement() const { return placement_; }
+  int shards() const { return placement_.shards(); }
+  // A tiny model leaves some shards with no chunk.
+  int64_t ChunksOn(int shard) const { return placement_.CountOn(shard, chunks()); }
   // How many of the first shards have a chunk, and how many have any part.
   int ShardsWithChunks() const;
   int ShardsInUse() const;
@@ -55,7 +53,7 @@ class Layout {
   bool HasRowsOn(int shard) const;
 
   int64_t parts() const { return tables_.empty() ? chunks() : tables_.back().end_block(); }
-  // A block has one. Its tensor is counted as in ShardedTensors.
+  // A table's block has one segment, whose `tensor` is an index into ShardedTensors.
   std::vector<Segment> SegmentsOf(int64_t part) const;
   // In floats.
   int64_t SizeOf(int64_t part) const;
@@ -72,7 +70,7 @@ class Layout {
   std::vector<int64_t> offsets_ = {0};
   std::vector<TableLayout> tables_;
   int64_t chunk_size_ = 1;
-  int shards_ = 1;
+  Placement placement_;
 };
 
 // The parameters, then the tables.

@@ -13,7 +13,7 @@ struct Kind {
   const char* advice = "";
 };
 
-// The first that matches counts.
+// The first entry that matches counts.
 constexpr Kind kKinds[] = {
     {"are unsafe to autocast", kInvalidArgument,
      "\nOn a GPU, the job's `precision` rules out BCELoss. Drop the sigmoid and use "
@@ -34,10 +34,10 @@ constexpr Kind kKinds[] = {
     // cuBLAS, cuDNN, cuFFT, cuSOLVER and cuSPARSE.
     {"_ALLOC_FAILED", kResourceExhausted},
     {"_ALLOCATION_FAILED", kResourceExhausted},
-    // cuBLAS and cuDNN say these when they have no room for a handle or a workspace.
+    // cuBLAS and cuDNN give these errors when they have no room for a handle or a workspace.
     {"CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate", kResourceExhausted},
     {"unable to find an engine to execute this computation", kResourceExhausted},
-    // On a MIG slice, LibTorch's allocator fails so while it words its own error.
+    // On a MIG slice, LibTorch's allocator hits this assertion while it words its own error.
     {"NVML_SUCCESS == r INTERNAL ASSERT FAILED", kResourceExhausted},
 
     {"CUDA error", kAborted},

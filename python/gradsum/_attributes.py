@@ -22,7 +22,7 @@ from gradsum._contents import (
     memory_of,
     refill,
 )
-from gradsum._errors import InputError
+from gradsum._errors import InputError, printable
 from gradsum._holders import Holder
 from gradsum._predictions import decode, encode
 
@@ -40,7 +40,7 @@ class Obstacle(enum.IntEnum):
 
 
 class Change(NamedTuple):
-    """The binding reads these by position."""
+    """The C++ binding reads the fields by position."""
 
     name: str
     value: bytes
@@ -70,7 +70,7 @@ class _Slots:
         ]
 
     def name(self, key: str) -> str:
-        return f"{self.holder.prefix}{key}".encode(errors="backslashreplace").decode()
+        return printable(f"{self.holder.prefix}{key}")
 
 
 _Slot = tuple[_Slots, str]
@@ -86,7 +86,7 @@ class Attributes:
         self._all = [_Slots(holder) for holder in holders]
         self._by_prefix: dict[str, list[_Slots]] = {}
         self._contents: dict[_Slot, Contents] = {}
-        # Compiled code may write to these again unseen, so they are always compared.
+        # Compiled code may write to these attributes again unseen, so always compare them.
         self._written: set[_Slot] = set()
         self._thorough = False
         self._first_values: dict[str, bytes] = {}
@@ -130,12 +130,12 @@ class Attributes:
                 changed[slots, key] = None
         return [change for slot in changed if (change := self._describe(*slot))]
 
-    def undo(self, kept: Collection[str]) -> None:
+    def undo(self, carried: Collection[str]) -> None:
         for slots, key in list(self._replaced()):
-            if slots.name(key) not in kept:
+            if slots.name(key) not in carried:
                 _assign(slots.live, key, slots.before.get(key, _ABSENT))
         for (slots, key), contents in self._contents.items():
-            if not kept or slots.name(key) not in kept:
+            if not carried or slots.name(key) not in carried:
                 contents.undo()
 
     def set(self, name: str, stored: bytes | None) -> None:
@@ -150,7 +150,7 @@ class Attributes:
         if stored is None:
             return
         value = self._decode(stored)
-        # In place where that can be done, since the object may have other names too.
+        # In place if possible, since the object may have other names too.
         if _has_same_form(old, value) and isinstance(old, torch.Tensor) and old.grad_fn is None:
             with torch.inference_mode(old.is_inference()):
                 old.detach().copy_(value)
@@ -178,7 +178,7 @@ class Attributes:
         return next((s for s in candidates if key in s.live), next(iter(candidates), None)), key
 
     def _flatten(self) -> None:
-        """Lets one comparison show that nothing was replaced, which is the usual case."""
+        """Lists all values, so that one comparison can show that none was replaced, as is usual."""
         self._with_ignored = [slots for slots in self._all if slots.ignored]
         others = [slots for slots in self._all if not slots.ignored]
         for slots in others:

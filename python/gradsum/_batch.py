@@ -30,7 +30,7 @@ def to_device(batch: Any, device: torch.device, preserve: bool) -> Any:
             return leaf.to(device, non_blocking=leaf.is_cpu, copy=preserve)
         if isinstance(leaf, np.ndarray):
             return leaf.copy(order="K") if preserve else leaf
-        # Its own `to` knows where its tensors are, and may move them in place.
+        # The object's own `to` knows where its tensors are, and may move them in place.
         clone = copy.deepcopy(leaf) if preserve else leaf
         moved = clone if device.type == "cpu" else clone.to(device)
         return clone if moved is None else moved
@@ -39,7 +39,7 @@ def to_device(batch: Any, device: torch.device, preserve: bool) -> Any:
 
 
 def pinned(batch: Any) -> Any:
-    """Its plain tensors can then go to a GPU without making the host wait."""
+    """Pin the batch's plain tensors, so that copying them to a GPU doesn't make the host wait."""
 
     def pin(leaf: Any, path: str) -> Any:
         plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested
@@ -113,7 +113,7 @@ def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any
 
 
 def _moves_itself(value: object) -> bool:
-    """Whether it is an object such as a PyTorch Geometric batch, which hides its tensors."""
+    """Whether `value` is an object such as a PyTorch Geometric batch, which hides its tensors."""
     known = (torch.Tensor, PackedSequence, torch.nn.Module, Mapping, list, tuple)
     return (
         not isinstance(value, known)
@@ -150,7 +150,7 @@ def _attributes_to_walk(value: Any) -> list[str]:
     attributes = _attributes_of(value)
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
         return list(attributes)
-    # Other objects may refer to anything, so only those near tensors are entered.
+    # Other objects may refer to anything, so only attributes that hold tensors are entered.
     return [name for name, attribute in attributes.items() if _holds_tensors(attribute, objects=1)]
 
 

@@ -1,2 +1,2 @@
-# The build writes the module.
+# The build generates _built_with.py.
 TORCH_RELEASE: str

@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import default_collate
 
 from gradsum._batch import is_namedtuple, shape_and_type, with_items
-from gradsum._errors import InputError, type_name
+from gradsum._errors import InputError, printable, type_name
 
 FieldPath = tuple[Any, ...]
 
-# Of a list's entries, which may be thousands of tokens.
+# Only a list's first entries are outlined, since a list may hold thousands of tokens.
 _MOST_OUTLINED = 32
 
 
@@ -39,7 +39,7 @@ def collate(samples: list[Any], ragged: Collection[str | int]) -> Any:
 def outline_fields(
     sample: Any, ragged: Collection[str | int], path: FieldPath = ()
 ) -> dict[str, str]:
-    """What other samples must have in common with this one to be collated with it."""
+    """What other samples must have in common with `sample` to be collated with it."""
     ragged = _as_collection(ragged)
     if _is_ragged(path, ragged):
         return {}
@@ -100,7 +100,7 @@ def _collate(column: list[Any], ragged: Collection[str | int], path: FieldPath) 
 
 def _layout(value: object) -> set[Any] | int | None:
     """What containers must have in common to be collated. None for a leaf."""
-    # Most samples are one of these, and the abstract classes are slow to test for.
+    # Most samples have one of these types, and the abstract classes are slow to test for.
     if type(value) is tuple:
         return len(value)
     if type(value) is dict:
@@ -141,8 +141,7 @@ def _field(path: FieldPath) -> str:
     if not path:
         return "the sample"
     head = f'"{path[0]}"' if isinstance(path[0], str) else path[0]
-    field = f"field {head}" + "".join(f"[{key!r}]" for key in path[1:])
-    return field.encode(errors="backslashreplace").decode()
+    return printable(f"field {head}" + "".join(f"[{key!r}]" for key in path[1:]))
 
 
 def _advice(path: FieldPath) -> str:

@@ -1,4 +1,4 @@
-"""Keeps the calls of torch's mean losses in sight of worker/step/mean_losses.h.
+"""Keeps the calls of torch's mean losses in sight of worker/model/mean_losses.h.
 
 Compiled code makes no calls of operators. So in a step on a part of a batch, each graph that
 torch.compile captures is cut before its first mean loss. The backend compiles the first part, and
@@ -65,7 +65,7 @@ def cut_graphs_at_losses() -> None:
 
 class _Tail(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
-        """It has a frame of its own, for running_node."""
+        """Overridden only so that running_node can recognize the frame."""
         return super().run_node(n)
 
 
@@ -99,7 +99,7 @@ def _find_cut(module: fx.GraphModule, inputs: list[torch.Tensor]) -> int | None:
 
 
 def _first_open_node(nodes: list[fx.Node], cut: int) -> int | None:
-    """A node before the cut that sets a mode for those after it, or gives them no tensor."""
+    """A node before the cut that sets the grad mode for later nodes, or gives them a non-tensor."""
     grad_modes = [i for i in range(cut) if nodes[i].target is torch._C._set_grad_enabled]
     if len(grad_modes) % 2 == 1:
         return grad_modes[-1]

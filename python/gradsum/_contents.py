@@ -20,7 +20,7 @@ class Limits(NamedTuple):
 
 
 IN_EVERY_STEP = Limits(1 << 10, 1 << 16)
-# For calls that only try the task out, and for what those have seen to change.
+# For calls that only try the task out, and for attributes that were seen to change.
 THOROUGH = Limits(1 << 17, 1 << 23)
 
 _CONTAINERS = (list, dict, set, deque)
@@ -28,7 +28,7 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 
 
 def entries_of(value: Any, most: int = IN_EVERY_STEP.entries) -> Iterable[Any]:
-    """Those of a short container. Anything else has none."""
+    """The entries of a short container. Any other value has none."""
     if not isinstance(value, (*_CONTAINERS, tuple)) or len(value) > most:
         return ()
     return value.values() if isinstance(value, dict) else value
@@ -48,7 +48,7 @@ def generator_state(generator: Any) -> bytes:
 
 
 def memory_of(tensor: torch.Tensor) -> int | None:
-    """None unless it is a dense tensor with elements of its own."""
+    """Identifies the tensor's storage. None unless the tensor is dense and has its own elements."""
     wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or wraps_others:
         return None
@@ -60,7 +60,7 @@ class Contents:
 
     def __init__(self, value: object, watched_elsewhere: set[int | None], limits: Limits) -> None:
         self._limits = limits
-        # It holds something that the limits of every step leave out.
+        # Whether the value holds something that exceeds the IN_EVERY_STEP limits.
         self.is_large = False
         self._tensors: list[_core.WatchedTensor] = []
         self._containers: list[tuple[Any, Any]] = []

@@ -25,7 +25,7 @@ def have_values(dicts: list[dict[str, Any]], values: list[Any], /) -> bool:
     """Whether the dicts' values, laid end to end, are these very objects."""
 
 def is_noting_mean_losses() -> bool:
-    """See worker/step/mean_losses.h."""
+    """See worker/model/mean_losses.h."""
 
 def derives_from_mean_loss(tensor: torch.Tensor, /) -> bool:
-    """See worker/step/slopes.h."""
+    """See worker/model/slopes.h."""

@@ -32,7 +32,7 @@ class Embedding(nn.Module):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = padding_idx
         self._table = _core.RemoteTable(num_embeddings, embedding_dim, padding_idx, std)
-        # Empty. Through it the table has a name, follows `.to()` and can be frozen.
+        # An empty stand-in, through which the table has a name, follows `.to()` and can be frozen.
         self._parameters["weight"] = nn.Parameter(torch.empty(0))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:

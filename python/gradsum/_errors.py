@@ -19,7 +19,7 @@ class DescribedError(Exception):
 
 
 class HostError(DescribedError):
-    """One of those that another host might not have met."""
+    """A described error that might not occur on another host."""
 
 
 def describe(error: BaseException) -> tuple[bool, str]:
@@ -39,7 +39,7 @@ def describe(error: BaseException) -> tuple[bool, str]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    import torch  # not at the top: a loader imports this module before it may take that long
+    import torch  # slow, and a loader imports this module before it is tied to its parent
 
     return isinstance(error, torch.OutOfMemoryError)
 

@@ -30,7 +30,7 @@ def first_goes_alone(path: Path) -> Iterator[None]:
                 time.sleep(0.02)
         yield
     finally:
-        # By name, since a process that the task has forked would keep the lock.
+        # Unlock explicitly, since a process that the task has forked would keep the lock.
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

@@ -11,7 +11,7 @@ _NUMBERS = (int, float)
 
 @contextlib.contextmanager
 def counters_restored(module: ModuleType) -> Iterator[None]:
-    """Covers numbers in global variables, and in the short lists and dicts that those hold."""
+    """Covers numbers in global variables, and in short global lists and dicts."""
     values = _entries(vars(module)).values()
     places: list[Any] = [vars(module)]
     places += [v for v in values if isinstance(v, dict | list) and len(v) <= _MOST_ENTRIES]

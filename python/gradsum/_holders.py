@@ -11,7 +11,7 @@ from torch import nn
 
 from gradsum._contents import entries_of
 
-# Objects that the model or the task refers to, and objects that those refer to.
+# How many references in a row to follow from the model or the task.
 _DEEPEST = 2
 _MODULES_OWN = frozenset(vars(nn.Module())) - {"training"}
 
@@ -22,13 +22,13 @@ class Holder(NamedTuple):
     prefix: str
     owner: object
     attributes: dict[str, Any]
-    # Those that belong to torch.
+    # The attributes that belong to torch.
     skipped: frozenset[str]
     is_in_model: bool
 
 
 def find_holders(model: nn.Module, task: object, datasets: list[Any]) -> list[Holder]:
-    """The model's come first. The task's have the prefix "self."."""
+    """The model's holders come first. The task's holders have the prefix "self."."""
     seen = {id(dataset) for dataset in datasets} | {id(task)}
     holders = list(_of_module(model, "", True, seen))
     holders.append(Holder("self.", task, vars(task), frozenset(), False))
@@ -71,7 +71,7 @@ def _referred_to(holder: Holder, seen: set[int]) -> Iterator[Holder]:
 
 @functools.cache
 def _may_hold_state(kind: Any) -> bool:
-    """A library's objects, such as loggers, are its own business unless they have a state_dict."""
+    """A library's objects, such as loggers, are skipped unless they have a state_dict."""
     if not kind.__dictoffset__ or issubclass(kind, type | ModuleType | FunctionType | MethodType):
         return False
     if kind is SimpleNamespace or hasattr(kind, "state_dict"):

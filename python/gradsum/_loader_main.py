@@ -24,7 +24,7 @@ def _portable(error: BaseException) -> Exception:
 
 
 def _serve(pipe: socket.socket) -> None:
-    # These import torch, which is slow, and so wait until this process is tied to its parent.
+    # Importing torch is slow, so these imports wait until this process is tied to its parent.
     from gradsum._pipe import encode, receive, send
     from gradsum._samples import Samples
     from gradsum._task_loading import load_task
@@ -61,7 +61,7 @@ def main() -> None:
         return
     if sys.stderr is not None:
         faulthandler.enable()
-    # A scheduler sends it to every process, and the worker still needs samples to finish its step.
+    # A scheduler sends SIGTERM to every process, but the worker needs samples to finish its step.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)

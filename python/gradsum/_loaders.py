@@ -35,9 +35,9 @@ _Queue = SimpleQueue[tuple[Request, _Piece] | None]
 
 
 class Loaders:
-    """Cuts each request into pieces, so that all loaders work on the one needed first.
+    """Cuts each request into pieces, so that all loaders work on the request needed first.
 
-    The processes die with the thread that constructs this.
+    The processes die with the thread that constructs this object.
     """
 
     def __init__(self, spec: TaskSpec, count: int) -> None:
@@ -70,7 +70,7 @@ class Loaders:
         self._loaders = []
 
     def _claim(self, request: Request) -> list[_Piece]:
-        """Take the request's pieces out of those ahead, or start them."""
+        """Take the request's pieces from the prefetched requests, or start loading them."""
         for position, (started, _) in enumerate(self._ahead):
             if started == request:
                 return self._ahead.pop(position)[1]

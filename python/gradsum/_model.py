@@ -23,7 +23,7 @@ class Model:
         self.module = _checked(module).to(device)
         self.state = _state_of(self.module, device)
         if device.type != "cpu":
-            # Its annotation leaves out that the hook may return a replacement.
+            # torch's annotation leaves out that the hook may return a replacement.
             register_module_buffer_registration_hook(_kept_on_device)  # type: ignore[arg-type]
         modules = dict(self.module.named_modules())
         self._modes = dict.fromkeys(_left_in_eval(self.module), False)
@@ -51,7 +51,7 @@ class Model:
         ]
 
     def set_mode(self, mode: str) -> set[str]:
-        """Return the names of the attributes that this sets, as opposed to the model's train()."""
+        """Return the names of the attributes that gradsum sets, not the model's own train()."""
         rates = {name for _, name, _ in self._zeroed_rates}
         while self._zeroed_rates:
             setattr(*self._zeroed_rates.pop())
@@ -120,7 +120,7 @@ class Model:
 def _kept_on_device(
     module: nn.Module, name: str, value: torch.Tensor | None
 ) -> torch.Tensor | None:
-    """gradsum chose a buffer's device, so a table that forward rebuilds on the CPU follows it."""
+    """Move a buffer that forward rebuilds on the CPU back to the device that gradsum chose."""
     old = module._buffers.get(name)
     if old is None or value is None or old.is_cpu or old.is_meta or not value.is_cpu:
         return value
@@ -178,7 +178,7 @@ def _own_name(name: str) -> str:
 def _left_in_eval(module: nn.Module, path: str = "") -> list[nn.Module]:
     """The submodules that are to stay in eval mode in training.
 
-    A model that is in eval mode itself, or has new parts inside such a model, was only loaded so.
+    Eval mode on the whole model, or on a trained module with new parts, only comes from loading.
     """
     if module.training:
         children = module.named_children()

@@ -40,7 +40,7 @@ class Mean:
     ) -> Mean:
         """For a `mean` that the step has already divided by max(count, floor) + eps.
 
-        Where that is 0, the mean may be NaN. This waits for a GPU to read the count.
+        Where that divisor is 0, the mean may be NaN. Reading the count waits for a GPU.
         """
         number = float(count.detach() if hasattr(count, "detach") else count)
         divisor = max(number, floor) + eps

@@ -60,6 +60,6 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", getattr(value, name, None)) for name in names)
     else:
         attributes = getattr(value, "__dict__", {}).items()
-        # Its other attributes may refer to anything, such as a process's own id.
+        # An object's other attributes may refer to anything, such as a process's own id.
         arrays = (torch.Tensor, np.ndarray)
         yield from ((f".{name}", part) for name, part in attributes if isinstance(part, arrays))

@@ -30,7 +30,7 @@ def hash64(data: bytes) -> int:
 
 class Batch(NamedTuple):
     split: str
-    # For each sample asked for. One that is None stands for an unreadable one.
+    # Whether each requested sample counts. A dataset gives None for an unreadable sample.
     counted: list[bool]
     collated: Any
     outline: dict[str, str]
@@ -95,10 +95,10 @@ class Samples:
             try:
                 collated = self._collate(indices, samples, seed)
             except Exception:
-                collated = None  # it had nothing left, which it never has on a whole batch
+                collated = None  # collate had no samples left, unlike on a whole batch
             return Batch(split, [any(map(all, extents(collated)))] * len(samples), collated, {})
         collated = self._collate(indices, list(samples), seed)
-        # A collate that puts other samples in their place makes more than it does without them.
+        # A collate that replaces unreadable samples makes a larger batch than it does without them.
         if not all(counted) and extents(collated) != extents(self._collate((), readable, seed)):
             counted = [True] * len(samples)
         return Batch(split, counted, collated, {})
@@ -116,7 +116,7 @@ class Samples:
 
 
 def _is_plain_lookup(dataset: Any) -> bool:
-    """Whether indexing it runs none of the user's code. A subclass's may."""
+    """Whether indexing `dataset` runs none of the user's code, as a subclass might."""
     if type(dataset) is TensorDataset:
         return all(map(_is_plain_lookup, dataset.tensors))
     if type(dataset) is Subset:

@@ -8,7 +8,7 @@ from gradsum._task_loading import TaskSpec
 
 
 def check_dataset_seeding(samples: Samples, spec: TaskSpec, request: Request) -> None:
-    """A generator that the system seeds is let be, since each process then has other draws."""
+    """A generator that the system seeds is allowed, since each process then has other draws."""
     try:
         if _digest(samples, request) == _digest(samples, request):
             return

@@ -10,7 +10,7 @@ def seed_cpu(seed: int) -> None:
     """Unlike torch.manual_seed, this leaves alone the GPU's generator, which dropout draws from."""
     seed %= 2**64
     torch.default_generator.manual_seed(seed)
-    # NumPy takes 32 bits. Given the low ones, it would repeat torch's stream.
+    # NumPy takes 32 bits. Given the low 32 bits, it would repeat torch's stream.
     np.random.seed((seed ^ (seed >> 32)) % 2**32)
     random.seed(seed)
 

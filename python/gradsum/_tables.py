@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def find_tables(model: Model) -> dict[str, "RemoteTable | None"]:
-    """Name the stand-ins of remote tables, and with None the weights with only sparse gradients."""
+    """Map each table's name to its RemoteTable, or to None for a weight with sparse gradients."""
     tables: dict[int, RemoteTable | None] = {}
     dense: set[int] = set()
     for module in model.module.modules():

@@ -27,7 +27,7 @@ _OPTIONAL = ("collate", "counts", "evaluate", "lr_factor", "ragged", "reference_
 
 
 def find_ignored_member(task_class: type[Task]) -> str | None:
-    """Describe the first such method."""
+    """Describe the first method that looks like one of gradsum's but is never called."""
     classes = [c for c in task_class.__mro__ if c not in Task.__mro__]
     members = {name: value for c in reversed(classes) for name, value in vars(c).items()}
     missing = [name for name in _OPTIONAL if name not in members]

@@ -19,7 +19,7 @@ class Form(enum.IntEnum):
 
 
 class Term(NamedTuple):
-    """As in worker/task/step_result.h. The binding reads these by position."""
+    """As in worker/task/step_result.h. The C++ binding reads the fields by position."""
 
     form: Form
     total: torch.Tensor | float

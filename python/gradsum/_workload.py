@@ -6,7 +6,8 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +15,54 @@ import numpy as np
 import torch
 from torch.jit._fuser import optimized_execution
 
-from gradsum._attributes import Attributes, Change, Obstacle
-from gradsum._batch import describe_shapes, pinned, to_device
-from gradsum._batch_norm import BatchNormSharing
+from gradsum._attributes import Attributes, Change
+from gradsum._batch import describe_shapes, to_device
+from gradsum._batch_norm import BatchNormSync
 from gradsum._call_site import call_path, call_site
 from gradsum._compiled_losses import cut_graphs_at_losses, when_compiling
+from gradsum._data_source import DataSource
 from gradsum._errors import InputError, type_name
 from gradsum._global_counters import counters_restored
 from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
 from gradsum._predictions import encode_predictions
-from gradsum._sample_fields import sample_fields
-from gradsum._samples import Batch, Request, Samples, hash64
-from gradsum._seeding import check_dataset_seeding
+from gradsum._samples import Batch, Samples, hash64
 from gradsum._seeds import seed_all
 from gradsum._sources import Sources
 from gradsum._tables import find_tables
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
+
+
+@dataclass
+class ModelAttributes:
+    """Keeps the model in step with what is done to its attributes."""
+
+    _attributes: Attributes
+    _model: Model
+
+    def mark(self) -> None:
+        self._attributes.mark()
+
+    def changes(self) -> list[Change]:
+        if self._attributes.any_replaced():
+            self._model.settle_buffers()
+        self._model.settle_extra_state()
+        return self._attributes.changes()
+
+    def undo(self, carried: Collection[str]) -> None:
+        self._attributes.undo(carried)
+
+    def set(self, name: str, value: bytes | None) -> None:
+        self._attributes.set(name, value)
+        owner = self._attributes.owner_of(name)
+        if name.rpartition(".")[2] == "training" and isinstance(owner, torch.nn.Module):
+            self._model.keep_mode(owner)
+
+    def ignore(self, name: str) -> None:
+        self._attributes.ignore(name)
 
 
 class Workload:
@@ -48,11 +77,9 @@ class Workload:
         loaders: int,
     ) -> None:
         spec = TaskSpec(task, Path(os.fsdecode(folder)).absolute(), args_json, origins, seed)
-        self._spec = spec
         self._device = torch.device(device)
-        self._fetched: tuple[Request | None, list[Any]] = (None, [])
         self._probing = contextlib.ExitStack()
-        # First, so that they start while the model is built, and before the task changes sys.path.
+        # First, so that loaders start while the model is built, and before sys.path is changed.
         self._loaders = Loaders(spec, loaders) if loaders else None
         self._sources = Sources(spec.folder)
         try:
@@ -62,16 +89,20 @@ class Workload:
             self._task, self._module = load_task(spec, self._sources.read)
             self.seed(seed)
             self._model = Model(self._task.model(), self._device)
-            self._samples = Samples(self._task, seed, spec.folder)
-            holders = find_holders(self._model.module, self._task, self._samples.datasets())
+            samples = Samples(self._task, seed, spec.folder)
+            holders = find_holders(self._model.module, self._task, samples.datasets())
             state = (tensor for _, tensor, _ in self._model.state)
             self._attributes = Attributes(holders, state, self._device)
         except BaseException:
             self._sources.close()
             self._close_loaders()
             raise
-        # Last, because torch.jit.script could not compile what it puts in place.
-        self._batch_norm = BatchNormSharing()
+        self.data = DataSource(
+            spec, self._task, samples, self._loaders, self._attributes, self._device
+        )
+        self.attributes = ModelAttributes(self._attributes, self._model)
+        # Last, because torch.jit.script could not compile the check that BatchNormSync installs.
+        self._batch_norm = BatchNormSync()
         when_compiling(self._prepare_compiler)
 
     def state(self) -> list[Entry]:
@@ -79,9 +110,6 @@ class Workload:
 
     def tables(self) -> Mapping[str, object]:
         return find_tables(self._model)
-
-    def describe(self, split: str) -> tuple[int, int]:
-        return self._samples.describe(split)
 
     def source_hash(self) -> int:
         text = self._sources.text_of(self._module)
@@ -91,43 +119,6 @@ class Workload:
 
     def sources(self) -> list[tuple[str, str, bytes]]:
         return self._sources.listed()
-
-    def read_sample(self, split: str, index: int, seed: int) -> list[tuple[str, torch.Tensor]]:
-        return sample_fields(self._samples.fetch((split, [index], [seed]))[0])
-
-    def prefetch(self, requests: Sequence[Request]) -> None:
-        if self._loaders:
-            self._loaders.prefetch(requests)
-
-    def fetch(self, request: Request) -> None:
-        self._fetched = request, (self._loaders or self._samples).fetch(request)
-
-    def take(self, request: Request, collate_seed: int | None = None) -> Batch:
-        if self._fetched[0] != request:
-            self.fetch(request)
-        (_, samples), self._fetched = self._fetched, (None, [])
-        batch = self._samples.collate(request, samples, collate_seed)
-        return (
-            batch if self._device.type == "cpu" else batch._replace(collated=pinned(batch.collated))
-        )
-
-    def check_seeding(self, request: Request) -> None:
-        check_dataset_seeding(self._samples, self._spec, request)
-        with contextlib.suppress(Exception):  # training reports what fails
-            self.fetch(request)
-            self._attributes.mark()
-            self.take(request)
-        for change in self._attributes.changes():
-            if change.obstacle == Obstacle.GENERATOR:
-                raise InputError(
-                    f'collate draws from a random generator of its own, in "{change.name}", '
-                    "so all devices would draw the same numbers.\nFix: draw from the global "
-                    "generators of torch, NumPy or random, which gradsum seeds for each call"
-                )
-
-    def counts(self, batch: Batch) -> dict[str, float] | None:
-        counts = self._task.counts(batch.collated)
-        return None if counts is None else named_numbers(counts, "counts")
 
     def set_mode(self, mode: str) -> None:
         self._attributes.accept(self._model.set_mode(mode))
@@ -180,32 +171,11 @@ class Workload:
     def backward(self, loss: torch.Tensor) -> None:
         torch.autograd.backward(loss)
 
-    def mark_attributes(self) -> None:
-        self._attributes.mark()
-
-    def changed_attributes(self) -> list[Change]:
-        if self._attributes.any_replaced():
-            self._model.settle_buffers()
-        self._model.settle_extra_state()
-        return self._attributes.changes()
-
-    def undo_attributes(self, kept: Collection[str]) -> None:
-        self._attributes.undo(kept)
-
-    def set_attribute(self, name: str, value: bytes | None) -> None:
-        self._attributes.set(name, value)
-        owner = self._attributes.owner_of(name)
-        if name.rpartition(".")[2] == "training" and isinstance(owner, torch.nn.Module):
-            self._model.keep_mode(owner)
-
-    def ignore_attribute(self, name: str) -> None:
-        self._attributes.ignore(name)
-
     def on_state_written(self) -> None:
         self._model.load_extra_state()
 
-    def share_batch_norm(self, shared: bool) -> None:
-        self._batch_norm.share(shared)
+    def sync_batch_norm(self, enabled: bool) -> None:
+        self._batch_norm.enable(enabled)
 
     def compiles_batch_norm(self) -> bool:
         return self._batch_norm.is_compiled

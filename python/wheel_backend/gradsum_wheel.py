@@ -16,7 +16,7 @@ from scikit_build_core import build
 
 Settings = dict[str, str | list[str]]
 
-# These come with torch, and a process must not hold two copies.
+# These libraries come with torch, and a process must not hold two copies.
 _NOT_BUNDLED = ("libtorch*", "libc10*", "libcudart*", "libnccl*", "libnvrtc*")
 _BUILD_FOLDER = Path("build-wheel")
 
@@ -75,9 +75,9 @@ def _split(config_settings: Settings | None) -> tuple[bool, Settings]:
 
 
 def _clear_build_folder() -> Path:
-    """Returns a link in it to torch's site-packages.
+    """Returns a link in the build folder to torch's site-packages.
 
-    pip puts torch in a new place for every build. ccache knows it again by the link.
+    pip puts torch in a new place for every build. The link gives ccache a stable path.
     """
     if _BUILD_FOLDER.exists():
         shutil.rmtree(_BUILD_FOLDER)
@@ -97,6 +97,6 @@ def _libtorch_folder(package: Path) -> Path:
 def _bundle(wheel: Path, folder: str) -> None:
     command = [sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", folder, str(wheel)]
     command += [f"--exclude={pattern}" for pattern in _NOT_BUNDLED]
-    # patchelf lies there, and the environment may not be activated.
+    # patchelf is in the scripts folder, and the environment may not be activated.
     path = os.pathsep.join([os.environ["PATH"], sysconfig.get_path("scripts")])
     subprocess.run(command, env=os.environ | {"PATH": path}, check=True)

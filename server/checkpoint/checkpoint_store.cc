@@ -33,10 +33,10 @@ absl::StatusOr<Manifest> ReadVerified(const fs::path& root, int64_t step) {
 
 absl::StatusOr<StoredCheckpoint> Load(const fs::path& root, int64_t step, FrozenFile& frozen) {
   GRADSUM_ASSIGN_OR_RETURN(Manifest manifest, ReadVerified(root, step));
-  return ReadKept(StepFolder(root, step), std::move(manifest), frozen);
+  return ReadUntrained(StepFolder(root, step), std::move(manifest), frozen);
 }
 
-absl::Status WriteFolder(const fs::path& root, Manifest manifest, const KeptBytes& kept,
+absl::Status WriteFolder(const fs::path& root, Manifest manifest, const UntrainedBytes& untrained,
                          const ShardedState& sharded, const CheckpointStore::ChunkSource& source,
                          const std::vector<bool>& unchanged, FrozenFile& frozen) {
   const int64_t step = manifest.checkpoint.position().steps();
@@ -58,12 +58,13 @@ absl::Status WriteFolder(const fs::path& root, Manifest manifest, const KeptByte
   GRADSUM_RETURN_IF_ERROR(Sync(root / ".."));
 
   const v1::Schema& schema = manifest.checkpoint.model().schema();
-  if (std::ssize(kept) != schema.kept_size() || std::ranges::count(kept, nullptr) > 0) {
+  if (std::ssize(untrained) != schema.untrained_size() ||
+      std::ranges::count(untrained, nullptr) > 0) {
     return absl::InternalError("a buffer or frozen parameter is missing");
   }
-  GRADSUM_RETURN_IF_ERROR(frozen.WriteIfNeeded(root, schema, kept, unchanged));
+  GRADSUM_RETURN_IF_ERROR(frozen.WriteIfNeeded(root, schema, untrained, unchanged));
   manifest.frozen = frozen.summary();
-  GRADSUM_RETURN_IF_ERROR(WriteTensors(partial, schema, kept, frozen, sharded, source));
+  GRADSUM_RETURN_IF_ERROR(WriteTensors(partial, schema, untrained, frozen, sharded, source));
   // Chunks don't come in the files' order, so the hashes are read back, mostly from the page cache.
   for (const char* name : kTensorFiles) {
     GRADSUM_ASSIGN_OR_RETURN(manifest.files[name], Summarize(partial / name));
@@ -114,22 +115,23 @@ absl::Status CheckpointStore::SetAsideAfter(int64_t steps) {
   for (const auto& [step, folder] : finished) {
     if (step > steps) GRADSUM_RETURN_IF_ERROR(SetAside(folder));
   }
-  // The link may lead to one of those, or a crash may have come before it was moved.
+  // `best` may lead to a folder just set aside, or a crash may have come before the link was moved.
   const absl::StatusOr<Manifest> manifest = ReadManifest(StepFolder(folder_, steps));
   LinkBest(folder_, manifest.ok() ? manifest->checkpoint.position() : v1::Position());
   return Sync(folder_);
 }
 
 absl::StatusOr<fs::path> CheckpointStore::Write(const v1::Checkpoint& checkpoint,
-                                                const KeptBytes& kept, const ShardedState& sharded,
+                                                const UntrainedBytes& untrained,
+                                                const ShardedState& sharded,
                                                 const ChunkSource& source,
                                                 const WriteOptions& options) {
   fs::path folder = StepFolder(folder_, checkpoint.position().steps());
   Manifest manifest{.checkpoint = checkpoint};
-  // They may be those of the starting values. FindLatest works them out afresh.
-  manifest.checkpoint.mutable_model()->clear_kept_hashes();
-  if (const absl::Status status = WriteFolder(folder_, std::move(manifest), kept, sharded, source,
-                                              options.unchanged, frozen_);
+  // The hashes may still be for the starting values. FindLatest works them out afresh.
+  manifest.checkpoint.mutable_model()->clear_untrained_hashes();
+  if (const absl::Status status = WriteFolder(folder_, std::move(manifest), untrained, sharded,
+                                              source, options.unchanged, frozen_);
       !status.ok()) {
     return absl::Status(
         absl::IsInvalidArgument(status) ? absl::StatusCode::kInternal : status.code(),

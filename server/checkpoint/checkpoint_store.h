@@ -18,11 +18,11 @@ namespace gradsum {
 // A checkpoint whose files match their checksums.
 struct StoredCheckpoint {
   std::filesystem::path folder;
-  // Its model's kept_hashes are those of `kept`, and its schema lists the job's unfrozen
-  // parameters as trained.
+  // The model's untrained_hashes are the hashes of `untrained`, and the schema lists the job's
+  // unfrozen parameters as trained.
   v1::Checkpoint checkpoint;
-  KeptBytes kept;
-  // The FrozenFile that it depends on, or empty.
+  UntrainedBytes untrained;
+  // The path of the FrozenFile that the checkpoint depends on, or empty.
   std::filesystem::path frozen;
 };
 
@@ -34,7 +34,7 @@ class CheckpointStore {
   using ChunkTarget = std::function<absl::Status(int64_t chunk, v1::ChunkState state)>;
 
   struct WriteOptions {
-    // For each kept tensor, whether it has stayed the same so far, and so may be frozen.
+    // For each untrained tensor, whether it has stayed the same so far, and so may be frozen.
     std::vector<bool> unchanged;
     // How many checkpoints stay, or 0 for all.
     int64_t keep = 0;
@@ -55,11 +55,12 @@ class CheckpointStore {
   // then points `best` at position.best, and prunes. If the step has a checkpoint already, its
   // tensors are the same, and only its manifest is replaced. kAborted if a weight is not finite.
   absl::StatusOr<std::filesystem::path> Write(const v1::Checkpoint& checkpoint,
-                                              const KeptBytes& kept, const ShardedState& sharded,
+                                              const UntrainedBytes& untrained,
+                                              const ShardedState& sharded,
                                               const ChunkSource& source,
                                               const WriteOptions& options);
 
-  // Keeps the checkpoint at `latest`, those just before it, `keep` in all, and the best.
+  // Keeps the last `keep` checkpoints up to `latest`, and the best checkpoint.
   void Prune(const v1::Position& latest, int64_t keep);
 
   // Gives `target` each chunk in order. The partition has the checkpoint's parameters in any order.

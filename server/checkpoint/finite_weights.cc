@@ -21,17 +21,17 @@ absl::Status CheckFinite(const std::string& name, const at::Tensor& weights) {
                    "--allow-change, the job goes on from its latest checkpoint"));
 }
 
-absl::Status CheckFinite(const v1::Schema& schema, const KeptBytes& kept) {
-  for (int i = 0; i < schema.kept_size(); ++i) {
-    const v1::TensorSpec& spec = schema.kept(i);
+absl::Status CheckFinite(const v1::Schema& schema, const UntrainedBytes& untrained) {
+  for (int i = 0; i < schema.untrained_size(); ++i) {
+    const v1::TensorSpec& spec = schema.untrained(i);
     const std::string& name = spec.names(0);
     const at::ScalarType type = ToScalarType(spec.dtype());
-    if (!at::isFloatingType(type) || kept[i]->empty() ||
+    if (!at::isFloatingType(type) || untrained[i]->empty() ||
         (!name.ends_with("running_mean") && !name.ends_with("running_var"))) {
       continue;
     }
     GRADSUM_RETURN_IF_ERROR(CheckFinite(
-        name, at::from_blob(const_cast<char*>(kept[i]->data()), {ElementCount(spec)}, type)));
+        name, at::from_blob(const_cast<char*>(untrained[i]->data()), {ElementCount(spec)}, type)));
   }
   return absl::OkStatus();
 }

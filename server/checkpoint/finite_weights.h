@@ -7,14 +7,14 @@
 
 #include "server/checkpoint/frozen_file.h"
 
-// Weights that have diverged must not take the place of good ones. kAborted stands for that alone.
+// Diverged weights must not replace good weights. In a write, kAborted means only divergence.
 
 namespace gradsum {
 
 absl::Status CheckFinite(const std::string& name, const at::Tensor& weights);
 
-// Only norm layers' running statistics, since other buffers, such as masks, may rightly be
+// Checks only norm layers' running statistics, since other buffers, such as masks, may rightly be
 // infinite.
-absl::Status CheckFinite(const v1::Schema& schema, const KeptBytes& kept);
+absl::Status CheckFinite(const v1::Schema& schema, const UntrainedBytes& untrained);
 
 }  // namespace gradsum

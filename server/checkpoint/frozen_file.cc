@@ -10,7 +10,7 @@
 namespace gradsum {
 namespace {
 
-// With less, such as a few masks, a checkpoint's model.safetensors is better left whole.
+// With fewer frozen bytes, such as a few masks, model.safetensors is better left whole.
 bool IsWorthAFile(int64_t bytes, const v1::Schema& schema) {
   int64_t trained = 0;
   for (const v1::TensorSpec& spec : ShardedTensors(schema)) trained += ByteCount(spec);
@@ -24,19 +24,20 @@ std::string FrozenFile::NameOf(const FileSummary& summary) {
 }
 
 absl::Status FrozenFile::WriteIfNeeded(const std::filesystem::path& root, const v1::Schema& schema,
-                                       const KeptBytes& kept, const std::vector<bool>& unchanged) {
+                                       const UntrainedBytes& untrained,
+                                       const std::vector<bool>& unchanged) {
   if (std::error_code absent;
       summary_ && std::cmp_equal(file_size(root / NameOf(*summary_), absent), summary_->bytes)) {
     return absl::OkStatus();
   }
   *this = {};
   std::vector<v1::TensorSpec> specs;
-  KeptBytes values;
+  UntrainedBytes values;
   int64_t bytes = 0;
   for (int i = 0; i < std::ssize(unchanged); ++i) {
     if (!unchanged[i]) continue;
-    values.push_back(kept[i]);
-    bytes += ByteCount(specs.emplace_back(schema.kept(i)));
+    values.push_back(untrained[i]);
+    bytes += ByteCount(specs.emplace_back(schema.untrained(i)));
   }
   if (!IsWorthAFile(bytes, schema)) return absl::OkStatus();
 

@@ -15,8 +15,8 @@
 
 namespace gradsum {
 
-// The bytes of each of Schema.kept. A tensor that changes gets a new string.
-using KeptBytes = std::vector<std::shared_ptr<const std::string>>;
+// The bytes of each of Schema.untrained. A tensor that changes gets a new string.
+using UntrainedBytes = std::vector<std::shared_ptr<const std::string>>;
 
 // The file in a run's `checkpoints` that holds its frozen weights, once for all checkpoints.
 class FrozenFile {
@@ -29,9 +29,10 @@ class FrozenFile {
   // Nothing if the run has no such file.
   const std::optional<FileSummary>& summary() const { return summary_; }
 
-  // Writes the kept tensors that are `unchanged`, unless the file is there or would save little.
+  // Writes the untrained tensors that are `unchanged`, unless the file is there or would save
+  // little.
   absl::Status WriteIfNeeded(const std::filesystem::path& root, const v1::Schema& schema,
-                             const KeptBytes& kept, const std::vector<bool>& unchanged);
+                             const UntrainedBytes& untrained, const std::vector<bool>& unchanged);
 
   // The bytes of a tensor as the file has it, if they are still in memory.
   std::shared_ptr<const std::string> Find(const v1::TensorSpec& tensor) const;

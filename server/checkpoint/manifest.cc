@@ -9,8 +9,8 @@
 
 #include "common/base/durable_file.h"
 #include "common/base/status.h"
-#include "common/weights/compiled_names.h"
-#include "common/weights/file_notes.h"
+#include "common/serialization/compiled_names.h"
+#include "common/serialization/file_notes.h"
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/frozen_file.h"
 
@@ -52,6 +52,21 @@ void MigrateFromFormat1(Json& checkpoint) {
   DropCompiledPrefixes(checkpoint["job"]["optimizer"]);
 }
 
+// Format 2 had other names for the untrained tensors, and left out three settings' defaults.
+void MigrateFromFormat2(Json& checkpoint) {
+  const auto rename = [](Json& object, const char* from, const char* to) {
+    Json value = object.value(from, Json::array());
+    object.erase(from);
+    object[to] = std::move(value);
+  };
+  rename(checkpoint.at("model"), "kept_hashes", "untrained_hashes");
+  rename(checkpoint.at("model").at("schema"), "kept", "untrained");
+  Json& job = checkpoint.at("job");
+  job.emplace("precision", "PRECISION_FP32");
+  job.emplace("wire", "WIRE_FP32");
+  job["consistency"].emplace("mode", "MODE_SYNC");
+}
+
 Json ToJson(const FileSummary& file) {
   return {{"bytes", file.bytes}, {"checksum", file.checksum}};
 }
@@ -71,7 +86,8 @@ absl::StatusOr<Manifest> Decode(const fs::path& folder, const Json& json) {
   for (const char* name : kTensorFiles) manifest.files[name] = ToSummary(json.at("files").at(name));
   if (json.contains("frozen")) manifest.frozen = ToSummary(json.at("frozen"));
   Json checkpoint = json.at("checkpoint");
-  if (version == 1) MigrateFromFormat1(checkpoint);
+  if (version <= 1) MigrateFromFormat1(checkpoint);
+  if (version <= 2) MigrateFromFormat2(checkpoint);
   // A field that this release doesn't know could change the result, so it is not skipped.
   const auto parsed =
       google::protobuf::util::JsonStringToMessage(checkpoint.dump(), &manifest.checkpoint);

@@ -16,7 +16,7 @@ struct Manifest {
   v1::Checkpoint checkpoint;
   // By name, for each of kTensorFiles.
   std::map<std::string, FileSummary> files;
-  // Of the FrozenFile that it depends on, if any.
+  // The summary of the FrozenFile that the checkpoint depends on, if any.
   std::optional<FileSummary> frozen;
 };
 
@@ -26,7 +26,7 @@ absl::Status WriteManifest(const std::filesystem::path& folder, const Manifest& 
 // kDataLoss if the manifest is damaged. kInvalidArgument if it is whole, but from a newer release.
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& folder);
 
-// Empty if the checkpoint in `folder` depends on none.
+// Empty if the checkpoint in `folder` depends on no frozen file.
 std::filesystem::path FrozenPath(const std::filesystem::path& folder, const Manifest& manifest);
 
 // kDataLoss unless the tensor files are as the manifest describes them.

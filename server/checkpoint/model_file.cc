@@ -53,13 +53,14 @@ class FileSink final : public ChunkSink {
 }  // namespace
 
 absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
-                            const WeightSource& weights, const KeptBytes& kept, int64_t steps) {
+                            const WeightSource& weights, const UntrainedBytes& untrained,
+                            int64_t steps) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(partition));
   const v1::Schema& schema = partition.schema();
-  GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, kept));
+  GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, untrained));
   std::vector<v1::TensorSpec> tensors = ShardedTensors(schema);
   const auto sharded = static_cast<int>(tensors.size());
-  tensors.insert(tensors.end(), schema.kept().begin(), schema.kept().end());
+  tensors.insert(tensors.end(), schema.untrained().begin(), schema.untrained().end());
   int64_t bytes = 0;
   for (const v1::TensorSpec& spec : tensors) bytes += ByteCount(spec) * spec.names_size();
   GRADSUM_RETURN_IF_ERROR(
@@ -70,8 +71,8 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partiti
   FileSink sink(tensors, layout, *writer);
   FaultPoint("save_model");
   GRADSUM_RETURN_IF_ERROR(weights(layout, sink));
-  for (int i = 0; i < schema.kept_size(); ++i) {
-    GRADSUM_RETURN_IF_ERROR(writer->Write(sharded + i, 0, *kept[i]));
+  for (int i = 0; i < schema.untrained_size(); ++i) {
+    GRADSUM_RETURN_IF_ERROR(writer->Write(sharded + i, 0, *untrained[i]));
   }
   return writer->Finish();
 }
@@ -88,7 +89,7 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheck
                                          return sink.Filled(chunk);
                                        });
   };
-  return WriteModelFile(path, partition, weights, stored.kept,
+  return WriteModelFile(path, partition, weights, stored.untrained,
                         stored.checkpoint.position().steps());
 }
 

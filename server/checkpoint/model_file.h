@@ -7,7 +7,7 @@
 #include <absl/status/status.h>
 
 #include "common/layout/layout.h"
-#include "common/wire/shard_link.h"
+#include "common/rpc/shard_link.h"
 #include "server/checkpoint/checkpoint_store.h"
 
 namespace gradsum {
@@ -18,7 +18,8 @@ using WeightSource = std::function<absl::Status(const Layout&, ChunkSink&)>;
 // Writes the model's state_dict as safetensors, in its own dtypes, holding one chunk at a time.
 // kAborted if a trained weight is not finite.
 absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
-                            const WeightSource& weights, const KeptBytes& kept, int64_t steps);
+                            const WeightSource& weights, const UntrainedBytes& untrained,
+                            int64_t steps);
 
 // The same, from a checkpoint.
 absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored);

@@ -48,9 +48,9 @@ absl::Status ReadFrozen(SafetensorsReader& model, const v1::TensorSpec& paramete
 }
 
 void ListUnfrozenAsTrained(const v1::Job& job, v1::Schema& schema) {
-  for (v1::TensorSpec& spec : std::exchange(*schema.mutable_kept(), {})) {
+  for (v1::TensorSpec& spec : std::exchange(*schema.mutable_untrained(), {})) {
     const bool unfrozen = std::ranges::count(job.unfrozen(), spec.names(0)) > 0;
-    *(unfrozen ? schema.add_parameters() : schema.add_kept()) = std::move(spec);
+    *(unfrozen ? schema.add_parameters() : schema.add_untrained()) = std::move(spec);
   }
 }
 
@@ -97,8 +97,8 @@ absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
 
 }  // namespace
 
-absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder, Manifest manifest,
-                                          FrozenFile& frozen) {
+absl::StatusOr<StoredCheckpoint> ReadUntrained(const std::filesystem::path& folder,
+                                               Manifest manifest, FrozenFile& frozen) {
   StoredCheckpoint stored{.folder = folder, .frozen = FrozenPath(folder, manifest)};
   stored.checkpoint = std::move(manifest.checkpoint);
   GRADSUM_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(stored));
@@ -107,8 +107,8 @@ absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder, M
   }
   v1::Description& model = *stored.checkpoint.mutable_model();
   ListUnfrozenAsTrained(stored.checkpoint.job(), *model.mutable_schema());
-  model.clear_kept_hashes();
-  for (const v1::TensorSpec& spec : model.schema().kept()) {
+  model.clear_untrained_hashes();
+  for (const v1::TensorSpec& spec : model.schema().untrained()) {
     const bool is_frozen = !files.own.Has(spec);
     std::shared_ptr<const std::string> bytes = is_frozen ? frozen.Find(spec) : nullptr;
     if (!bytes) {
@@ -117,8 +117,8 @@ absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder, M
       bytes = std::make_shared<const std::string>(std::move(read));
     }
     if (is_frozen) frozen.Remember(spec, bytes);
-    model.add_kept_hashes(XXH3_64bits(bytes->data(), bytes->size()));
-    stored.kept.push_back(std::move(bytes));
+    model.add_untrained_hashes(XXH3_64bits(bytes->data(), bytes->size()));
+    stored.untrained.push_back(std::move(bytes));
   }
   return stored;
 }

@@ -9,9 +9,9 @@
 
 namespace gradsum {
 
-// Reads the kept tensors of the checkpoint in `folder`, and works out their hashes. Those that
-// `frozen` has in memory are shared. It then stands for this checkpoint's file.
-absl::StatusOr<StoredCheckpoint> ReadKept(const std::filesystem::path& folder, Manifest manifest,
-                                          FrozenFile& frozen);
+// Reads the untrained tensors of the checkpoint in `folder`, and works out their hashes. Tensors
+// that `frozen` has in memory are reused. Afterwards `frozen` stands for this checkpoint's file.
+absl::StatusOr<StoredCheckpoint> ReadUntrained(const std::filesystem::path& folder,
+                                               Manifest manifest, FrozenFile& frozen);
 
 }  // namespace gradsum

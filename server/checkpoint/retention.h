@@ -14,8 +14,8 @@ namespace gradsum {
 // unless it leads nowhere.
 void LinkBest(const std::filesystem::path& root, const v1::Position& latest);
 
-// Keeps `latest` and those just before it, `keep` in all. Also keeps the best step,
-// the target of `best`, later steps, and links that the user made to checkpoints elsewhere.
+// Keeps the last `keep` checkpoints up to `latest`. Also keeps the best step, the target of `best`,
+// later steps, and links that the user made to checkpoints elsewhere.
 void Prune(const std::filesystem::path& root, const v1::Position& latest, int64_t keep);
 
 }  // namespace gradsum

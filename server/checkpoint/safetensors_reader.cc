@@ -7,7 +7,7 @@
 #include "common/base/checksum.h"
 #include "common/base/input_error.h"
 #include "common/layout/tensor_spec.h"
-#include "common/weights/compiled_names.h"
+#include "common/serialization/compiled_names.h"
 
 namespace gradsum {
 

@@ -9,7 +9,7 @@
 #include <absl/status/statusor.h>
 #include <absl/types/span.h>
 
-#include "common/weights/safetensors_header.h"
+#include "common/serialization/safetensors_header.h"
 
 namespace gradsum {
 
@@ -17,13 +17,13 @@ namespace gradsum {
 class SafetensorsReader {
  public:
   static absl::StatusOr<SafetensorsReader> Open(const std::filesystem::path& path);
-  // Has no tensors.
+  // A reader with no tensors.
   SafetensorsReader() = default;
 
   const FileNotes& notes() const { return notes_; }
 
   // Fills `bytes` from byte `offset` within the tensor that has the first name of `spec`.
-  // kDataLoss if the file has none of that shape and dtype.
+  // kDataLoss if the file has no such tensor of that shape and dtype.
   absl::Status Read(const v1::TensorSpec& spec, int64_t offset, absl::Span<char> bytes);
 
   bool Has(const v1::TensorSpec& spec) const { return entries_.contains(spec.names(0)); }

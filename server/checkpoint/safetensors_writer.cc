@@ -18,7 +18,7 @@
 #include "common/base/durable_file.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
-#include "common/weights/safetensors_header.h"
+#include "common/serialization/safetensors_header.h"
 
 namespace gradsum {
 namespace {

@@ -10,7 +10,7 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
-#include "common/weights/file_notes.h"
+#include "common/serialization/file_notes.h"
 #include "gradsum/v1/model.pb.h"
 
 namespace gradsum {

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "common/job/consistency.h"
-#include "common/job/optimizer_state.h"
+#include "common/config/consistency.h"
+#include "common/config/optimizer_state.h"
 
 namespace gradsum {
 
@@ -22,7 +22,7 @@ struct ShardedState {
     return state;
   }
 
-  // For one of ShardedTensors.
+  // The names of the optimizer's arrays for `tensor`, an index into ShardedTensors.
   const std::vector<std::string>& ArraysOf(int tensor) const {
     const int table = tensor - partition.schema().parameters_size();
     return table < 0 ? array_names : table_array_names[table];

@@ -76,11 +76,11 @@ struct Files {
   SortedFile model;
   SortedFile optimizer;
   std::vector<Parameter> parameters;
-  // By their place in Schema.kept.
-  std::map<int, int> kept;
+  // By their place in Schema.untrained.
+  std::map<int, int> untrained;
 };
 
-Files PlanFiles(const v1::Schema& schema, const KeptBytes& kept, const FrozenFile& frozen,
+Files PlanFiles(const v1::Schema& schema, const UntrainedBytes& untrained, const FrozenFile& frozen,
                 const ShardedState& sharded) {
   Files files;
   for (const v1::TensorSpec& spec : ShardedTensors(sharded.partition.schema())) {
@@ -93,8 +93,9 @@ Files PlanFiles(const v1::Schema& schema, const KeptBytes& kept, const FrozenFil
     }
     parameter.step_count = files.optimizer.Add(StepCountOf(spec));
   }
-  for (int i = 0; i < schema.kept_size(); ++i) {
-    if (frozen.Find(schema.kept(i)) != kept[i]) files.kept[i] = files.model.Add(schema.kept(i));
+  for (int i = 0; i < schema.untrained_size(); ++i) {
+    if (frozen.Find(schema.untrained(i)) != untrained[i])
+      files.untrained[i] = files.model.Add(schema.untrained(i));
   }
   return files;
 }
@@ -135,12 +136,12 @@ absl::Status WriteChunk(const Layout& layout, int64_t chunk, const v1::ChunkStat
 
 }  // namespace
 
-absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema, const KeptBytes& kept,
-                          const FrozenFile& frozen, const ShardedState& sharded,
-                          const CheckpointStore::ChunkSource& source) {
+absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema,
+                          const UntrainedBytes& untrained, const FrozenFile& frozen,
+                          const ShardedState& sharded, const CheckpointStore::ChunkSource& source) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(sharded.partition));
-  GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, kept));
-  Files files = PlanFiles(schema, kept, frozen, sharded);
+  GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, untrained));
+  Files files = PlanFiles(schema, untrained, frozen, sharded);
   GRADSUM_RETURN_IF_ERROR(CheckRoom(folder, files.model.Bytes() + files.optimizer.Bytes()));
   FileNotes notes = {{kChecksumNote, ""}};
   if (frozen.summary()) notes[kFrozenNote] = FrozenFile::NameOf(*frozen.summary());
@@ -157,8 +158,8 @@ absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema, cons
         parameter.step_count, 0,
         {reinterpret_cast<const char*>(&parameter.steps), sizeof parameter.steps}));
   }
-  for (const auto& [i, tensor] : files.kept) {
-    GRADSUM_RETURN_IF_ERROR(files.model.Write(tensor, 0, *kept[i]));
+  for (const auto& [i, tensor] : files.untrained) {
+    GRADSUM_RETURN_IF_ERROR(files.model.Write(tensor, 0, *untrained[i]));
   }
   GRADSUM_RETURN_IF_ERROR(files.model.Finish());
   return files.optimizer.Finish();

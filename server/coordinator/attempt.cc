@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/step/tally.h"
+#include "common/protocol/tally.h"
 #include "server/metrics/step_record.h"
 
 namespace gradsum {
@@ -18,10 +18,10 @@ constexpr size_t kMostUnanswered = 2;
 }  // namespace
 
 Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards,
-                 Basis basis)
+                 Inputs inputs)
     : id_(id),
-      first_id_(id),
-      basis_(std::move(basis)),
+      assigned_id_(id),
+      inputs_(std::move(inputs)),
       kind_(kind),
       shares_(std::move(shares)),
       shards_(std::move(shards)),
@@ -58,7 +58,7 @@ absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) cons
     return absl::OutOfRangeError(
         absl::StrCat("it reported ", report.samples(), " samples, but was given ", share.samples));
   }
-  if (report.local_steps_size() != basis_.local_steps ||
+  if (report.local_steps_size() != inputs_.local_steps ||
       std::ranges::any_of(report.local_steps(), [&](const v1::Report& step) {
         return step.samples() < 0 || step.samples() > share.samples;
       })) {
@@ -134,9 +134,10 @@ const char* Attempt::WorkersPhase() const {
   if (kind_ == Kind::kUpload) return "in the upload of the starting weights";
   if (kind_ == Kind::kEvaluate) return "in evaluation";
   if (kind_ == Kind::kScore) return "in the task's evaluate";
-  if (basis_.local_steps > 0) return "in a round of local steps";
+  if (inputs_.local_steps > 0) return "in a round of local steps";
   // With no exchange of counts, nothing marks the end of forward.
-  if (shares_.size() == 1 || counts_assumed_) return "in loading samples, forward or backward";
+  if (shares_.size() == 1 || inputs_.assumes_counts)
+    return "in loading samples, forward or backward";
   return counts_exchanged_ ? "in backward" : "in loading samples or forward";
 }
 
@@ -149,10 +150,10 @@ absl::StatusOr<v1::Report> Attempt::TotalReport() const {
 }
 
 absl::StatusOr<std::vector<Record>> Attempt::Records() const {
-  const bool is_round = basis_.local_steps > 0;
+  const bool is_round = inputs_.local_steps > 0;
   std::vector<Record> records;
   double earlier_seconds = 0;
-  for (int step = 0; step < std::max(basis_.local_steps, 1); ++step) {
+  for (int step = 0; step < std::max(inputs_.local_steps, 1); ++step) {
     std::vector<const v1::Report*> reports;
     for (const Share& share : shares_) {
       if (!share.report) continue;
@@ -160,7 +161,7 @@ absl::StatusOr<std::vector<Record>> Attempt::Records() const {
     }
     GRADSUM_ASSIGN_OR_RETURN(Record record, StepRecord(reports));
     record.member = shares_.front().worker;
-    record.round_goes_on = step + 1 < basis_.local_steps;
+    record.round_goes_on = step + 1 < inputs_.local_steps;
     record.earlier_seconds = earlier_seconds;
     earlier_seconds += record.seconds.Total();
     records.push_back(std::move(record));

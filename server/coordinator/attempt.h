@@ -8,7 +8,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/step/exchange_table.h"
+#include "common/protocol/exchange_table.h"
 #include "gradsum/v1/step.pb.h"
 #include "server/coordinator/commands.h"
 
@@ -23,28 +23,30 @@ class Attempt {
 
   struct Share {
     MemberId worker = 0;
-    // The positions that it covers, and how many each device has: in a round, of its first step.
-    // Empty unless samples are run.
+    // The samples that the share covers, and how many each device has. In a round of local steps,
+    // these are the first step's.
     int64_t begin = 0;
     int64_t end = 0;
     std::vector<int64_t> device_samples;
-    // Of all its steps.
+    // The samples of all steps.
     int64_t samples = 0;
 
     std::optional<v1::Report> report;
   };
 
-  // What it was given to start from.
-  struct Basis {
+  // What the attempt starts from.
+  struct Inputs {
     int64_t batch = 0;
     uint64_t version = 0;
-    // The steps that had been taken.
+    // How many steps had been taken.
     int64_t steps = 0;
     double loss_scale = 0;
-    // In a round of local mode, how many batches there are.
+    // How many batches each worker steps through by itself, or 0.
     int local_steps = 0;
-    // Only in async mode.
-    KeptBytes kept;
+    // The devices were given the counts, and so don't exchange them.
+    bool assumes_counts = false;
+    // Set if other attempts may commit first: the tensors that this attempt's changes are based on.
+    UntrainedBytes untrained;
   };
 
   struct Awaited {
@@ -55,19 +57,24 @@ class Attempt {
 
   // `shards` are those that must answer.
   Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards,
-          Basis basis);
+          Inputs inputs);
 
   uint64_t id() const { return id_; }
-  // That by which its workers know it.
-  uint64_t first_id() const { return first_id_; }
-  const Basis& basis() const { return basis_; }
+  // The attempt number that the workers were given.
+  uint64_t assigned_id() const { return assigned_id_; }
+  const Inputs& inputs() const { return inputs_; }
   Kind kind() const { return kind_; }
   const std::vector<Share>& shares() const { return shares_; }
   bool Involves(MemberId worker) const { return ranks_.contains(worker); }
 
-  void NoteCountsAssumed() { counts_assumed_ = true; }
-  // An async attempt gets a new number when its turn comes, since versions are numbered upwards.
-  void Renumber(uint64_t id) { id_ = id; }
+  // The shards set a deferred attempt's gradient aside, while other attempts commit.
+  bool deferred() const { return deferred_; }
+  void Defer() { deferred_ = true; }
+  // Ends the deferral. The attempt needs a new number, since versions are numbered upwards.
+  void Resume(uint64_t id) {
+    id_ = id;
+    deferred_ = false;
+  }
 
   // Whether an answer fits the share that an involved worker was given. Check before adding.
   absl::Status Check(MemberId worker, const v1::WorkRequest& answer) const;
@@ -84,7 +91,7 @@ class Attempt {
   bool Arrived() const { return reports_ == shares_.size() && summed_.size() == shards_.size(); }
   // Every worker has reported, and every shard has updated or is not going to.
   bool Complete() const;
-  // Those that the others are waiting for.
+  // The members that the others are waiting for.
   Awaited WhoIsAwaited() const;
 
   absl::StatusOr<v1::Report> TotalReport() const;
@@ -99,15 +106,15 @@ class Attempt {
   const char* WorkersPhase() const;
 
   uint64_t id_;
-  uint64_t first_id_;
-  Basis basis_;
+  uint64_t assigned_id_;
+  Inputs inputs_;
   Kind kind_;
   std::vector<Share> shares_;
   std::map<MemberId, int> ranks_;
   std::vector<MemberId> shards_;
   ExchangeTable exchanges_;
   bool counts_exchanged_ = false;
-  bool counts_assumed_ = false;
+  bool deferred_ = false;
   size_t reports_ = 0;
   std::map<int64_t, v1::Predictions> predictions_;
   std::map<MemberId, double> summed_;

@@ -9,7 +9,7 @@
 
 #include <absl/status/status.h>
 
-#include "common/step/protocol.h"
+#include "common/protocol/protocol.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "server/checkpoint/checkpoint_store.h"
 #include "server/metrics/bottleneck.h"
@@ -25,15 +25,15 @@ using MemberId = int64_t;
 struct TellWorker {
   MemberId worker = 0;
   v1::WorkResponse message;
-  // If set, `message` is a piece that only names a kept tensor, and these are the tensor's bytes.
-  // They are cut as they are sent, so that no copy waits for each worker.
+  // If set, `message` is a piece that only names an untrained tensor, and these are the tensor's
+  // bytes. They are cut as they are sent, so that no copy waits for each worker.
   std::shared_ptr<const std::string> bytes;
   // If set, it is sent in place of `message`. The coordinator keeps it for another try.
   std::shared_ptr<const v1::WorkResponse> shared;
 
   void ForEachMessage(absl::FunctionRef<void(const v1::WorkResponse&)> send) const {
     if (!bytes) return send(shared ? *shared : message);
-    ForEachPiece(message.piece().tensor(), *bytes, [&](v1::KeptPiece piece) {
+    ForEachPiece(message.piece().tensor(), *bytes, [&](v1::StatePiece piece) {
       v1::WorkResponse part;
       *part.mutable_piece() = std::move(piece);
       send(part);
@@ -75,7 +75,7 @@ struct RestoreShards {
 struct WriteCheckpoint {
   uint64_t version = 0;
   v1::WorkerSetup setup;
-  KeptBytes kept;
+  UntrainedBytes untrained;
   v1::Checkpoint checkpoint;
   CheckpointStore::WriteOptions options;
 };
@@ -90,7 +90,7 @@ struct PruneCheckpoints {
 struct SaveModel {
   uint64_t version = 0;
   v1::WorkerSetup setup;
-  KeptBytes kept;
+  UntrainedBytes untrained;
   int64_t steps = 0;
   // No checkpoint has these weights.
   bool is_only_copy = false;
@@ -99,13 +99,14 @@ struct SaveModel {
 // The same, from the checkpoint that the job resumes from.
 struct SaveModelFromCheckpoint {};
 
-// The work that takes long, and so can't be done between two events.
-using Chore = std::variant<RestoreShards, WriteCheckpoint, PruneCheckpoints, SaveModel,
-                           SaveModelFromCheckpoint>;
+// Reading and writing that takes long, and so is done on another thread than the coordinator's.
+using IoRequest = std::variant<RestoreShards, WriteCheckpoint, PruneCheckpoints, SaveModel,
+                               SaveModelFromCheckpoint>;
 
-// The last command is a Parting, to be passed on to every member. With `rejoin`, a new coordinator
-// should take over from the last checkpoint.
-using Command = std::variant<TellWorker, TellShard, Notice, TrainingBegins, Record, Chore, Parting>;
+// The last command is a Termination, to be passed on to every member. With `rejoin`, a new
+// coordinator should take over from the last checkpoint.
+using Command =
+    std::variant<TellWorker, TellShard, Notice, TrainingBegins, Record, IoRequest, Termination>;
 using Commands = std::vector<Command>;
 
 }  // namespace gradsum

@@ -1,168 +1,329 @@
 #include "server/coordinator/coordinator.h"
 
 #include <algorithm>
+#include <cmath>
+#include <set>
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/step/limits.h"
+#include "common/protocol/state_changes.h"
+#include "common/serialization/name_list.h"
+#include "server/coordinator/announcements.h"
 
 namespace gradsum {
 
-Coordinator::Coordinator(v1::Job job, Options options, std::optional<StoredCheckpoint> resume)
-    : job_(std::move(job)),
-      options_(std::move(options)),
-      resume_(std::move(resume)),
-      stall_after_(2 * options_.patience),
-      restarted_(options_.restarted),
-      skipped_(job_.max_skipped(), resume_ ? resume_->checkpoint.position() : v1::Position()),
-      checkpoints_(job_.checkpoint(), resume_ ? resume_->checkpoint.position() : v1::Position()) {
-  if (!resume_) return;
-  const v1::Position& position = resume_->checkpoint.position();
-  unfrozen_.insert(resume_->checkpoint.job().unfrozen().begin(),
-                   resume_->checkpoint.job().unfrozen().end());
-  if (!options_.identity.allowed_changes.empty()) skipped_.ForgiveIfTooMany();
-  steps_ = position.steps();
-  batches_ = BatchLedger(position);
-  evaluation_due_ = position.evaluation_due();
-  loss_scale_ = LossScale(position.loss_scale());
-  const v1::Description& model = resume_->checkpoint.model();
-  const absl::StatusOr<Plan> plan = Plan::Resume(job_, model.train().size(), resume_->checkpoint);
-  const absl::StatusOr<Plan> earlier = Plan::Of(resume_->checkpoint);
-  if (!plan.ok() || !earlier.ok() || steps_ != plan->total_steps()) return;
-  // The job may have been shortened to end here.
-  if (model.eval().size() > 0 && !earlier->EvaluatesAfter(steps_)) evaluation_due_ = true;
-  resumes_at_end_ =
-      !evaluation_due_ && skipped_.in_a_row() == 0 && options_.identity.allowed_changes.empty();
+using Kind = Attempt::Kind;
+using Phase = RunState::Phase;
+
+Coordinator::Coordinator(v1::Job job, CoordinatorOptions options,
+                         std::unique_ptr<ConsistencyPolicy> policy,
+                         std::optional<StoredCheckpoint> resume)
+    : run_(std::move(job), std::move(options), std::move(resume)),
+      policy_(std::move(policy)),
+      members_(run_, policy_->ShardSetup(run_.job),
+               [this](MemberId worker) { dispatcher_.DropAttemptOf(worker); }),
+      dispatcher_(run_, members_,
+                  [this](const Attempt& attempt) { policy_->OnDropped(parts_, attempt); }) {}
+
+Commands Coordinator::Flush() {
+  while (run_.phase < Phase::kSaving && Advance()) {
+  }
+  return run_.out.Take();
 }
 
-Commands Coordinator::OnWorker(MemberId worker, const v1::WorkRequest& request) {
-  if (phase_ >= Phase::kSaving) return {};
-  const auto seat = roster_.workers.find(worker);
-  if (seat != roster_.workers.end()) seat->second.active_at = now_;
-  if (seat != roster_.workers.end() &&
-      seat->second.unanswered == std::max(request.report().attempt(), request.redo().attempt())) {
-    seat->second.unanswered = 0;
+bool Coordinator::Advance() {
+  // Close the attempt under way: commit it, skip its step, or leave its batch to be given out
+  // again.
+  if (run_.stopping) dispatcher_.DropAll();
+  if (std::optional<Attempt> attempt = dispatcher_.TakeCompleted()) {
+    run_.StopOnError(Finish(*attempt));
+    return true;
   }
-  if (seat == roster_.workers.end()) {
-    if (request.has_hello()) Welcome(worker, request.hello());
-  } else if (const absl::Status status = CheckLimits(request); !status.ok()) {
-    Dismiss(worker, status);
+  members_.ReleaseLeavingWorkers([&](MemberId id) { return dispatcher_.AttemptOf(id) != nullptr; });
+  if (dispatcher_.Current() != nullptr) return false;
+  if (run_.phase == Phase::kGathering && !Gather()) return false;
+
+  // Decide whether the run goes on, and save it if that is due.
+  const absl::Status skips = run_.skipped.Check();
+  const bool at_end = run_.steps == run_.plan.total_steps() && !run_.evaluation_due;
+  const bool needs_trial = (at_end || !skips.ok()) && run_.skipped.in_doubt();
+  const bool finished = at_end && skips.ok() && !needs_trial && !run_.skipped.diverged();
+  if (!needs_trial) run_.StopOnError(skips);
+  if (run_.stopping) dispatcher_.DropAll();
+  if (!checkpointer_.Advance(finished)) return false;
+  if (finished) {
+    SaveFinalModel();
+    return false;
+  }
+  if (run_.stopping) {
+    Terminate(*run_.stopping);
+    return false;
+  }
+
+  // Give out the next work.
+  std::vector<MemberId> workers = members_.ReadyWorkers();
+  std::erase_if(workers, [&](MemberId id) { return members_.workers.at(id).unanswered != 0; });
+  if (needs_trial) {
+    policy_->TryWeights(parts_, workers);
+    if (!run_.skipped.in_doubt()) return true;
+  } else if (!run_.evaluation_due) {
+    policy_->Schedule(parts_, std::move(workers));
+  } else if (!workers.empty()) {
+    evaluator_.Start(workers);
+  }
+  const Attempt* current = dispatcher_.Current();
+  return run_.stopping || (current != nullptr && current->Complete());
+}
+
+bool Coordinator::Gather() {
+  const CoordinatorOptions& options = run_.options;
+  if (!run_.model && !run_.stopping) admission_.ChooseModel();
+  if (run_.stopping) {
+    Terminate(*run_.stopping);
+    return false;
+  }
+  members_.SetUp();
+  // Members that were told that training is done don't wait long for a server that died just then.
+  const bool lacks_members =
+      members_.workers.empty() || std::ssize(members_.shards) < options.shards;
+  if (run_.resumes_at_end && lacks_members && run_.now >= 2 * options.patience) {
+    run_.out.Say("training is done, so the job ends without the members that haven't come");
+    run_.phase = Phase::kSaving;
+    run_.out.Add<IoRequest>(SaveModelFromCheckpoint{});
+    return false;
+  }
+  if (run_.version == 0 && run_.resume && members_.ShardsReady()) {
+    checkpointer_.Restore(*run_.resume, dispatcher_.Open(Kind::kRestore).id());
+    return false;
+  }
+  const std::vector<MemberId> workers = members_.ReadyWorkers();
+  if (workers.empty()) return false;
+  if (run_.version == 0) {
+    const uint64_t attempt = dispatcher_.Open(Kind::kUpload, {{.worker = workers[0]}}).id();
+    run_.model_state = ModelStateStore(members_.workers.at(workers[0]).description, attempt);
+    members_.ToWorker(workers[0]).mutable_upload()->set_attempt(attempt);
+    return false;
+  }
+  // Some workers may have been lost since the start. But the same bits need the same layout.
+  const bool fewer_will_do =
+      (run_.resumes_at_end || (members_.restarted() && !run_.job.deterministic())) &&
+      run_.now - run_.moved_at >= options.patience;
+  if (std::ssize(workers) < options.min_workers && !fewer_will_do) return false;
+  run_.phase = Phase::kTraining;
+  checkpointer_.schedule().StartTimer(run_.now);
+  AnnounceTraining(parts_, *policy_, workers, checkpointer_.Position());
+  return true;
+}
+
+absl::Status Coordinator::Finish(Attempt& attempt) {
+  if (attempt.kind() == Kind::kTrain) return FinishStep(attempt);
+  if (attempt.kind() == Kind::kEvaluate || attempt.kind() == Kind::kScore) {
+    return evaluator_.Finish(attempt);
+  }
+  run_.version = attempt.id();
+  return absl::OkStatus();
+}
+
+absl::Status Coordinator::FinishStep(const Attempt& attempt) {
+  GRADSUM_ASSIGN_OR_RETURN(const v1::Report total, attempt.TotalReport());
+  GRADSUM_ASSIGN_OR_RETURN(ConsistencyPolicy::Verdict verdict,
+                           policy_->Judge(run_, attempt, total));
+  if (verdict.steps.empty()) return absl::OkStatus();
+  planner_.OnStep(attempt);
+  int64_t batch = attempt.inputs().batch;
+  for (Record& record : verdict.steps) {
+    record.step = ++run_.steps;
+    record.epoch = run_.plan.EpochOfLast(run_.steps);
+    record.lr *= run_.job.optimizer().defaults().lr();
+    record.skipped =
+        !verdict.commits || !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
+    run_.batches.NoteDone(batch++);
+    run_.skipped.Note(record);
+    run_.out.Add(std::move(record));
+    if (run_.skipped.in_a_row() != 1) continue;
+    run_.out.Warn(absl::StrCat("skipped step ", run_.steps, ": ", run_.skipped.cause()));
+  }
+  run_.evaluation_due = run_.evaluation_size > 0 && run_.plan.EvaluatesAfter(run_.steps);
+  if (!verdict.commits) return absl::OkStatus();
+
+  // This is the commit. Shards and workers learn of it when the next attempt names it as its base.
+  run_.version = attempt.id();
+  run_.model_state.Commit(total, attempt.inputs().untrained);
+  for (const Attempt::Share& share : attempt.shares()) {
+    members_.workers.at(share.worker).last_counted = attempt.assigned_id();
+  }
+  ExplainBatchNormCost(total, run_.out);
+  return absl::OkStatus();
+}
+
+void Coordinator::SaveFinalModel() {
+  run_.phase = Phase::kSaving;
+  for (const auto& [id, worker] : members_.workers) members_.ToWorker(id).mutable_finishing();
+  for (const auto* shards : {&members_.shards, &members_.spares}) {
+    for (const auto& [id, shard] : *shards) run_.out.ToShard(id).mutable_finishing();
+  }
+  const v1::Report& in_eval_mode = evaluator_.eval_mode_changes();
+  if (CheckSharesAgree(in_eval_mode.changes(), run_.partition.schema()).ok()) {
+    run_.model_state.Commit(in_eval_mode);
+  }
+  run_.out.Add<IoRequest>(SaveModel{run_.version, members_.WorkerSetup(),
+                                    run_.model_state.Snapshot(), run_.steps,
+                                    /*is_only_copy=*/checkpointer_.saved_steps() != run_.steps});
+}
+
+void Coordinator::Terminate(Termination termination) {
+  if (std::exchange(run_.phase, Phase::kEnded) == Phase::kEnded) return;
+  if (run_.stopping && !run_.stopping->rejoin && termination.rejoin) termination = *run_.stopping;
+  if (termination.restart && checkpointer_.schedule().last_failed()) {
+    termination = {absl::InternalError("the job can't train more parameters without a checkpoint")};
+  }
+  if (absl::IsCancelled(termination.status)) {
+    const int64_t saved = checkpointer_.saved_steps();
+    termination.status = absl::CancelledError(
+        absl::StrCat(termination.status.message(), "; ",
+                     saved > 0 ? absl::StrCat("the job resumes from its checkpoint at step ", saved)
+                               : "the job has no checkpoint, so it starts over"));
+  }
+  run_.stopping = termination;
+  run_.out.Add(std::move(termination));
+}
+
+Commands Coordinator::OnWorker(MemberId id, const v1::WorkRequest& request) {
+  if (run_.phase >= Phase::kSaving) return {};
+  if (!members_.workers.contains(id)) {
+    if (request.has_hello()) members_.AddWorker(id, request.hello());
+    return Flush();
+  }
+  WorkerInfo& worker = members_.workers.at(id);
+  worker.active_at = run_.now;
+  if (worker.unanswered == std::max(request.report().attempt(), request.redo().attempt())) {
+    worker.unanswered = 0;
+  }
+  if (const absl::Status status = CheckLimits(request); !status.ok()) {
+    members_.Dismiss(id, status);
   } else if (request.has_loaded()) {
-    Admit(worker, request.loaded());
+    admission_.OnLoaded(id, request.loaded());
   } else if (request.has_failure()) {
-    OnWorkerFailure(worker, ToFailure(request.failure()));
-  } else if (request.has_trouble()) {
-    Dismiss(worker, ToFailure(request.trouble()));
+    members_.OnFailure(id, ToFailure(request.failure()));
+  } else if (request.has_fault()) {
+    members_.Dismiss(id, ToFailure(request.fault()));
   } else if (request.has_leave()) {
-    seat->second.leaving = anyone_leaving_ = true;
+    members_.NoteLeaving(id);
   } else if (request.has_redo()) {
-    OnRedo(worker, request.redo());
+    OnRedo(id, request.redo());
   } else if (request.has_progress()) {
-    OnCheckProgress(worker, request.progress());
-  } else if (request.has_done() && seat->second.state == WorkerSeat::State::kSettingUp) {
-    seat->second.state = WorkerSeat::State::kReady;
-    if (phase_ == Phase::kGathering) moved_at_ = now_;
+    OnCheckProgress(id, request.progress());
+  } else if (request.has_done() && worker.state == WorkerInfo::State::kSettingUp) {
+    worker.state = WorkerInfo::State::kReady;
+    if (run_.phase == Phase::kGathering) run_.moved_at = run_.now;
   } else {
-    OnAnswer(worker, request);
+    dispatcher_.OnAnswer(id, request);
   }
   return Flush();
 }
 
-Commands Coordinator::OnShard(MemberId shard, const v1::ServeRequest& request) {
-  if (phase_ >= Phase::kSaving) return {};
-  const auto seat = roster_.shards.find(shard);
-  if (request.has_leave()) {
-    OnShardLeaving(shard);
-  } else if (seat == roster_.shards.end()) {
-    if (request.has_hello() && !roster_.spares.contains(shard)) Welcome(shard, request.hello());
+void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
+  const WorkerInfo& worker = members_.workers.at(id);
+  if (!worker.state_versions || redo.device() < 0 || redo.device() >= std::ssize(worker.devices)) {
+    return members_.Dismiss(id,
+                            absl::OutOfRangeError("it asked to redo work that it wasn't given"));
+  }
+  const Attempt* attempt = dispatcher_.AttemptOf(id);
+  if (attempt != nullptr && attempt->id() == redo.attempt()) dispatcher_.DropAttemptOf(id);
+  if (redo.cause() == v1::Redo::CAUSE_UNFROZEN) return RestartToUnfreeze(id, redo);
+  planner_.OnRedo(id, redo);
+}
+
+// The shards' layout is fixed for an incarnation, so a new one takes over from a checkpoint.
+void Coordinator::RestartToUnfreeze(MemberId id, const v1::Redo& redo) {
+  if (run_.stopping) return;
+  std::set<std::string> frozen;
+  for (const v1::TensorSpec& spec : run_.partition.schema().untrained())
+    frozen.insert(spec.names(0));
+  const std::vector<std::string> names(redo.unfrozen().begin(), redo.unfrozen().end());
+  if (names.empty() ||
+      !std::ranges::all_of(names, [&](const auto& name) { return frozen.contains(name); })) {
+    return members_.Dismiss(
+        id, absl::OutOfRangeError("it unfroze a parameter that the model doesn't have"));
+  }
+  run_.unfrozen.insert(names.begin(), names.end());
+  const std::string reason = "the task has unfrozen " + ListNames(names);
+  run_.out.Say(reason + ", so the job saves a checkpoint and restarts from it");
+  checkpointer_.schedule().Demand();
+  run_.RequestStop({.status = absl::UnavailableError(reason), .rejoin = true, .restart = true});
+}
+
+// Every device makes the same check, so the first to get somewhere speaks for all.
+void Coordinator::OnCheckProgress(MemberId id, const v1::CheckProgress& progress) {
+  members_.workers.at(id).has_built_task = true;
+  if (dispatcher_.AttemptOf(id) == nullptr) return;
+  run_.moved_at = run_.now;
+  if (!progress.text().empty() && run_.out.IsNew(progress.text())) run_.out.Say(progress.text());
+}
+
+Commands Coordinator::OnShard(MemberId id, const v1::ServeRequest& request) {
+  if (run_.phase >= Phase::kSaving) return {};
+  if (request.has_leave() && members_.HoldsWeights(id)) {
+    run_.RequestStop({absl::CancelledError(NameOf(id) + " was asked to stop"), /*rejoin=*/true});
+  } else if (request.has_leave()) {
+    run_.out.ToShard(id).mutable_rejoin()->set_reason("it holds nothing");
+    members_.RemoveShard(id);
+  } else if (!members_.shards.contains(id)) {
+    if (request.has_hello() && !members_.spares.contains(id))
+      members_.AddShard(id, request.hello());
   } else if (request.has_failure()) {
-    Stop({WithContext(ToFailure(request.failure()), seat->second.name)});
-  } else if (request.has_done() && shards_set_up_) {
-    seat->second.ready = true;
-    SetUpWorkers();
+    Terminate({WithContext(ToFailure(request.failure()), NameOf(id))});
+  } else if (request.has_done() && members_.HoldsWeights(id)) {
+    members_.shards.at(id).ready = true;
   } else if (request.has_held()) {
-    OnHeld(shard, request.held().number());
+    checkpointer_.OnHeld(id, request.held().number());
   } else {
-    OnAnswer(shard, request);
+    dispatcher_.OnAnswer(id, request);
   }
   return Flush();
 }
 
-Commands Coordinator::OnDisconnect(MemberId member) {
+Commands Coordinator::OnDisconnect(MemberId id) {
   // While the model is being saved, a lost shard shows there, if it matters.
-  if (phase_ >= Phase::kSaving) return {};
-  if (roster_.workers.contains(member)) {
-    if (!winding_down_) Warn(absl::StrCat("lost ", roster_.workers.at(member).name));
-    RemoveWorker(member);
+  if (run_.phase >= Phase::kSaving) return {};
+  if (members_.workers.contains(id)) {
+    if (!run_.stopping) run_.out.Warn("lost " + NameOf(id));
+    members_.RemoveWorker(id);
+  } else if (members_.HoldsWeights(id)) {
+    Terminate({absl::CancelledError("lost " + NameOf(id)), /*rejoin=*/true});
   } else {
-    RemoveShard(member);
+    members_.RemoveShard(id);
   }
   return Flush();
 }
 
 Commands Coordinator::OnTick(absl::Duration now) {
-  if (std::exchange(now_, now) == absl::ZeroDuration() && phase_ == Phase::kGathering) {
-    SayWhoIsMissing();
-  }
-  if (phase_ < Phase::kSaving) {
-    ReportStall();
-    DropStuckMembers();
-  }
+  const bool is_first = std::exchange(run_.now, now) == absl::ZeroDuration();
+  if (run_.phase >= Phase::kSaving) return {};
+  if (is_first && run_.phase == Phase::kGathering) members_.SayWhoIsMissing();
+  watchdog_.ReportStall();
+  if (std::optional<Termination> ending = watchdog_.DropStuckMembers()) Terminate(*ending);
   return Flush();
 }
 
-Commands Coordinator::StopEarly(Parting parting) {
-  WindDown(std::move(parting));
+Commands Coordinator::OnCheckpointEnded(const absl::Status& status) {
+  if (run_.phase != Phase::kEnded) checkpointer_.OnEnded(status);
   return Flush();
 }
 
-Commands Coordinator::End(Parting parting) {
-  Stop(std::move(parting));
+Commands Coordinator::StopEarly(Termination termination) {
+  if (run_.phase != Phase::kEnded) run_.RequestStop(std::move(termination));
   return Flush();
 }
 
-std::string Coordinator::NameOf(MemberId member) const {
-  const bool seated = roster_.workers.contains(member) || roster_.shards.contains(member);
-  return seated ? roster_.NamesOf({member}) : "";
+Commands Coordinator::End(Termination termination) {
+  Terminate(std::move(termination));
+  return Flush();
 }
 
-v1::WorkResponse& Coordinator::ToWorker(MemberId id) {
-  roster_.workers.at(id).active_at = now_;
-  return std::get<TellWorker>(commands_.emplace_back(TellWorker{id})).message;
-}
-
-v1::ServeResponse& Coordinator::ToShard(MemberId id) {
-  return std::get<TellShard>(commands_.emplace_back(TellShard{id})).message;
-}
-
-void Coordinator::WindDown(Parting parting) {
-  // A reason to end for good outranks one to start over.
-  if (winding_down_ && (parting.rejoin || !winding_down_->rejoin)) return;
-  winding_down_ = std::move(parting);
-  DropAttempt();
-  while (!flights_.empty()) DropFlight(flights_.begin()->first);
-}
-
-void Coordinator::Stop(Parting parting) {
-  if (std::exchange(phase_, Phase::kEnded) == Phase::kEnded) return;
-  if (winding_down_ && !winding_down_->rejoin && parting.rejoin) parting = *winding_down_;
-  if (parting.restart && checkpoints_.last_failed()) {
-    parting = {absl::InternalError("the job can't train more parameters without a checkpoint")};
-  }
-  if (absl::IsCancelled(parting.status)) {
-    const int64_t saved = checkpoints_.saved_steps();
-    parting.status = absl::CancelledError(
-        absl::StrCat(parting.status.message(), "; ",
-                     saved > 0 ? absl::StrCat("the job resumes from its checkpoint at step ", saved)
-                               : "the job has no checkpoint, so it starts over"));
-  }
-  finished_ = parting.status.ok();
-  commands_.emplace_back(std::move(parting));
-}
-
-Commands Coordinator::Flush() {
-  Advance();
-  return std::exchange(commands_, {});
+std::string Coordinator::NameOf(MemberId id) const {
+  const bool is_member = members_.workers.contains(id) || members_.shards.contains(id);
+  return is_member ? members_.NamesOf({id}) : "";
 }
 
 }  // namespace gradsum

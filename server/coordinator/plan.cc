@@ -5,7 +5,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
-#include "common/step/shares.h"
+#include "common/protocol/shares.h"
 
 namespace gradsum {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/step/agreement.h"
+#include "common/protocol/agreement.h"
 
 namespace gradsum {
 
@@ -36,10 +36,10 @@ absl::Status RunIdentity::Check(const v1::Description& worker, const v1::Checkpo
 }
 
 std::vector<MemberId> RunIdentity::LargestGroup(
-    const std::map<MemberId, WorkerSeat>& workers) const {
+    const std::map<MemberId, WorkerInfo>& workers) const {
   std::vector<std::vector<MemberId>> groups;
   for (const auto& [id, worker] : workers) {
-    if (worker.state != WorkerSeat::State::kLoaded) continue;
+    if (worker.state != WorkerInfo::State::kLoaded) continue;
     const v1::Description& own = worker.description;
     auto group = std::ranges::find_if(groups, [&](const std::vector<MemberId>& members) {
       return CheckAgreement(workers.at(members[0]).description, own).ok();

@@ -10,7 +10,7 @@
 #include <absl/status/status.h>
 
 #include "gradsum/v1/checkpoint.pb.h"
-#include "server/coordinator/roster.h"
+#include "server/coordinator/members.h"
 
 namespace gradsum {
 
@@ -22,10 +22,10 @@ struct RunIdentity {
 
   // The most workers that have loaded and agree with each other. Of equal groups, that with a
   // worker at home wins, and then the earliest.
-  std::vector<MemberId> LargestGroup(const std::map<MemberId, WorkerSeat>& workers) const;
+  std::vector<MemberId> LargestGroup(const std::map<MemberId, WorkerInfo>& workers) const;
 
   // Whether it reads the job file's own folder, and so has what the user means.
-  bool IsAtHome(const WorkerSeat& worker) const {
+  bool IsAtHome(const WorkerInfo& worker) const {
     return worker.host == own_host && !worker.has_other_root;
   }
 

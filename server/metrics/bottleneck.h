@@ -29,7 +29,7 @@ class Bottleneck {
   Facts facts_;
   int64_t steps_ = 0;
   bool has_spoken_ = false;
-  // Of the stretch of steps that is being summed.
+  // Sums over the current stretch of steps.
   int64_t stretch_steps_ = 0;
   StepSeconds stretch_;
 };

@@ -13,13 +13,13 @@ namespace gradsum {
 // Not thread-safe.
 class EventFiles {
  public:
-  // Empties the files that an earlier one left in `folder`, but no others. The new ones have later
-  // names, so a TensorBoard that is running reads them and drops the curves that it had.
+  // Empties the files that an earlier EventFiles left in `folder`, but no others. The new files
+  // have later names, so a running TensorBoard reads them and drops the curves that it had.
   explicit EventFiles(const std::filesystem::path& folder);
 
   void Add(const nlohmann::json& line);
 
-  // Fails once, as on a full disk. Nothing is written from then on.
+  // Reports a failure, such as a full disk, only once. Nothing is written from then on.
   absl::Status Flush();
 
  private:

@@ -24,7 +24,7 @@ absl::Status WriteError(const std::filesystem::path& path) {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
 }
 
-// Null unless it is a record. Not as ordered_json, which takes quadratic time in the keys.
+// Null unless `text` is a record. Avoids ordered_json, which takes quadratic time in the keys.
 nlohmann::json Parse(const std::string& text) {
   nlohmann::json line = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   return line.is_object() && line["step"].is_number_integer() ? std::move(line) : nullptr;

@@ -14,7 +14,7 @@
 
 namespace gradsum {
 
-// A line of metrics.jsonl, and that as text, with its newline.
+// A record's line of metrics.jsonl: as JSON, and as text with a newline.
 nlohmann::ordered_json ToJson(const Record& record, absl::Time now);
 std::string ToJsonLine(const Record& record, absl::Time now);
 
@@ -29,12 +29,12 @@ class MetricsLog {
     int64_t unbroken_steps = 0;
   };
 
-  // Where the file at `path` has had `steps` steps, and the evaluation that follows them unless
-  // that is still due. Calls `visit` with each line up to there.
+  // Finds the place in the file after step number `steps` and, unless `evaluation_due`, after that
+  // step's evaluation. Calls `visit` with each line up to there.
   static Cut FindCut(const std::filesystem::path& path, int64_t steps, bool evaluation_due,
                      const std::function<void(const nlohmann::json&)>& visit);
 
-  // 0 if the file has none.
+  // 0 if the file has no steps.
   static int64_t LastStep(const std::filesystem::path& path);
 
   // Goes on after the file's first `kept_bytes`, and cuts the rest.

@@ -14,7 +14,7 @@ class Pace {
 
   // Each is called as the work ends.
   void AddStep(int64_t samples, absl::Time now);
-  // One whose time is part of the next AddStep's.
+  // A step whose time is counted in the next AddStep.
   void AddUntimedStep(int64_t samples);
   void AddEvaluation(absl::Time now);
 

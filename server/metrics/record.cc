@@ -1,6 +1,6 @@
 #include "server/metrics/record.h"
 
-#include "common/step/tally.h"
+#include "common/protocol/tally.h"
 
 namespace gradsum {
 

@@ -16,7 +16,7 @@ struct StepSeconds {
   double compute = 0;
   // Pushing, updating and pulling, as far as that didn't overlap compute.
   double network = 0;
-  // For other devices.
+  // Waiting for other devices.
   double wait = 0;
 
   double Total() const { return data + compute + network + wait; }
@@ -26,7 +26,7 @@ struct StepSeconds {
 // batch, so no log can be handed a tensor.
 struct Record {
   bool evaluation = false;
-  // Both from 1. An evaluation has those of the step before it, or 0 outside a run.
+  // Both from 1. An evaluation has the step and epoch of the step before it, or 0 outside a run.
   int64_t step = 0;
   int64_t epoch = 0;
   int64_t samples = 0;
@@ -44,7 +44,7 @@ struct Record {
   double loss_scale = 0;
   StepSeconds seconds;
   int64_t bytes_sent = 0;
-  // Of BatchNorm.
+  // The number of BatchNorm exchanges.
   int exchanges = 0;
   // In async mode: the batch's place in the plan, from 1, and how many steps came between the
   // weights that its gradient was computed on and those that it was applied to.
@@ -53,7 +53,7 @@ struct Record {
 
   // A member that took part.
   int64_t member = 0;
-  // In local mode a round's records come all at once. The last has the seconds of the others.
+  // In local mode a round's records come together. The last record has the earlier steps' seconds.
   bool round_goes_on = false;
   double earlier_seconds = 0;
 };

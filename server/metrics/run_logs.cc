@@ -15,7 +15,7 @@ constexpr absl::Duration kPatience = absl::Seconds(10);
 
 }  // namespace
 
-// Only the writer's thread uses it.
+// Used only on the background writer's thread.
 struct RunLogs::Files {
   void FlushEvents() {
     if (const absl::Status status = events.Flush(); !status.ok()) {

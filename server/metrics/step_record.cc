@@ -4,7 +4,7 @@
 #include <iterator>
 
 #include "common/base/status.h"
-#include "common/step/tally.h"
+#include "common/protocol/tally.h"
 
 namespace gradsum {
 namespace {

@@ -8,8 +8,8 @@
 
 namespace gradsum {
 
-// Adds up the workers' reports of one training step. `lr` is only the factor on it, `grad_norm` the
-// sample-weighted mean of theirs, and `seconds` end with the last report.
+// Adds up the workers' reports of one training step. `lr` is only the factor on the learning rate,
+// `grad_norm` is the workers' mean weighted by samples, and `seconds` end with the last report.
 absl::StatusOr<Record> StepRecord(const std::vector<const v1::Report*>& reports);
 
 }  // namespace gradsum

@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/status.h"
-#include "common/step/timeline.h"
+#include "common/protocol/timeline.h"
 
 namespace gradsum {
 namespace {

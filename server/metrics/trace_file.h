@@ -35,7 +35,7 @@ class TraceFile {
   };
   struct Process {
     size_t id = 0;
-    // What turns its times into ours: the least that any message has seemed to take.
+    // Added to the process's times to get ours: the least time that any message seemed to take.
     double offset = 0;
     std::map<std::string, Lane> lanes;
   };

@@ -8,7 +8,7 @@
 
 namespace gradsum {
 
-// The series that docs/watching.md lists. Those with no value yet are left out.
+// The series that docs/watching.md lists. A series with no value yet is left out.
 std::vector<prometheus::MetricFamily> ToFamilies(const v1::JobStatus& job);
 
 }  // namespace gradsum

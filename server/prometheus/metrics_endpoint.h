@@ -5,7 +5,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/wire/address.h"
+#include "common/rpc/address.h"
 #include "gradsum/v1/status.pb.h"
 
 namespace prometheus {
@@ -15,8 +15,8 @@ class Exposer;
 
 namespace gradsum {
 
-// Serves /metrics over plain HTTP, to anyone who can reach it. A step costs nothing for it: each
-// request calls `status`, on a thread of the endpoint's.
+// Serves /metrics over plain HTTP, without authentication. Adds no work to a step: each request
+// calls `status`, on one of the endpoint's threads.
 class MetricsEndpoint {
  public:
   static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(

@@ -13,7 +13,7 @@
 #include <absl/time/clock.h>
 
 #include "common/base/log.h"
-#include "common/wire/socket_address.h"
+#include "common/rpc/socket_address.h"
 
 namespace gradsum {
 namespace {
@@ -38,14 +38,14 @@ int Listen(const Address& address, UniqueFd& listener) {
   };
   set(SOL_SOCKET, SO_REUSEADDR, 1);
   set(IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  // Connections inherit it.
+  // Accepted connections inherit TCP_NODELAY.
   set(IPPROTO_TCP, TCP_NODELAY, 1);
   const bool listens = bind(listener.get(), chosen->ai_addr, chosen->ai_addrlen) == 0 &&
                        listen(listener.get(), SOMAXCONN) == 0;
   return listens ? 0 : errno;
 }
 
-// Each worker takes several, and the usual soft limit is 1,024.
+// Each worker takes several descriptors, and the usual soft limit is 1,024.
 rlim_t RaiseDescriptorLimit() {
   rlimit limit = {};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -57,7 +57,7 @@ rlim_t RaiseDescriptorLimit() {
 
 absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Bind(const Address& address) {
   UniqueFd listener;
-  // All of a host's addresses include those of IPv6, where it has any.
+  // A wildcard address covers IPv6 too, if the host has IPv6.
   int error = address.IsWildcard() ? Listen({"::", address.port}, listener) : EAFNOSUPPORT;
   if (error != 0 && error != EADDRINUSE) error = Listen(address, listener);
   if (error == 0) return std::unique_ptr<Acceptor>(new Acceptor(std::move(listener)));

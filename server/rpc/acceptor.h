@@ -8,15 +8,15 @@
 #include <absl/status/statusor.h>
 
 #include "common/base/unique_fd.h"
-#include "common/wire/address.h"
+#include "common/rpc/address.h"
 
 namespace gradsum {
 
-// A listening TCP socket. gRPC's own stops accepting for good once descriptors have run out, and
-// lets connections use up those that a checkpoint needs.
+// A listening TCP socket. gRPC's own listener stops accepting for good once descriptors have run
+// out, and lets connections use up the descriptors that a checkpoint needs.
 class Acceptor {
  public:
-  // Gets the listening socket and a new connection, which it then owns.
+  // Gets the listening socket and a new connection. The handler owns the connection.
   using Handler = std::function<void(int listener, int connection)>;
 
   static absl::StatusOr<std::unique_ptr<Acceptor>> Bind(const Address& address);

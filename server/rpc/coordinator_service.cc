@@ -6,8 +6,8 @@
 
 #include <absl/strings/str_replace.h>
 
-#include "common/wire/address.h"
-#include "common/wire/rpc_status.h"
+#include "common/rpc/address.h"
+#include "common/rpc/rpc_status.h"
 #include "gradsum/v1/coordinator.grpc.pb.h"
 
 namespace gradsum {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "common/base/message_stream.h"
-#include "common/wire/credentials.h"
+#include "common/rpc/credentials.h"
 #include "gradsum/v1/coordinator.pb.h"
 
 namespace grpc {

@@ -5,12 +5,12 @@
 
 namespace gradsum {
 
-// Lets a few large fetches use a shard's link at a time. If all shared it, all would end late, and
-// then compute and push together. In turns, the first workers push while the last still fetch.
-// Thread-safe.
+// Lets only a few large fetches use a shard's link at a time. If all ran at once, all workers would
+// finish late, and then compute and push together. With turns, the first workers push while the
+// last still fetch. Thread-safe.
 class FetchTurns {
  public:
-  // Lasts as long as this object.
+  // A turn lasts as long as this object.
   class Turn {
    public:
     // A worker's link is filled by all shards, so as many turns as shards keep every link busy.
@@ -34,7 +34,7 @@ class FetchTurns {
   };
 
  private:
-  // Those whose turn it is may be frozen.
+  // The wait for a turn is bounded, because the workers that hold the turns may be frozen.
   static constexpr absl::Duration kPatience = absl::Milliseconds(250);
 
   absl::Mutex mutex_;

@@ -52,7 +52,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  // Naming it links it in, for reflection to find.
+  // Naming the health descriptor links it into the program, for reflection to find.
   std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
   grpc::ServerBuilder builder;
   ConfigureServer(builder, network);

@@ -5,7 +5,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "common/wire/channel.h"
+#include "common/rpc/channel.h"
 #include "server/rpc/acceptor.h"
 
 namespace grpc {
@@ -23,10 +23,10 @@ class Listener {
       const Address& address, const Network& network,
       std::vector<std::shared_ptr<grpc::Service>> services);
 
-  // For probes that know neither TLS nor the token. It has nothing else to serve, or to guard.
+  // A listener with only the standard services, for probes that know neither TLS nor the token.
   static absl::StatusOr<std::unique_ptr<Listener>> StartForProbes(const Address& address);
 
-  // What the health service says of the name "ready". Of the empty name it always says SERVING.
+  // Sets the health of the service name "ready". The empty name is always SERVING.
   void SetReady(bool ready);
 
   // Cancels all calls and waits for their handlers, which must not be blocked on anything else.
@@ -38,7 +38,7 @@ class Listener {
  private:
   Listener() = default;
 
-  // `flag` is the one that gave the address.
+  // `flag` names the flag that gave the address.
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(
       const Address& address, const char* flag, const Network& network,
       std::vector<std::shared_ptr<grpc::Service>> services);

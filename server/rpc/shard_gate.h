@@ -7,7 +7,7 @@
 #include <absl/status/statusor.h>
 
 #include "common/base/status.h"
-#include "common/wire/credentials.h"
+#include "common/rpc/credentials.h"
 #include "server/shard/shard.h"
 
 namespace gradsum {

@@ -13,13 +13,13 @@
 #include <grpcpp/support/sync_stream.h>
 
 #include "common/base/status.h"
-#include "common/wire/frame.h"
-#include "common/wire/row_link.h"
-#include "common/wire/rpc_status.h"
-#include "common/wire/shared_shard_link.h"
+#include "common/rpc/frame.h"
+#include "common/rpc/row_link.h"
+#include "common/rpc/rpc_status.h"
+#include "common/rpc/shared_shard_link.h"
 #include "server/rpc/fetch_turns.h"
 #include "server/rpc/shared_service.h"
-#include "server/shard/shard.h"
+#include "server/shard/blocking_calls.h"
 
 namespace gradsum {
 namespace {
@@ -30,7 +30,7 @@ using RowStream = grpc::ServerReaderWriter<v1::ServeRowsResponse, v1::ServeRowsR
 
 absl::Status ServePushes(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& /*call*/,
                          PushStream& stream) {
-  // The one copy on receipt. It aligns the values, and stays in the cache for the sum.
+  // Values are copied once on receipt, to here. The copy aligns them, and stays cached for the sum.
   std::vector<std::byte> scratch;
   v1::PushHeader header;
   v1::PushResponse response;
@@ -44,7 +44,7 @@ absl::Status ServePushes(const std::shared_ptr<Shard>& shard, const grpc::Server
     GRADSUM_RETURN_IF_ERROR(reader.ReadValues(values));
     response.set_taken(response.taken() + 1);
     if (header.acknowledge() && !stream.Write(response)) break;
-    GRADSUM_RETURN_IF_ERROR(shard->Push(header, values));
+    GRADSUM_RETURN_IF_ERROR(PushAndWait(*shard, header, values));
   }
   return absl::OkStatus();
 }
@@ -55,14 +55,14 @@ absl::Status ServePulls(const std::shared_ptr<Shard>& shard, const grpc::ServerC
   const Layout& layout = shard->layout();
   for (v1::PullRequest request; stream.Read(&request);) {
     GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard, request.incarnation()));
-    if (!shard->Owns(shard->index())) return absl::OutOfRangeError("this shard has no chunk");
+    const int64_t chunks = layout.ChunksOn(shard->index());
+    if (chunks == 0) return absl::OutOfRangeError("this shard has no chunk");
     v1::PullHeader header;
     header.set_version(request.version());
-    for (int64_t chunk = shard->index(); chunk < layout.chunks() && !header.superseded();
-         chunk += layout.shards()) {
+    for (int64_t i = 0; i < chunks && !header.superseded(); ++i) {
       const std::optional<Bytes> values =
-          shard->AwaitChunk(request.version(), chunk, request.form(), cancelled);
-      header.set_chunk(chunk);
+          PullAndWait(*shard, request.version(), i, request.form(), cancelled);
+      header.set_chunk(layout.placement().PartAt(shard->index(), i));
       header.set_superseded(!values);
       if (!stream.Write(MakeFrame(header, values.value_or(Bytes()), shard))) {
         return absl::OkStatus();
@@ -72,13 +72,14 @@ absl::Status ServePulls(const std::shared_ptr<Shard>& shard, const grpc::ServerC
   return absl::OkStatus();
 }
 
-absl::Status ServeSharing(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& call,
-                          grpc::ServerReaderWriter<v1::ShareResponse, v1::ShareRequest>& stream) {
-  v1::ShareRequest request;
+absl::Status ServeMapMemory(
+    const std::shared_ptr<Shard>& shard, const grpc::ServerContext& call,
+    grpc::ServerReaderWriter<v1::MapMemoryResponse, v1::MapMemoryRequest>& stream) {
+  v1::MapMemoryRequest request;
   if (!stream.Read(&request)) return absl::OkStatus();
   GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard, request.incarnation()));
   return ServeThroughMemory(
-      shard, [&](const v1::ShareResponse& response) { stream.Write(response); },
+      shard, [&](const v1::MapMemoryResponse& response) { stream.Write(response); },
       [&] { return call.IsCancelled(); });
 }
 
@@ -103,7 +104,7 @@ class ShardService final : public grpc::Service {
   explicit ShardService(ShardGate gate) : gate_(std::move(gate)) {
     Add(kPushMethod, std::function(ServePushes));
     Add(kPullMethod, std::function(ServePulls));
-    Add(kShareMethod, std::function(ServeSharing));
+    Add(kMapMemoryMethod, std::function(ServeMapMemory));
     Add(kServeRowsMethod,
         std::function([this](const std::shared_ptr<Shard>& shard,
                              const grpc::ServerContext& /*call*/,

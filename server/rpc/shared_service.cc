@@ -7,10 +7,11 @@
 
 #include "common/base/shared_memory.h"
 #include "common/base/status.h"
-#include "common/step/socket_stream.h"
-#include "common/step/wire_formats.h"
+#include "common/codec/wire_formats.h"
+#include "common/protocol/socket_stream.h"
+#include "common/rpc/handover.h"
 #include "common/tensor/compute_threads.h"
-#include "common/wire/handover.h"
+#include "server/shard/blocking_calls.h"
 #include "server/shard/local_shard_link.h"
 
 namespace gradsum {
@@ -24,7 +25,7 @@ constexpr int64_t kChunksPerProgress = 16;
 class SharedMemoryServer final : private ChunkSink {
  public:
   SharedMemoryServer(const std::shared_ptr<Shard>& shard, MutableBytes memory,
-                     SharingSockets sockets)
+                     HandoverSockets sockets)
       : shard_(*shard),
         link_(MakeLocalShardLink(shard, /*pull_to_host=*/true)),
         memory_(memory),
@@ -73,7 +74,7 @@ class SharedMemoryServer final : private ChunkSink {
     for (v1::SharedPush push; ReadPush(push);) {
       GRADSUM_ASSIGN_OR_RETURN(const size_t bytes, shard_.PushedBytes(push.header()));
       GRADSUM_ASSIGN_OR_RETURN(const Bytes values, Part(push.offset(), bytes));
-      GRADSUM_RETURN_IF_ERROR(shard_.Push(push.header(), values));
+      GRADSUM_RETURN_IF_ERROR(PushAndWait(shard_, push.header(), values));
     }
     return absl::OkStatus();
   }
@@ -128,13 +129,14 @@ class SharedMemoryServer final : private ChunkSink {
 }  // namespace
 
 absl::Status ServeThroughMemory(const std::shared_ptr<Shard>& shard,
-                                absl::FunctionRef<void(const v1::ShareResponse&)> respond,
+                                absl::FunctionRef<void(const v1::MapMemoryResponse&)> respond,
                                 absl::FunctionRef<bool()> cancelled) {
   GRADSUM_ASSIGN_OR_RETURN(const HandoverSocket handover, HandoverSocket::Listen());
-  v1::ShareResponse offer;
+  v1::MapMemoryResponse offer;
   offer.set_socket(handover.name());
   respond(offer);
   GRADSUM_ASSIGN_OR_RETURN(HandoverSocket::Received received, handover.Receive(cancelled));
+  GRADSUM_ASSIGN_OR_RETURN(const UniqueFd lock, LockHandedMemory(received.memory));
   GRADSUM_ASSIGN_OR_RETURN(const auto memory, SharedMemory::Map(std::move(received.memory)));
   SharedMemoryServer server(shard, memory->bytes(), std::move(received.sockets));
   respond({});

@@ -9,10 +9,10 @@
 
 namespace gradsum {
 
-// The shard's side of common/wire/shared_shard_link.h, for a worker that has been let in. Returns
+// The shard's side of common/rpc/shared_shard_link.h, for a worker that has been let in. Returns
 // when the worker is gone or sends nonsense, or when `cancelled`, asked now and then, says so.
 absl::Status ServeThroughMemory(const std::shared_ptr<Shard>& shard,
-                                absl::FunctionRef<void(const v1::ShareResponse&)> respond,
+                                absl::FunctionRef<void(const v1::MapMemoryResponse&)> respond,
                                 absl::FunctionRef<bool()> cancelled);
 
 }  // namespace gradsum

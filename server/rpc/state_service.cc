@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "common/wire/rpc_status.h"
+#include "common/rpc/rpc_status.h"
 #include "gradsum/v1/shard.grpc.pb.h"
 #include "server/rpc/shard_service.h"
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "common/wire/rpc_status.h"
+#include "common/rpc/rpc_status.h"
 #include "gradsum/v1/status.grpc.pb.h"
 
 namespace gradsum {

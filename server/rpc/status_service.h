@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "common/wire/credentials.h"
+#include "common/rpc/credentials.h"
 #include "gradsum/v1/status.pb.h"
 
 namespace grpc {

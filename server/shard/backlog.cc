@@ -7,7 +7,7 @@
 
 #include "common/base/status.h"
 #include "common/codec/codec.h"
-#include "common/step/limits.h"
+#include "common/protocol/limits.h"
 #include "common/tensor/wrap.h"
 
 namespace gradsum {
@@ -19,7 +19,7 @@ Backlog::Backlog(const Layout& layout, int shard, Format wire)
       places_(chunks_ + (layout.HasRowsOn(shard) ? 1 : 0)) {}
 
 Backlog::Norm Backlog::Add(const v1::PushHeader& header, Bytes values) {
-  const int64_t place = layout_.PlaceInShard(header.chunk());
+  const int64_t place = layout_.placement().LocalIndex(header.chunk());
   GRADSUM_ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Admit(header, place));
   if (!entry) return std::nullopt;
   const at::Tensor chunk =

@@ -17,8 +17,8 @@
 
 namespace gradsum {
 
-// In async mode, the gradients that workers push side by side, until each has had its turn. They
-// are of one share each. Thread-safe.
+// The gradients of deferred attempts, until the coordinator has each applied. Each has one share.
+// Thread-safe.
 class Backlog {
  public:
   struct Gradient {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "server/shard/shard.h"
+#include "server/shard/blocking_calls.h"
 
 namespace gradsum {
 namespace {
@@ -18,14 +18,15 @@ class LocalShardLink final : public ShardLink {
   absl::Status Connect(absl::Duration /*timeout*/) override { return absl::OkStatus(); }
 
   absl::Status Push(v1::PushHeader header, Bytes values) override {
-    return shard_->Push(header, values);
+    return PushAndWait(*shard_, header, values);
   }
 
   absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
     const Layout& layout = shard_->layout();
-    for (int64_t chunk = shard_->index(); chunk < layout.chunks(); chunk += layout.shards()) {
+    for (int64_t i = 0; i < layout.ChunksOn(shard_->index()); ++i) {
+      const int64_t chunk = layout.placement().PartAt(shard_->index(), i);
       const std::optional<Bytes> weights =
-          shard_->AwaitChunk(version, chunk, form, [&] { return closed_.load(); });
+          PullAndWait(*shard_, version, i, form, [&] { return closed_.load(); });
       if (!weights) return false;
       GRADSUM_RETURN_IF_ERROR(shard_->Copy(*weights, sink.PlaceFor(chunk), pull_to_host_));
       GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));

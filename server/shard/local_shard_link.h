@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "common/wire/row_link.h"
-#include "common/wire/shard_link.h"
+#include "common/rpc/row_link.h"
+#include "common/rpc/shard_link.h"
 
 namespace gradsum {
 

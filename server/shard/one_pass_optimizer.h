@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "common/job/parameter_groups.h"
+#include "common/config/parameter_groups.h"
 
 // The usual optimizers for the CPU, as one pass from one version to the next. ATen's work in place,
 // so they need a copy first, which takes longer than they do.

@@ -13,9 +13,9 @@
 
 namespace gradsum {
 
-// In async mode, the weights of each version that a worker may be pulling, which the shard's two
-// slots would overwrite too soon. Memory is used again but never freed, as a frame on its way to a
-// dropped attempt may still refer to it. Thread-safe.
+// Where attempts are deferred: the weights of each version that a worker may be pulling, which the
+// shard's two slots would overwrite too soon. Memory is used again but never freed, as a frame on
+// its way to a dropped attempt may still refer to it. Thread-safe.
 class PastVersions {
  public:
   explicit PastVersions(size_t chunks) : chunks_(chunks) {}

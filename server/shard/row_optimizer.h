@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "common/job/parameter_groups.h"
+#include "common/config/parameter_groups.h"
 
 namespace gradsum {
 

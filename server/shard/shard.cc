@@ -2,24 +2,43 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "common/base/fault_point.h"
 #include "common/base/status.h"
 #include "common/base/usable_cpus.h"
-#include "common/step/protocol.h"
-#include "common/step/wire_formats.h"
+#include "common/codec/wire_formats.h"
+#include "common/protocol/protocol.h"
 #include "common/tensor/guard.h"
-#include "server/shard/past_versions.h"
-#include "server/shard/shard_store.h"
-#include "server/shard/table_store.h"
+#include "server/shard/row_store.h"
 
 namespace gradsum {
 namespace {
 
 // An update is bound by memory, whose bandwidth a few cores use up.
 constexpr int kMostThreads = 8;
+
+absl::Status CheckHeader(const v1::PushHeader& header, const v1::ShardSetup& setup) {
+  if (header.attempt() == 0 || header.rank() < 0 || header.rank() >= header.shares() ||
+      header.shares() > (header.base() == 0 || setup.defers() ? 1 : kMaxMembers) ||
+      !std::isfinite(header.lr_factor())) {
+    return absl::OutOfRangeError("a push has an impossible attempt, rank or learning rate");
+  }
+  return absl::OkStatus();
+}
+
+double SquaredNorm(const std::vector<Store*>& stores) {
+  double sum = 0;
+  for (Store* store : stores) sum += store->SquaredNorm();
+  return sum;
+}
+
+v1::ServeRequest Summed(uint64_t attempt, double squared_norm) {
+  v1::ServeRequest report;
+  report.mutable_summed()->set_attempt(attempt);
+  report.mutable_summed()->set_squared_norm(squared_norm);
+  return report;
+}
 
 }  // namespace
 
@@ -29,210 +48,198 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup
   if (setup.index() < 0 || setup.index() >= layout.shards()) {
     return absl::OutOfRangeError("the shard's index is out of range");
   }
-  const bool on_cpu = device == "cpu";
-  if (setup.defers() && !on_cpu) return absl::InternalError("an async shard can't be on a GPU");
-  std::shared_ptr<Shard> shard;
-  const int threads = on_cpu ? std::min(UsableCpus(), kMostThreads) : 1;
-  GRADSUM_RETURN_IF_ERROR(Guard([&] {
-    auto store = std::make_unique<ShardStore>(setup, layout, c10::Device(device));
-    shard =
-        std::shared_ptr<Shard>(new Shard(setup, std::move(layout), threads, std::move(reporter)));
-    shard->store_ = std::move(store);
-    if (shard->layout_.HasRowsOn(setup.index())) {
-      shard->tables_ = std::make_unique<TableStore>(setup, shard->layout_);
-    }
-  }));
-  return shard;
+  return Guard([&]() -> absl::StatusOr<std::shared_ptr<Shard>> {
+    return std::shared_ptr<Shard>(new Shard(setup, std::move(layout), device, std::move(reporter)));
+  });
 }
 
-Shard::Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter reporter)
-    : layout_(std::move(layout)),
-      index_(setup.index()),
-      wire_(FormatOf(setup.wire())),
-      threads_(threads),
-      clips_(setup.clips()),
-      sums_in_order_(setup.sums_in_order()),
-      incarnation_(setup.incarnation()),
-      sums_(layout_.ChunksOn(index_)),
-      places_(sums_.size() + (layout_.HasRowsOn(index_) ? 1 : 0)),
-      reporter_(std::move(reporter)),
-      made_by_(places_) {
+Shard::Shard(const v1::ShardSetup& setup, Layout layout, const std::string& device,
+             Reporter reporter)
+    : setup_(setup),
+      layout_(std::move(layout)),
+      threads_(device == "cpu" ? std::min(UsableCpus(), kMostThreads) : 1),
+      ledger_(layout_.ChunksOn(index()) + (layout_.HasRowsOn(index()) ? 1 : 0)),
+      dense_(setup, layout_, device, ledger_, *this),
+      backlog_(layout_, index(), wire()),
+      past_versions_(layout_.ChunksOn(index())),
+      reporter_(std::move(reporter)) {
   if (setup.trace()) timeline_.Enable(Timeline::Mode::kJoinRuns);
-  if (!setup.defers()) return;
-  backlog_ = std::make_unique<Backlog>(layout_, index_, wire_);
-  past_versions_ = std::make_unique<PastVersions>(sums_.size());
+  if (!layout_.HasRowsOn(index())) return;
+  Store::Observer& observer = *this;
+  rows_ = std::make_unique<RowStore>(setup, layout_, ledger_, observer);
+  stores_.push_back(rows_.get());
 }
 
 Shard::~Shard() = default;
 
-bool Shard::Owns(int64_t chunk) const {
-  return chunk >= 0 && chunk < layout_.chunks() && layout_.ShardOf(chunk) == index_;
+Format Shard::wire() const { return FormatOf(setup_.wire()); }
+
+Store* Shard::StoreOf(int64_t part) const {
+  if (part < 0 || layout_.placement().ShardOf(part) != index()) return nullptr;
+  return part < layout_.chunks() ? stores_.front() : rows_.get();
 }
 
 absl::StatusOr<size_t> Shard::PushedBytes(const v1::PushHeader& header) const {
-  if (!Owns(header.chunk())) return absl::OutOfRangeError("a push names another shard's chunk");
-  return EncodedBytes(PushedFormat(wire_, header), layout_.Chunk(header.chunk()).size);
+  if (StoreOf(header.chunk()) != &dense_) {
+    return absl::OutOfRangeError("a push names another shard's chunk");
+  }
+  return EncodedBytes(PushedFormat(wire(), header), layout_.Chunk(header.chunk()).size);
 }
 
-absl::Status Shard::Push(const v1::PushHeader& header, Bytes values) {
+absl::Status Shard::Push(const v1::PushHeader& header, Bytes values,
+                         std::shared_ptr<const void> owner) {
   GRADSUM_ASSIGN_OR_RETURN(const size_t bytes, PushedBytes(header));
   if (values.size() != bytes ||
       header.used().size() != layout_.Segments(layout_.Chunk(header.chunk())).size()) {
     return absl::OutOfRangeError("a push doesn't have the size of its chunk");
   }
-  GRADSUM_RETURN_IF_ERROR(CheckHeader(header));
-  if (backlog_ && header.base() != 0) {
-    return Defer(header.attempt(), [&] { return backlog_->Add(header, values); });
-  }
-  GRADSUM_ASSIGN_OR_RETURN(const std::optional<Attempt> attempt,
-                           Admit(header, layout_.PlaceInShard(header.chunk())));
-  if (attempt) ReportIfError(Guard([&] { AddShare(*attempt, header, values); }));
-  return absl::OkStatus();
-}
-
-absl::Status Shard::CheckHeader(const v1::PushHeader& header) const {
-  if (header.attempt() == 0 || header.rank() < 0 || header.rank() >= header.shares() ||
-      header.shares() > (header.base() == 0 || backlog_ ? 1 : kMaxMembers) ||
-      !std::isfinite(header.lr_factor())) {
-    return absl::OutOfRangeError("a push has an impossible attempt, rank or learning rate");
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::optional<Shard::Attempt>> Shard::Admit(const v1::PushHeader& header,
-                                                           size_t place) {
-  absl::MutexLock lock(&mutex_);
-  if (header.attempt() <= dropped_ || header.attempt() < attempt_.id) return std::nullopt;
-  if (header.attempt() > attempt_.id) GRADSUM_RETURN_IF_ERROR(Begin(header));
-  if (header.base() != attempt_.base || header.shares() != attempt_.shares) {
-    return absl::FailedPreconditionError("a push disagrees with the others of its attempt");
-  }
-  auto pushed = pushed_[header.rank() * places_ + place];
-  if (pushed) return std::nullopt;
-  pushed = true;
-  return attempt_;
-}
-
-absl::Status Shard::Begin(const v1::PushHeader& header) {
-  int slot = attempt_.slot;
-  if (header.base() == attempt_.id && updated_ == places_) {
-    current_ = attempt_.id;
-    slot = 1 - slot;
-  } else if (header.base() != current_) {
-    return absl::FailedPreconditionError("a push is based on a version that this shard lacks");
-  }
-  attempt_ = {header.attempt(), header.base(), header.shares(), header.lr_factor(), slot};
-  pushed_.assign(header.shares() * places_, false);
-  summed_ = updated_ = 0;
-  return absl::OkStatus();
-}
-
-void Shard::AddShare(const Attempt& attempt, const v1::PushHeader& header, Bytes values) {
-  const int64_t chunk = header.chunk();
-  ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];
-  // A newer attempt may begin at any moment, but it can't touch this chunk, and so can't be
-  // completed and swap the slots, until this lock is free.
-  const auto its_turn = [&]() ABSL_SHARED_LOCKS_REQUIRED(sum.mutex) {
-    return !sums_in_order_ || attempt.id <= dropped_ || sum.attempt > attempt.id ||
-           header.rank() == (sum.attempt == attempt.id ? sum.shares : 0);
-  };
-  FaultPoint("sum");
-  absl::MutexLock lock(&sum.mutex, absl::Condition(&its_turn));
-  if (sum.attempt > attempt.id || attempt.id <= dropped_) return;
-  const Timeline::Scope span(timeline_, lane_, "sum and update");
-  if (sum.attempt < attempt.id) {
-    sum.attempt = attempt.id;
-    sum.shares = 0;
-    sum.used.assign(header.used().size(), 0);
-  }
-  if (attempt.base == 0) {
-    store_->Initialize(attempt.slot, chunk, values);
-    return NoteWritten(attempt, chunk);
-  }
-
-  for (size_t i = 0; i < sum.used.size(); ++i) sum.used[i] |= header.used()[i];
-  // A norm's rounding depends on how its input is aligned, so the same bits need the same buffer.
-  if (attempt.shares > 1 || clips_ || sums_in_order_ || wire_ != Format::kFloat32) {
-    store_->Accumulate(chunk, values, /*first=*/sum.shares == 0);
-    values = store_->Gradient(chunk);
-  }
-  if (++sum.shares < attempt.shares) return;
-  store_->Measure(chunk, values);
-  if (clips_) return NoteSummed(attempt);
-  Update(attempt, chunk, sum, values);
-}
-
-void Shard::Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum, Bytes gradient) {
-  if (sum.held != 0 && sum.held_slot == attempt.slot && !sum.set_aside) {
-    sum.set_aside = store_->State(attempt.slot, chunk);
-  }
-  store_->Update(attempt.slot, chunk, gradient, sum.used, attempt.lr_factor);
-  NoteWritten(attempt, chunk);
-}
-
-void Shard::Clip(const v1::Clip& clip) {
-  Attempt attempt;
-  {
-    absl::MutexLock lock(&mutex_);
-    if (clip.attempt() != attempt_.id || summed_ != places_ || places_ == 0) return;
-    summed_ = 0;  // A second Clip must not scale the gradient again.
-    attempt = attempt_;
-  }
-  const Timeline::Scope span(timeline_, lane_, "sum and update");
-  ReportIfError(Guard([&] {
-    for (int64_t chunk = index_; chunk < layout_.chunks(); chunk += layout_.shards()) {
-      ChunkSum& sum = sums_[layout_.PlaceInShard(chunk)];
-      absl::MutexLock lock(&sum.mutex);
-      if (sum.attempt != attempt.id) return;
-      if (clip.scale() != 1) store_->ScaleGradient(chunk, clip.scale());
-      FaultPoint("clip");
-      Update(attempt, chunk, sum, store_->Gradient(chunk));
+  GRADSUM_RETURN_IF_ERROR(CheckHeader(header, setup_));
+  return Guarded([&]() -> absl::Status {
+    // A deferred gradient goes through the steps below when the coordinator says Apply.
+    if (setup_.defers() && header.base() != 0) {
+      return Defer(header.attempt(), backlog_.Add(header, values));
     }
-    if (!tables_) return;
-    tables_->Scale(attempt.id, clip.scale());
-    NoteUpdated(attempt, sums_.size());
-  }));
+    // A newer attempt's first push commits or drops the last attempt, by the base that it names.
+    const size_t piece = layout_.placement().LocalIndex(header.chunk());
+    GRADSUM_ASSIGN_OR_RETURN(const std::optional<ShardAttempt> attempt,
+                             ledger_.Admit(header, piece));
+    if (!attempt) return absl::OkStatus();
+    // The store adds the share. After the chunk's last share it calls OnSummed, updates the chunk
+    // into the other slot, and calls OnUpdated, which answers the pulls that wait for the chunk.
+    const Timeline::Scope span(timeline_, "shard", "sum and update");
+    dense_.Add(*attempt, piece, {header.rank(), header.used(), values, std::move(owner)});
+    return absl::OkStatus();
+  });
 }
 
-void Shard::NoteSummed(const Attempt& attempt) {
-  {
-    absl::MutexLock lock(&mutex_);
-    if (attempt.id != attempt_.id || ++summed_ < places_) return;
+// With clipping, the update waits for a Clip, which needs the norm of all shards' sums.
+bool Shard::OnSummed(const ShardAttempt& attempt) {
+  if (!setup_.clips()) return true;
+  if (ledger_.NoteSummed(attempt)) Report(Summed(attempt.id, SquaredNorm(stores_)));
+  return false;
+}
+
+void Shard::OnUpdated(const ShardAttempt& attempt, size_t piece) {
+  if (setup_.defers() && std::cmp_less(piece, layout_.ChunksOn(index()))) {
+    past_versions_.Store(attempt.id, piece,
+                         dense_.Weights(attempt.slot, piece, v1::PullRequest::FORM_FULL));
   }
-  ReportSummed(attempt.id, SquaredNorm());
-}
-
-double Shard::SquaredNorm() const {
-  return store_->SquaredNorm() + (tables_ ? tables_->SquaredNorm() : 0);
-}
-
-void Shard::ReportSummed(uint64_t attempt, double squared_norm) {
-  v1::ServeRequest report;
-  report.mutable_summed()->set_attempt(attempt);
-  report.mutable_summed()->set_squared_norm(squared_norm);
-  Report(std::move(report));
-}
-
-void Shard::NoteWritten(const Attempt& attempt, int64_t chunk) {
-  const int64_t place = layout_.PlaceInShard(chunk);
-  if (past_versions_) {
-    past_versions_->Store(attempt.id, place,
-                          store_->Weights(attempt.slot, chunk, v1::PullRequest::FORM_REPLICA));
-  }
-  NoteUpdated(attempt, place);
-}
-
-void Shard::NoteUpdated(const Attempt& attempt, size_t place) {
-  {
-    absl::MutexLock lock(&mutex_);
-    if (attempt.id != attempt_.id) return;
-    made_by_[place] = attempt.id;
-    if (++updated_ < places_) return;
-  }
+  if (!ledger_.NoteUpdated(attempt, piece)) return;
   v1::ServeRequest report;
   report.mutable_updated()->set_attempt(attempt.id);
-  report.mutable_updated()->set_squared_norm(SquaredNorm());
+  report.mutable_updated()->set_squared_norm(SquaredNorm(stores_));
   Report(std::move(report));
+}
+
+void Shard::Pull(uint64_t version, int64_t index, v1::PullRequest::Form form, OnChunk on_chunk) {
+  if (setup_.defers() && form == v1::PullRequest::FORM_FULL) {
+    return on_chunk(past_versions_.Find(version, index));
+  }
+  ledger_.WhenDecided(
+      version, index, [this, index, form, on_chunk = std::move(on_chunk)](std::optional<int> slot) {
+        on_chunk(slot ? std::optional(dense_.Weights(*slot, index, form)) : std::nullopt);
+      });
+}
+
+absl::Status Shard::Copy(Bytes weights, MutableBytes destination, bool on_host) const {
+  return Guard([&] { dense_.Copy(weights, destination, on_host); });
+}
+
+absl::StatusOr<v1::ServeRowsResponse> Shard::ServeRows(v1::ServeRowsRequest request) {
+  if (!rows_) return absl::OutOfRangeError("this shard has no rows");
+  FaultPoint("rows");
+  if (request.has_fetch()) return rows_->Fetch(request.fetch());
+  if (request.has_changes()) return rows_->Changes(request.changes());
+  if (request.has_upload()) GRADSUM_RETURN_IF_ERROR(rows_->Upload(request.upload()));
+  if (!request.has_push()) return v1::ServeRowsResponse();
+
+  const v1::PushHeader& header = request.push().header();
+  v1::RowGradients& gradients = *request.mutable_push()->mutable_gradients();
+  GRADSUM_RETURN_IF_ERROR(CheckHeader(header, setup_));
+  GRADSUM_RETURN_IF_ERROR(rows_->Check(gradients));
+  const Timeline::Scope span(timeline_, "rows", "sum rows");
+  GRADSUM_RETURN_IF_ERROR(Guarded([&] {
+    return setup_.defers() && header.base() != 0
+               ? Defer(header.attempt(), backlog_.Add(header, gradients))
+               : rows_->Push(header, std::move(gradients));
+  }));
+  return v1::ServeRowsResponse();
+}
+
+absl::Status Shard::Defer(uint64_t attempt, const Backlog::Norm& norm) {
+  GRADSUM_ASSIGN_OR_RETURN(const std::optional<double> squared, norm);
+  if (squared) Report(Summed(attempt, *squared));
+  return absl::OkStatus();
+}
+
+void Shard::Obey(const v1::ServeResponse& order) {
+  Guarded([&] {
+    if (order.has_apply()) Apply(order.apply());
+    if (const auto attempt = ledger_.TakeSummed(order.clip().attempt())) {
+      const Timeline::Scope span(timeline_, "shard", "sum and update");
+      for (Store* store : stores_) store->Update(*attempt, order.clip().scale());
+    }
+    if (order.has_keep()) {
+      backlog_.Keep(order.keep());
+      past_versions_.Keep(order.keep());
+    }
+    if (order.has_drop()) {
+      ledger_.Drop(order.drop().attempt());
+      dense_.ReleaseDropped();
+    }
+    if (order.has_hold()) {
+      for (Store* store : stores_) ThrowIfError(store->Hold(order.hold().version()));
+      v1::ServeRequest answer;
+      *answer.mutable_held() = order.hold();
+      Report(std::move(answer));
+    }
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+// As if the gradient were pushed just now, on the current version.
+void Shard::Apply(const v1::Apply& order) {
+  const std::shared_ptr<Backlog::Gradient> gradient = backlog_.Find(order.gradient());
+  if (!gradient) return;
+  v1::PushHeader header;
+  header.set_attempt(order.attempt());
+  header.set_base(order.base());
+  header.set_shares(1);
+  header.set_lr_factor(gradient->lr_factor);
+  const Timeline::Scope span(timeline_, "shard", "sum and update");
+  const int64_t chunks = layout_.ChunksOn(index());
+  for (int64_t piece = 0; piece < chunks + (rows_ ? 1 : 0); ++piece) {
+    const std::optional<ShardAttempt> attempt = ValueOrThrow(ledger_.Admit(header, piece));
+    if (!attempt) return;
+    FaultPoint("apply");
+    if (piece == chunks) {
+      rows_->Stage(*attempt, std::move(gradient->rows));
+      return rows_->Update(*attempt, order.scale());
+    }
+    const int64_t size = layout_.Chunk(layout_.placement().PartAt(index(), piece)).size;
+    const auto values =
+        absl::MakeSpan(gradient->values).subspan(piece * layout_.chunk_size(), size);
+    if (order.scale() != 1) {
+      for (float& value : values) value *= static_cast<float>(order.scale());
+    }
+    dense_.Apply(*attempt, piece, BytesOf(values), gradient->used[piece]);
+  }
+}
+
+absl::Status Shard::Restore(uint64_t attempt, int64_t part, const v1::ChunkState& state) {
+  Store* const store = StoreOf(part);
+  if (store == nullptr) return absl::OutOfRangeError("a checkpoint's chunk is another shard's");
+  v1::PushHeader upload;
+  upload.set_attempt(attempt);
+  upload.set_shares(1);
+  return Guard([&] { return store->Restore(upload, part, state); });
+}
+
+absl::StatusOr<v1::ChunkState> Shard::ReadHeld(uint64_t version, int64_t part) {
+  FaultPoint("read_state");
+  Store* const store = StoreOf(part);
+  if (store == nullptr) return absl::OutOfRangeError("a read names another shard's chunk");
+  return Guard([&] { return store->ReadHeld(version, part); });
 }
 
 void Shard::Report(v1::ServeRequest report) {
@@ -241,67 +248,19 @@ void Shard::Report(v1::ServeRequest report) {
   if (reporter_) reporter_(report);
 }
 
-void Shard::ReportIfError(const absl::Status& status) {
-  if (status.ok()) return;
-  v1::ServeRequest report;
-  *report.mutable_failure() = ToOutcome(status);
-  Report(std::move(report));
-}
-
-bool Shard::Decided(uint64_t version, int64_t place) const {
-  return version <= dropped_ || version < attempt_.id || made_by_[place] == version;
-}
-
-bool Shard::IsDecided(uint64_t version, int64_t chunk) {
-  absl::MutexLock lock(&mutex_);
-  return Decided(version, layout_.PlaceInShard(chunk));
-}
-
-std::optional<int> Shard::SlotOf(uint64_t version, int64_t place) const {
-  if (version == 0) return std::nullopt;
-  if (version == attempt_.id && made_by_[place] == version) return attempt_.slot;
-  if (version == current_) return 1 - attempt_.slot;
-  return std::nullopt;
-}
-
-std::optional<Bytes> Shard::AwaitChunk(uint64_t version, int64_t chunk, v1::PullRequest::Form form,
-                                       absl::FunctionRef<bool()> cancelled) {
-  const int64_t place = layout_.PlaceInShard(chunk);
-  if (past_versions_ && form == v1::PullRequest::FORM_REPLICA) {
-    return past_versions_->Find(version, place);
+absl::Status Shard::Guarded(absl::FunctionRef<absl::Status()> body) {
+  absl::Status result;
+  if (const absl::Status failure = Guard([&] { result = body(); }); !failure.ok()) {
+    v1::ServeRequest report;
+    *report.mutable_failure() = ToOutcome(failure);
+    Report(std::move(report));
   }
-  const auto decided = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return Decided(version, place); };
-  do {
-    absl::MutexLock lock(&mutex_);
-    if (mutex_.AwaitWithTimeout(absl::Condition(&decided), absl::Milliseconds(200))) {
-      const std::optional<int> slot = SlotOf(version, place);
-      if (closed_ || !slot) return std::nullopt;
-      return store_->Weights(*slot, chunk, form);
-    }
-  } while (!cancelled());
-  return std::nullopt;
-}
-
-absl::Status Shard::Copy(Bytes weights, MutableBytes destination, bool on_host) const {
-  return Guard([&] { store_->Copy(weights, destination, on_host); });
-}
-
-void Shard::Drop(uint64_t attempt) {
-  {
-    absl::MutexLock lock(&mutex_);
-    dropped_ = std::max(dropped_.load(), attempt);
-  }
-  if (!sums_in_order_) return;
-  // Releasing an absl::Mutex is what re-evaluates its waiters' conditions.
-  for (ChunkSum& sum : sums_) absl::MutexLock lock(&sum.mutex);
+  return result;
 }
 
 void Shard::Close() {
-  {
-    absl::MutexLock lock(&mutex_);
-    closed_ = true;
-  }
-  Drop(std::numeric_limits<uint64_t>::max());
+  ledger_.Close();
+  dense_.ReleaseDropped();
   absl::MutexLock lock(&reporter_mutex_);
   reporter_ = nullptr;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -9,37 +8,27 @@
 #include <vector>
 
 #include <absl/functional/function_ref.h>
-#include <absl/status/statusor.h>
-#include <absl/synchronization/mutex.h>
 
-#include "common/base/bytes.h"
 #include "common/codec/format.h"
-#include "common/layout/layout.h"
-#include "common/step/timeline.h"
-#include "gradsum/v1/coordinator.pb.h"
-#include "gradsum/v1/shard.pb.h"
+#include "common/protocol/timeline.h"
 #include "server/shard/backlog.h"
+#include "server/shard/dense_store.h"
+#include "server/shard/past_versions.h"
 
 namespace gradsum {
 
-class PastVersions;
-class ShardStore;
-class TableStore;
+class RowStore;
 
-// One slice of the parameters, in two versions: the current one, and the one that the newest
-// attempt is making. Pushes drive it, with no word of a commit from the coordinator:
-//
-//   a push for a newer attempt, based on the current version   drops the attempt under way
-//   a push for a newer attempt, based on the attempt under way makes that one current
-//   a push for an older or dropped attempt, or a repeated one  is ignored
-//
-// Chunks may come in any order. Each is updated on the thread that brings its last share. Its
-// rows of all tables count as one more chunk. In async mode a push waits in the backlog, and all of
-// this happens when the coordinator says Apply. Thread-safe.
-class Shard {
+// Serves pushes and pulls for one slice of the parameters. Push shows a step from top to bottom.
+// No call waits for another member. An error from a call means a malformed request, which has
+// changed nothing; the shard's own failures go to the reporter. Thread-safe.
+class Shard final : private Store::Observer {
  public:
-  // Gets Summed, Updated and failures, on the thread that caused them.
+  // Gets what the shard has to tell the coordinator, on the thread that caused it.
   using Reporter = std::function<void(const v1::ServeRequest&)>;
+  // Gets nothing if the version is gone. It must not call the shard. The bytes are overwritten only
+  // once their version can no longer be the base of a step.
+  using OnChunk = std::function<void(std::optional<Bytes>)>;
 
   // `device` holds the tensors, and is named as in LibTorch: "cpu" or "cuda:0".
   static absl::StatusOr<std::shared_ptr<Shard>> Create(const v1::ShardSetup& setup,
@@ -48,134 +37,60 @@ class Shard {
   ~Shard();
 
   const Layout& layout() const { return layout_; }
-  int index() const { return index_; }
-  uint64_t incarnation() const { return incarnation_; }
-  Format wire() const { return wire_; }
-  bool Owns(int64_t chunk) const;
+  int index() const { return setup_.index(); }
+  uint64_t incarnation() const { return setup_.incarnation(); }
+  Format wire() const;
   // How many threads are worth giving to one worker's pushes, where no network holds them up.
   int threads() const { return threads_; }
 
   // The size of the values that go with `header`.
   absl::StatusOr<size_t> PushedBytes(const v1::PushHeader& header) const;
-
-  // An error means a malformed push, which has changed nothing. With `sums_in_order` it blocks
-  // until the lower ranks have pushed this chunk, or the attempt is dropped.
-  absl::Status Push(const v1::PushHeader& header, Bytes values);
-
-  // An error means a malformed request. In shard_rows.cc.
+  // Keeps `owner` for as long as it needs the values, which may be past the call's end.
+  absl::Status Push(const v1::PushHeader& header, Bytes values, std::shared_ptr<const void> owner);
+  // Calls back once the shard's chunk of that index exists in `version`, or never will.
+  void Pull(uint64_t version, int64_t index, v1::PullRequest::Form form, OnChunk on_chunk);
+  absl::Status Copy(Bytes weights, MutableBytes destination, bool on_host) const;
   absl::StatusOr<v1::ServeRowsResponse> ServeRows(v1::ServeRowsRequest request);
 
-  // Takes a chunk or block of a checkpoint, as an upload with the optimizer's state.
-  absl::Status Restore(uint64_t attempt, int64_t chunk, const v1::ChunkState& state);
+  // Takes a Clip, Apply, Keep, Drop or Hold from the coordinator.
+  void Obey(const v1::ServeResponse& order);
 
-  // Releases whatever waits on this attempt or an earlier one that is incomplete.
-  void Drop(uint64_t attempt);
-
-  // With clipping: scales the summed gradient and updates every chunk.
-  void Clip(const v1::Clip& clip);
-
-  // In shard_async.cc.
-  void Apply(const v1::Apply& order);
-  void Keep(const v1::Keep& keep);
-
-  // Waits for a chunk of `version`. Returns nothing if the version is gone, the shard is closed, or
-  // `cancelled`, which is asked now and then, says so. The bytes are overwritten only once that
-  // version can no longer be the base of a step.
-  std::optional<Bytes> AwaitChunk(uint64_t version, int64_t chunk, v1::PullRequest::Form form,
-                                  absl::FunctionRef<bool()> cancelled);
-
-  // Whether AwaitChunk would return at once.
-  bool IsDecided(uint64_t version, int64_t chunk);
-
-  absl::Status Copy(Bytes weights, MutableBytes destination, bool on_host) const;
-
-  // Keeps a committed version, or for 0 none, until each chunk of it has been read. A chunk that is
-  // about to be overwritten first is copied aside, so training doesn't wait for the reader.
-  absl::Status Hold(uint64_t version);
-  absl::StatusOr<v1::ChunkState> ReadHeld(uint64_t version, int64_t chunk);
+  // As in Store.
+  absl::Status Restore(uint64_t attempt, int64_t part, const v1::ChunkState& state);
+  absl::StatusOr<v1::ChunkState> ReadHeld(uint64_t version, int64_t part);
 
   // The reporter is not called once this has returned, though a late push may still finish.
   void Close();
 
  private:
-  struct Attempt {
-    uint64_t id = 0;
-    uint64_t base = 0;
-    int shares = 0;
-    double lr_factor = 0;
-    // Where its version goes.
-    int slot = 0;
-  };
-  struct ChunkSum {
-    absl::Mutex mutex;
-    uint64_t attempt ABSL_GUARDED_BY(mutex) = 0;
-    int shares ABSL_GUARDED_BY(mutex) = 0;
-    std::string used ABSL_GUARDED_BY(mutex);
-    // The version that is held, or 0, and where: in a slot, or copied aside.
-    uint64_t held ABSL_GUARDED_BY(mutex) = 0;
-    int held_slot ABSL_GUARDED_BY(mutex) = 0;
-    std::optional<v1::ChunkState> set_aside ABSL_GUARDED_BY(mutex);
-  };
+  Shard(const v1::ShardSetup& setup, Layout layout, const std::string& device, Reporter reporter);
 
-  Shard(const v1::ShardSetup& setup, Layout layout, int threads, Reporter reporter);
-
-  absl::Status CheckHeader(const v1::PushHeader& header) const;
-  absl::Status PushRows(v1::RowPush push);
-  absl::Status Defer(uint64_t attempt, absl::FunctionRef<Backlog::Norm()> add);
-  // The attempt that a push belongs to, or nothing if it is to be ignored.
-  absl::StatusOr<std::optional<Attempt>> Admit(const v1::PushHeader& header, size_t place);
-  absl::Status Begin(const v1::PushHeader& header) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AddShare(const Attempt& attempt, const v1::PushHeader& header, Bytes values);
-  void Update(const Attempt& attempt, int64_t chunk, ChunkSum& sum, Bytes gradient)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(sum.mutex);
-  bool Decided(uint64_t version, int64_t place) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  std::optional<int> SlotOf(uint64_t version, int64_t place) const
-      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  void NoteSummed(const Attempt& attempt);
-  void NoteWritten(const Attempt& attempt, int64_t chunk);
-  void NoteUpdated(const Attempt& attempt, size_t place);
-  double SquaredNorm() const;
-  void ReportSummed(uint64_t attempt, double squared_norm);
+  // Null if the part is another shard's.
+  Store* StoreOf(int64_t part) const;
+  absl::Status Defer(uint64_t attempt, const Backlog::Norm& norm);
+  void Apply(const v1::Apply& order);
+  bool OnSummed(const ShardAttempt& attempt) override;
+  void OnUpdated(const ShardAttempt& attempt, size_t piece) override;
   void Report(v1::ServeRequest report);
-  void ReportIfError(const absl::Status& status);
+  // Returns what `body` does. If it throws, the shard has failed, and reports that instead.
+  absl::Status Guarded(absl::FunctionRef<absl::Status()> body);
 
+  const v1::ShardSetup setup_;
   const Layout layout_;
-  const int index_;
-  const Format wire_;
   const int threads_;
-  const bool clips_;
-  const bool sums_in_order_;
-  const uint64_t incarnation_;
-  const std::string lane_ = "shard";
-  const std::string rows_lane_ = "rows";
   Timeline timeline_;
-  std::unique_ptr<ShardStore> store_;
-  // Null if it has no rows.
-  std::unique_ptr<TableStore> tables_;
-  // Both null outside async mode.
-  std::unique_ptr<Backlog> backlog_;
-  std::unique_ptr<PastVersions> past_versions_;
-  // By place in this shard, as is `made_by_`. A chunk's lock is taken before `mutex_`.
-  std::vector<ChunkSum> sums_;
-  // The chunks', and one more for any rows.
-  const size_t places_;
-
-  // No attempt up to this one will get another push. Set under `mutex_`.
-  std::atomic<uint64_t> dropped_ = 0;
+  VersionLedger ledger_;
+  DenseStore dense_;
+  // Null if the shard has no rows.
+  std::unique_ptr<RowStore> rows_;
+  std::vector<Store*> stores_ = {&dense_};
+  // Used only if attempts are deferred.
+  Backlog backlog_;
+  PastVersions past_versions_;
 
   absl::Mutex reporter_mutex_;
-  // Null once it is closed.
+  // Null once the shard is closed.
   Reporter reporter_ ABSL_GUARDED_BY(reporter_mutex_);
-
-  absl::Mutex mutex_;
-  uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;
-  Attempt attempt_ ABSL_GUARDED_BY(mutex_);
-  // For each share in turn, which places it has pushed.
-  std::vector<bool> pushed_ ABSL_GUARDED_BY(mutex_);
-  std::vector<uint64_t> made_by_ ABSL_GUARDED_BY(mutex_);
-  size_t summed_ ABSL_GUARDED_BY(mutex_) = 0;
-  size_t updated_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace gradsum

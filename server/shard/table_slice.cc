@@ -6,7 +6,7 @@
 
 #include "common/base/huge_pages.h"
 #include "common/base/starting_rows.h"
-#include "common/job/optimizer_state.h"
+#include "common/config/optimizer_state.h"
 #include "server/shard/row_optimizer.h"
 
 namespace gradsum {
@@ -30,8 +30,8 @@ TableSlice::TableSlice(const v1::ShardSetup& setup, const v1::Optimizer& optimiz
   if (setup.restores()) return;
 
   const StartingRows start = {layout.width, table.seed(), table.std(), table.padding_row()};
-  for (int64_t block = layout.NextBlockOn(shard_, layout.first_block); block < layout.end_block();
-       block += layout.shards) {
+  for (int64_t block = layout.placement.NextOn(shard_, layout.first_block);
+       block < layout.end_block(); block = layout.placement.NextOn(shard_, block + 1)) {
     for (int64_t row = layout.FirstRowOf(block); row < layout.EndRowOf(block); ++row) {
       start.Fill(row, At(row));
       std::fill(At(row) + layout.width, At(row) + stride_, static_cast<float>(InitialState(rule_)));
@@ -69,7 +69,7 @@ void TableSlice::Update(uint64_t version, RowSum::OfTable gradient, double lr_fa
     Prefetch(gradient.ids, i);
     const int64_t id = gradient.ids[i];
     float* row = At(id);
-    if (held_[BlockPlaceOf(id)]) set_aside_.try_emplace(id, row, row + stride_);
+    if (held_[layout_.LocalBlock(id)]) set_aside_.try_emplace(id, row, row + stride_);
     optimizer.Update(row, &gradient.values[i * layout_.width], layout_.width);
   }
   if (changes_) changes_->Note(version, std::move(gradient.ids));
@@ -91,8 +91,8 @@ std::vector<int64_t> TableSlice::Changed(uint64_t since, int64_t first, int64_t 
     return {begin, begin + std::min(most, known->end() - begin)};
   }
   std::vector<int64_t> rows;
-  for (int64_t block = layout_.NextBlockOn(shard_, layout_.BlockOf(first));
-       block < layout_.end_block(); block += layout_.shards) {
+  for (int64_t block = layout_.placement.NextOn(shard_, layout_.BlockOf(first));
+       block < layout_.end_block(); block = layout_.placement.NextOn(shard_, block + 1)) {
     for (int64_t row = std::max(first, layout_.FirstRowOf(block)); row < layout_.EndRowOf(block);
          ++row) {
       if (std::ssize(rows) == most) return rows;
@@ -110,8 +110,8 @@ void TableSlice::Hold(bool held) {
 
 std::optional<v1::ChunkState> TableSlice::ReadHeld(int64_t block) {
   const int64_t first = layout_.FirstRowOf(block);
-  if (!held_[BlockPlaceOf(first)]) return std::nullopt;
-  held_[BlockPlaceOf(first)] = false;
+  if (!held_[layout_.LocalBlock(first)]) return std::nullopt;
+  held_[layout_.LocalBlock(first)] = false;
   const int64_t rows = layout_.EndRowOf(block) - first;
   v1::ChunkState state;
   state.add_steps(held_steps_);

@@ -8,7 +8,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "common/job/parameter_groups.h"
+#include "common/config/parameter_groups.h"
 #include "common/layout/table_layout.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/shard.pb.h"
@@ -48,8 +48,7 @@ class TableSlice {
   std::optional<v1::ChunkState> ReadHeld(int64_t block);
 
  private:
-  float* At(int64_t row) const { return &values_[layout_.PlaceInShard(row) * stride_]; }
-  size_t BlockPlaceOf(int64_t row) const { return row / layout_.block_rows / layout_.shards; }
+  float* At(int64_t row) const { return &values_[layout_.LocalRow(row) * stride_]; }
   void Prefetch(absl::Span<const int64_t> rows, size_t current) const;
 
   const TableLayout layout_;

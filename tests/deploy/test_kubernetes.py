@@ -56,11 +56,14 @@ class Cluster:
         (self.node.claims / name).mkdir()
         return self.node.claims / name
 
-    def outcomes(self):
+    def jobs(self):
         jobs = json.loads(self.kubectl("get", "jobs", "--output=json"))["items"]
+        return {job["metadata"]["name"]: job for job in jobs}
+
+    def outcomes(self):
         return {
-            job["metadata"]["name"]: condition["type"]
-            for job in jobs
+            name: condition["type"]
+            for name, job in self.jobs().items()
             for condition in job["status"].get("conditions", [])
             if condition["type"] in ("Complete", "Failed")
         }
@@ -143,7 +146,7 @@ def test_there_is_a_shard_for_each_worker_and_an_upgrade_keeps_them(cluster):
     cluster.node.room_for_workers = 0
     cluster.helm("install", "a", CHART, IMAGE, "--set=job=task: classify,workers.count=3")
     cluster.helm("upgrade", "a", CHART, "--reuse-values", "--set=workers.count=5")
-    jobs = {job["metadata"]["name"]: job for job in cluster.node.get("jobs")["items"]}
+    jobs = cluster.jobs()
     assert "--shards=3" in container_of(jobs["a-coordinator"])["args"]
     assert [jobs[name]["spec"]["completions"] for name in ("a-shard", "a-worker")] == [2, 5]
     servers = [jobs[name]["spec"]["template"] for name in ("a-coordinator", "a-shard")]

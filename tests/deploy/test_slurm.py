@@ -101,7 +101,7 @@ def test_scancel_saves_the_last_step(batch, slurm):
 
 
 def test_a_preempted_job_saves_its_last_step_and_is_requeued(batch, slurm):
-    batch.submit("--nodes=2", "--exclusive")
+    batch.submit("--nodes=2", "--cpus-per-task=4")
     batch.wait_for_training(workers=2)
     slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
     wait_until(lambda: "resumes from its checkpoint" in batch.log, "it has stopped")
@@ -115,7 +115,7 @@ def test_a_preempted_job_saves_its_last_step_and_is_requeued(batch, slurm):
 
 def test_each_task_of_an_array_keeps_to_its_own_node_and_folder(batch, slurm):
     batch.out = batch.folder / "run-%a"
-    batch.submit("--array=1-2", "--nodes=1", "--exclusive", arguments=["seed=%a"])
+    batch.submit("--array=1-2", "--nodes=1", "--cpus-per-task=4", arguments=["seed=%a"])
     logs = [batch.folder / f"run-{task}/metrics.jsonl" for task in (1, 2)]
     wait_until(lambda: all(log.exists() and log.read_text() for log in logs), "both tasks train")
     assert [len(slurm.processes(node, "--server")) for node in ("node1", "node2")] == [1, 1]

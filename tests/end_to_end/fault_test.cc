@@ -36,8 +36,10 @@ class FaultTest : public testing::TestWithParam<std::tuple<Moment, int>> {
   }
 
   Process& StartServer(const Environment& environment = {}) {
+    // The first worker must get to upload before the second is started.
+    const char* workers = point() == "upload" ? "1" : "2";
     return bed_.StartServer(
-        job_, {"--shards", "2", "--min-workers", "2", "--peer-timeout", kills() ? "60" : "3"},
+        job_, {"--shards", "2", "--min-workers", workers, "--peer-timeout", kills() ? "60" : "3"},
         environment);
   }
 
@@ -72,7 +74,7 @@ TEST_P(WorkerFaultTest, TheOthersGoOnWithNoRollback) {
   Args link;
   if (std::get<0>(GetParam()).over_the_network) {
     link = {kOverTheNetwork};
-    // The survivor has then loaded some weights of the attempt that is dropped.
+    // The survivor has then staged some weights of the attempt that is dropped.
     job_.args.table_size = 1500;
   }
   Process& server = StartServer();

@@ -1,2 +1,2 @@
 # scripts/fuzz makes the programs. This keeps their sources compiling, and lets them be linted.
-gradsum_library(gradsum_fuzzers . gradsum_wire ZLIB::ZLIB)
+gradsum_library(gradsum_fuzzers . gradsum_rpc ZLIB::ZLIB)

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/wire/frame.h"
+#include "common/rpc/frame.h"
 #include "gradsum/v1/shard.pb.h"
 #include "tests/fuzz/require.h"
 

@@ -8,8 +8,8 @@
 
 #include "common/base/input_error.h"
 #include "tests/fuzz/require.h"
-#include "tests/worker/tasks/classify/idx_bytes.h"
-#include "worker/tasks/classify/idx_file.h"
+#include "tests/worker/classify/idx_bytes.h"
+#include "worker/classify/idx_file.h"
 
 namespace gradsum::test {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "common/base/input_error.h"
 #include "common/layout/tensor_spec.h"
-#include "common/weights/safetensors_header.h"
+#include "common/serialization/safetensors_header.h"
 #include "tests/fuzz/require.h"
 
 namespace gradsum::test {

@@ -27,7 +27,7 @@ class GpuGroupTest : public testing::Test {
 
   void Contribute(float value) {
     group_->BeginGradient().fill_(value);
-    group_->Contribute(0, DeviceGroup::Cargo::kGradient);
+    group_->Contribute(0, DeviceGroup::Payload::kGradient);
   }
 
   void Stage(float value) {

@@ -121,8 +121,8 @@ def test_replaced_buffers_settle_into_the_listed_tensors():
 
 def test_one_value_per_channel_is_allowed_only_while_batch_norm_is_shared(make_workload):
     workload, norm = make_workload(), nn.BatchNorm1d(2)
-    workload.share_batch_norm(True)
+    workload.sync_batch_norm(True)
     norm(torch.ones(1, 2))
-    workload.share_batch_norm(False)
+    workload.sync_batch_norm(False)
     with pytest.raises(ValueError, match="more than 1 value"):
         norm(torch.ones(1, 2))

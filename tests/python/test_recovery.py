@@ -71,6 +71,26 @@ def test_a_worker_rejoins_a_restarted_server_and_dropout_draws_the_same(tmp_path
     assert weights[0] == weights[1]
 
 
+@pytest.mark.parametrize(
+    ("checkpoint", "loads"),
+    [({"every_steps": 5}, 1), pytest.param(False, 2, marks=pytest.mark.long)],
+)
+def test_a_worker_keeps_its_task_loaded_only_if_the_restarted_server_has_a_checkpoint(
+    tmp_path, checkpoint, loads
+):
+    job = Job(tmp_path, "regression.py:Normed", batch_size=8, epochs=30, checkpoint=checkpoint)
+    with (
+        job.serve() as (server, address),
+        job.start("worker", "--server", address, "--cpus", 2) as worker,
+    ):
+        wait_for_steps(job, server, 12)
+        server.popen.kill()
+        server.finish(-signal.SIGKILL)
+        job.start("server", job.file, "--out", job.out, "--listen", address).finish()
+        assert worker.finish().log.count("working for the job") == loads
+    assert_equals_plain_loop(job)
+
+
 def test_a_killed_loader_costs_only_its_worker(tmp_path):
     job = forked.Job(tmp_path, "regression.py:Slow", batch_size=4, steps=100_000)
     with job.serve() as (server, address):

@@ -42,8 +42,8 @@ def draw():
 
 def test_a_sample_depends_on_its_own_seed_alone(make_workload):
     workload = make_workload(AUGMENTED, prelude=MARKED)
-    together = workload.take(request_for(1, 2)).collated["draws"]
-    alone = workload.take(request_for(2)).collated["draws"]
+    together = workload.data.take(request_for(1, 2)).collated["draws"]
+    alone = workload.data.take(request_for(2)).collated["draws"]
     assert torch.equal(together[1], alone[0])
     assert len(together.unique()) == 6
 
@@ -68,16 +68,16 @@ def drawing(base):
 def test_a_plain_container_that_hides_a_draw_is_seeded(make_workload, dataset):
     body = f"def dataset(self, split): return {dataset}\ndef collate(self, samples): return samples"
     workload = make_workload(body, prelude=DRAWING)
-    together = workload.take(request_for(1, 2)).collated
+    together = workload.data.take(request_for(1, 2)).collated
     assert together[0] != together[1]
-    assert workload.take(request_for(2)).collated == together[1:]
+    assert workload.data.take(request_for(2)).collated == together[1:]
 
 
 def test_taking_a_batch_leaves_no_trace_in_the_draws_of_the_next_pass(make_workload):
     workload = make_workload(AUGMENTED, prelude=MARKED)
     workload.seed(2**64 - 1)
     expected = draw()
-    workload.take(request_for(1, 2))
+    workload.data.take(request_for(1, 2))
     workload.seed(2**64 - 1)
     assert draw() == expected
 
@@ -85,25 +85,25 @@ def test_taking_a_batch_leaves_no_trace_in_the_draws_of_the_next_pass(make_workl
 def test_loaders_give_the_same_batches_and_errors_and_report_their_death(make_workload):
     here = make_workload(AUGMENTED, prelude=MARKED)
     there = make_workload(AUGMENTED, prelude=MARKED, loaders=2)
-    there.prefetch([request_for(8, 9), request_for(50)])
-    there.prefetch([request_for(*range(5)), request_for(8, 9)])
+    there.data.prefetch([request_for(8, 9), request_for(50)])
+    there.data.prefetch([request_for(*range(5)), request_for(8, 9)])
     for request in (request_for(*range(5)), request_for(7, split="eval"), request_for(8, 9)):
-        got, expected = there.take(request).collated, here.take(request).collated
+        got, expected = there.data.take(request).collated, here.data.take(request).collated
         assert os.getpid() not in got.pop("pid")
         del expected["pid"]
         torch.testing.assert_close(got, expected, rtol=0, atol=0)
         assert type(got["marked"][0]).__name__ == "Marked"
 
     for workload in (here, there):
-        is_input_error, text = failure_of(lambda w=workload: w.take(request_for(49, 50)))
+        is_input_error, text = failure_of(lambda w=workload: w.data.take(request_for(49, 50)))
         assert not is_input_error
         assert text.startswith("OSError: unreadable\ncan't load sample 50 of the train set\n")
         assert "KeyError: 'the cause'" in text
         assert 'case.py", line' in text
-        failure = failure_of(lambda w=workload: w.take(request_for(51)))
+        failure = failure_of(lambda w=workload: w.data.take(request_for(51)))
         assert failure == (True, "can't load sample 51 of the train set: no such file")
 
-    assert "exited with code 9" in failure_of(lambda: there.take(request_for(52)))[1]
+    assert "exited with code 9" in failure_of(lambda: there.data.take(request_for(52)))[1]
 
 
 def test_a_view_is_sent_without_its_storage():
@@ -154,7 +154,7 @@ def test_ragged_fields_keep_one_entry_per_sample(make, ragged, read):
 )
 def test_a_collate_error_names_the_sample_and_the_field(make_workload, sample, expected):
     workload = make_workload(f"def sample(self, index): return {sample}")
-    is_input_error, text = failure_of(lambda: workload.take(request_for(7, 8, 9)))
+    is_input_error, text = failure_of(lambda: workload.data.take(request_for(7, 8, 9)))
     assert is_input_error
     assert expected in text
 
@@ -175,7 +175,7 @@ def test_a_dataset_without_an_index_is_refused(make_workload, dataset, expected)
 
 
 def test_a_dataset_is_described_by_its_size_and_fingerprint(make_workload):
-    assert make_workload().describe("eval") == (100, 0)
-    assert make_workload("def dataset(self, split): pass").describe("eval") == (0, 0)
+    assert make_workload().data.describe("eval") == (100, 0)
+    assert make_workload("def dataset(self, split): pass").data.describe("eval") == (0, 0)
     first, second = (make_workload(prelude=f"Items.fingerprint = '{v}'") for v in "ab")
-    assert 0 != first.describe("train")[1] != second.describe("train")[1]
+    assert 0 != first.data.describe("train")[1] != second.data.describe("train")[1]

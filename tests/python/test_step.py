@@ -72,7 +72,7 @@ def test_a_malformed_term_is_refused(terms, expected):
 
 def test_a_bare_tensor_is_the_loss(make_workload):
     workload = make_workload()
-    losses, metrics, predictions = workload.step(workload.take(request_for(1, 2)), False)
+    losses, metrics, predictions = workload.step(workload.data.take(request_for(1, 2)), False)
     assert (list(losses), metrics, predictions) == (["loss"], {}, [])
     workload.backward(losses["loss"].total)
     assert workload.state()[0][1].grad.tolist() == [[3, 3, 3]]
@@ -80,7 +80,9 @@ def test_a_bare_tensor_is_the_loss(make_workload):
 
 def test_an_error_in_step_shows_the_batchs_shapes(make_workload):
     workload = make_workload("def sample(self, index): return torch.ones(5)")
-    is_input_error, text = failure_of(lambda: workload.step(workload.take(request_for(1)), False))
+    is_input_error, text = failure_of(
+        lambda: workload.step(workload.data.take(request_for(1)), False)
+    )
     assert not is_input_error
     assert text.startswith("RuntimeError: ")
     assert "batch is [1, 5] float32" in text
@@ -102,7 +104,7 @@ def test_a_preserved_batch_survives_a_step_that_changes_it(make_workload):
         def sample(self, index): return {"x": 1.0}
         def step(self, model, batch): return batch.pop("x").mul_(2)
     """)
-    batch = workload.take(request_for(0))
+    batch = workload.data.take(request_for(0))
     assert [workload.step(batch, True)[0]["loss"].total for _ in range(2)] == [2, 2]
 
 
@@ -110,7 +112,7 @@ def test_predictions_are_needed_only_in_evaluation_and_one_per_sample(make_workl
     workload = make_workload(PREDICTING)
 
     def predict(*indices, split="eval"):
-        return workload.step(workload.take(request_for(*indices, split=split)), False)[2]
+        return workload.step(workload.data.take(request_for(*indices, split=split)), False)[2]
 
     assert predict(1, 2, 3, split="train") == []
     assert workload.evaluate([*map(decode, predict(4, 5))]) == {"last": 5.0}

@@ -29,7 +29,7 @@ def test_a_task_gets_its_args_folder_and_neighbours(make_workload, tmp_path, mon
     (tmp_path / "neighbour.py").touch()
     args = '{"width": 4, "name": 202401}'
     workload = make_workload(SIZED, task=task, args=args, prelude="import neighbour")
-    assert workload.take(request_for(0)).collated == (4, "2024_01", tmp_path)
+    assert workload.data.take(request_for(0)).collated == (4, "2024_01", tmp_path)
     assert "case" in sys.modules
 
 

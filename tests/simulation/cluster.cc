@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "server/consistency/choose_policy.h"
+#include "server/shard/blocking_calls.h"
+
 namespace gradsum::simulation {
 
 Cluster::Cluster(const Problem& problem, Schedule& schedule, Disk& disk)
@@ -13,27 +16,29 @@ Cluster::Cluster(const Problem& problem, Schedule& schedule, Disk& disk)
                .min_workers = 1 + schedule.Below(3),
                .max_chunk_size = 1,
                .restarted = !disk.log.empty()},
-      coordinator_(problem.job, options_, disk.checkpoint) {
+      coordinator_(problem.job, options_, ChooseConsistencyPolicy(problem.job), disk.checkpoint) {
   for (int port = 0; port < options_.shards; ++port) {
     ShardSide& side = shards_[++last_member_] = {.speed = schedule_.AnySpeed()};
     v1::ShardHello& hello = *side.outbox.emplace_back().mutable_hello();
     hello.set_protocol(kProtocolVersion);
     hello.mutable_endpoint()->set_port(port);
   }
-  for (int i = 0; i < options_.min_workers; ++i) AddWorker();
 }
 
-void Cluster::AddWorker() {
-  workers_[++last_member_] = {
-      std::make_unique<Worker>(problem_, schedule_, [this](const auto& at) { return ShardAt(at); }),
-      schedule_.AnySpeed()};
+void Cluster::AddWorker(std::unique_ptr<Worker> worker) {
+  const bool is_reattached = worker != nullptr;
+  if (!worker) worker = std::make_unique<Worker>(problem_, schedule_);
+  worker->Join([this](const v1::Endpoint& endpoint) { return ShardAt(endpoint); });
+  workers_[++last_member_] = {std::move(worker), schedule_.AnySpeed(), is_reattached};
 }
 
 std::shared_ptr<Shard> Cluster::ShardAt(const v1::Endpoint& endpoint) const {
   return shards_.at(endpoint.port() + 1).shard;
 }
 
-void Cluster::Run() {
+Workers Cluster::Run(Workers survivors) {
+  for (std::unique_ptr<Worker>& worker : survivors) AddWorker(std::move(worker));
+  while (std::ssize(workers_) < options_.min_workers) AddWorker();
   for (int actions = 0; !ended_; ++actions) {
     Require(actions < 100'000, "the job doesn't go round in circles");
     OfferActions();
@@ -47,6 +52,11 @@ void Cluster::Run() {
     schedule_.Note("waits for a worker");
     AddWorker();
   }
+  survivors.clear();
+  for (auto& [id, side] : workers_) {
+    if (!side.lost && side.worker->Detach()) survivors.push_back(std::move(side.worker));
+  }
+  return survivors;
 }
 
 void Cluster::InjectFault() {
@@ -109,7 +119,7 @@ void Cluster::OfferActions() {
       Execute(coordinator_.OnShard(id, schedule_.Deliver(side.outbox, /*may_repeat=*/true)));
     });
   }
-  if (!chores_.empty()) schedule_.Offer(chore_speed_, [this] { DoSomeOfTheChore(); });
+  if (!io_requests_.empty()) schedule_.Offer(io_speed_, [this] { DoSomeIo(); });
 }
 
 void Cluster::Obey(ShardSide& side, const v1::ServeResponse& order) {
@@ -118,17 +128,8 @@ void Cluster::Obey(ShardSide& side, const v1::ServeResponse& order) {
                    side.outbox.push_back(report);
                  }).value();
     side.outbox.emplace_back().mutable_done();
-  } else if (order.has_clip()) {
-    side.shard->Clip(order.clip());
-  } else if (order.has_apply()) {
-    side.shard->Apply(order.apply());
-  } else if (order.has_keep()) {
-    side.shard->Keep(order.keep());
-  } else if (order.has_drop()) {
-    side.shard->Drop(order.drop().attempt());
-  } else if (order.has_hold()) {
-    Require(side.shard->Hold(order.hold().version()));
-    *side.outbox.emplace_back().mutable_held() = order.hold();
+  } else if (side.shard) {
+    side.shard->Obey(order);
   }
 }
 
@@ -140,6 +141,12 @@ void Cluster::Execute(Commands commands) {
         Require(ToStatus(to_worker->message.stop()));
         side.lost = side.worker->dead = true;
       }
+      if (to_worker->message.has_rejoin()) {
+        Require(to_worker->message.rejoin().reload(), "no worker has a fault of its own");
+        schedule_.Note("reloaded workers");
+        side.lost = side.worker->dead = true;
+      }
+      if (to_worker->message.has_job() && side.is_reattached) schedule_.Note("reattached workers");
       to_worker->ForEachMessage([&](const auto& one) { side.worker->inbox.push_back(one); });
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
       shards_.at(to_shard->shard).inbox.push_back(std::move(to_shard->message));
@@ -152,14 +159,14 @@ void Cluster::Execute(Commands commands) {
       });
     } else if (auto* record = std::get_if<Record>(&command)) {
       disk_.log.push_back(std::move(*record));
-    } else if (auto* chore = std::get_if<Chore>(&command)) {
+    } else if (auto* pending = std::get_if<IoRequest>(&command)) {
       // This disk holds only the latest checkpoint.
-      if (std::holds_alternative<PruneCheckpoints>(*chore)) continue;
-      saving_ = !std::holds_alternative<RestoreShards>(*chore) &&
-                !std::holds_alternative<WriteCheckpoint>(*chore);
-      chores_.push_back(std::move(*chore));
-    } else if (const auto* parting = std::get_if<Parting>(&command)) {
-      if (!parting->rejoin) Require(parting->status);
+      if (std::holds_alternative<PruneCheckpoints>(*pending)) continue;
+      saving_ = !std::holds_alternative<RestoreShards>(*pending) &&
+                !std::holds_alternative<WriteCheckpoint>(*pending);
+      io_requests_.push_back(std::move(*pending));
+    } else if (const auto* termination = std::get_if<Termination>(&command)) {
+      if (!termination->rejoin) Require(termination->status);
       ended_ = true;
     }
   }
@@ -167,7 +174,9 @@ void Cluster::Execute(Commands commands) {
 
 void Cluster::Save(Shard& shard, uint64_t version, int part) {
   if (part < kDense) {
-    const std::optional<Bytes> chunk = shard.AwaitChunk(version, part, {}, [] { return true; });
+    const std::optional<Bytes> chunk =
+        PullAndWait(shard, version, shard.layout().placement().LocalIndex(part),
+                    v1::PullRequest::FORM_MASTER, [] { return true; });
     Require(chunk.has_value(), "the shards have the final weights");
     std::memcpy(&saved_[part], chunk.value_or(Bytes()).data(), sizeof(float));
     return;
@@ -186,28 +195,28 @@ void Cluster::FinishSaving() {
 }
 
 // One chunk, so that training goes on in between.
-void Cluster::DoSomeOfTheChore() {
-  const Chore chore = chores_.front();
+void Cluster::DoSomeIo() {
+  const IoRequest pending = io_requests_.front();
   const int chunk = next_chunk_;
   next_chunk_ = (next_chunk_ + 1) % problem_.parts();
-  if (next_chunk_ == 0) chores_.pop_front();
-  if (std::holds_alternative<SaveModelFromCheckpoint>(chore)) {
+  if (next_chunk_ == 0) io_requests_.pop_front();
+  if (std::holds_alternative<SaveModelFromCheckpoint>(pending)) {
     std::memcpy(&saved_[chunk], disk_.checkpoint_chunks.at(chunk).values().data(), sizeof(float));
     return FinishSaving();
   }
   const auto [version, setup] = std::visit(
       [](const auto& any) -> std::pair<uint64_t, const v1::WorkerSetup*> {
         if constexpr (requires { any.setup; }) return {any.version, &any.setup};
-        throw std::logic_error("this chore needs no shard");
+        throw std::logic_error("this request needs no shard");
       },
-      chore);
+      pending);
   Shard& shard = *ShardAt(setup->shards(chunk % setup->shards_size()));
 
-  if (std::holds_alternative<RestoreShards>(chore)) {
+  if (std::holds_alternative<RestoreShards>(pending)) {
     if (chunk == 0) schedule_.Note("resumes");
     return Require(shard.Restore(version, chunk, disk_.checkpoint_chunks.at(chunk)));
   }
-  if (std::holds_alternative<SaveModel>(chore)) {
+  if (std::holds_alternative<SaveModel>(pending)) {
     Save(shard, version, chunk);
     return FinishSaving();
   }
@@ -217,8 +226,12 @@ void Cluster::DoSomeOfTheChore() {
   if (schedule_.Fault("full disks", 5)) {
     return Execute(coordinator_.OnCheckpointEnded(absl::InternalError("the disk is full")));
   }
-  const auto& write = std::get<WriteCheckpoint>(chore);
-  disk_.checkpoint = {.checkpoint = write.checkpoint, .kept = write.kept};
+  const auto& write = std::get<WriteCheckpoint>(pending);
+  StoredCheckpoint& stored = disk_.checkpoint.emplace(
+      StoredCheckpoint{.checkpoint = write.checkpoint, .untrained = write.untrained});
+  // As reading a checkpoint does, it gives the hash of the stored bytes.
+  stored.checkpoint.mutable_model()->set_untrained_hashes(
+      0, kHashOfStartingBuffer + write.untrained[0]->at(0));
   disk_.checkpoint_chunks = chunks_read_;
   Execute(coordinator_.OnCheckpointEnded(absl::OkStatus()));
 }

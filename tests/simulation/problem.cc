@@ -1,5 +1,7 @@
 #include "tests/simulation/problem.h"
 
+#include <cmath>
+
 namespace gradsum::simulation {
 
 void Problem::AddGradient(const Weights& weights, int64_t epoch, int64_t position,
@@ -29,7 +31,12 @@ std::vector<Weights> Problem::Train(const std::vector<Step>& steps) const {
     if (round > 0 && (batch % batches_in_epoch() + 1) % round != 0 && !EvaluatesAfter(batch + 1)) {
       continue;
     }
+    double squared_norm = 0;
+    for (const float value : gradient) squared_norm += value * value;
+    const double most = job.clip_grad_norm();
+    const double scale = most > 0 ? std::min(1.0, most / (std::sqrt(squared_norm) + 1e-6)) : 1;
     for (int i = 0; i < parts(); ++i) {
+      gradient[i] *= static_cast<float>(scale);
       velocity[i] = gradient[i] + (i < kDense ? velocity[i] : 0);
       history.back()[i] -= velocity[i] + (round > 0 ? gradient[i] : 0);
     }

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "gradsum/v1/job.pb.h"
 
-// A job whose arithmetic is exact in floats, so that any order of sums must give the same bits.
+// A job whose gradients are small whole numbers, so that any order of sums must give the same bits.
 // Each gradient depends on every weight, so a mix of two versions shows in the result.
 namespace gradsum::simulation {
 
@@ -19,6 +20,13 @@ inline constexpr int64_t kEvalSamples = 5;
 // The dense ones, then a table's rows. Each is a chunk or a block of its own.
 using Weights = std::array<float, kDense + kRows>;
 inline constexpr Weights kStartingWeights = {5, -3, 8, 2, -7, 4, 1};
+
+inline constexpr uint64_t kHashOfStartingBuffer = 77;
+
+// Rounded to a float, so that the mean of several devices' equal sums is exact.
+inline double SumOf(const Weights& weights) {
+  return static_cast<float>(std::accumulate(weights.begin(), weights.end(), 0.0));
+}
 
 // Bit p is set for each position p in [begin, end). Such masks add up only if none overlap.
 inline double Mask(int64_t begin, int64_t end) { return (1 << end) - (1 << begin); }
@@ -43,7 +51,8 @@ struct Problem {
   void AddGradient(const Weights& weights, int64_t epoch, int64_t position, Weights& sum) const;
 
   // The weights at the start and after each step of SGD with a learning rate of 1, and for the
-  // dense ones a momentum of 1. In local mode a round's gradients make one step, with Nesterov's.
+  // dense ones a momentum of 1, after clipping. In local mode a round's gradients make one step,
+  // with Nesterov's.
   std::vector<Weights> Train(const std::vector<Step>& steps) const;
   std::vector<Weights> TrainInOrder() const;
 

@@ -1,4 +1,3 @@
-#include <numeric>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -20,14 +19,13 @@ using Mode = v1::Consistency::Mode;
 Problem AnyProblem(Schedule& schedule, Mode mode) {
   Problem problem;
   v1::Job& job = problem.job;
-  const bool sync = mode == v1::Consistency::MODE_UNSPECIFIED;
+  const bool sync = mode == v1::Consistency::MODE_SYNC;
   job.set_batch_size(sync ? 7 : 3);
   job.set_steps(sync ? 4 : 7);
   job.mutable_optimizer()->set_algorithm(v1::ALGORITHM_SGD);
   job.mutable_optimizer()->mutable_defaults()->set_lr(1);
   job.mutable_optimizer()->mutable_defaults()->set_momentum(1);
-  // Never reached, but the shards then wait to be told so.
-  job.set_clip_grad_norm(schedule.Below(3) == 0 ? 1e9 : 0);
+  job.set_deterministic(sync && schedule.Below(4) == 0);
   job.mutable_checkpoint()->set_enabled(schedule.Below(8) != 0);
   job.mutable_checkpoint()->set_every_steps(schedule.Below(3));
   job.mutable_checkpoint()->set_every_minutes(0.1 * schedule.Below(2));
@@ -43,6 +41,7 @@ Problem AnyProblem(Schedule& schedule, Mode mode) {
     consistency.set_outer_momentum(1);
     return problem;
   }
+  job.set_clip_grad_norm(schedule.Below(3) == 0 ? 15 : 0);
   problem.table = static_cast<Problem::Table>(schedule.Below(3));
   if (problem.table == Problem::Table::kNone) return problem;
   v1::ParameterGroup& group = *job.mutable_optimizer()->add_groups();
@@ -63,6 +62,8 @@ std::vector<Problem::Step> StepsIn(const std::vector<Record>& log, const Problem
     Require(batch >= 0 && batch < problem.job.steps() && batches.insert(batch).second,
             "each batch is applied once");
     Require(batch / problem.batches_in_epoch() == record.epoch - 1, "epochs don't mix");
+    const double clip = problem.job.clip_grad_norm();
+    if (clip > 0 && record.grad_norm > clip) schedule.Note("clipped steps");
     Require(record.staleness <= most, "no gradient is too stale");
     if (most > 0 && record.staleness == most) schedule.Note("gradients as stale as allowed");
     steps.push_back({batch, record.staleness});
@@ -82,8 +83,7 @@ void CheckResult(const Disk& disk, const Problem& problem, Schedule& schedule) {
     const int64_t batch = steps[step - 1].batch;
     expected.emplace_back(step, Mask(problem.Begin(batch), problem.End(batch)), std::nullopt);
     if (!problem.EvaluatesAfter(step)) continue;
-    expected.emplace_back(step, Mask(0, kEvalSamples),
-                          std::accumulate(history[step].begin(), history[step].end(), 0.0));
+    expected.emplace_back(step, Mask(0, kEvalSamples), SumOf(history[step]));
   }
   std::vector<Line> log;
   log.reserve(disk.log.size());
@@ -106,25 +106,29 @@ class SimulationTest : public testing::TestWithParam<Seeds> {
       Schedule schedule(seed, tally);
       const Problem problem = AnyProblem(schedule, mode);
       Disk disk;
-      while (!disk.model) ASSERT_NO_THROW(Cluster(problem, schedule, disk).Run());
+      Workers survivors;
+      while (!disk.model) {
+        ASSERT_NO_THROW(survivors = Cluster(problem, schedule, disk).Run(std::move(survivors)));
+      }
       ASSERT_NO_THROW(CheckResult(disk, problem, schedule));
       if (HasFailure()) return;
     }
     events.insert(events.end(),
                   {"drops", "duplicates", "frozen workers that wake", "full devices", "full disks",
-                   "joins", "leaving workers", "resumes", "server crashes", "shard crashes",
-                   "stop signals", "superseded pulls", "waits for a worker", "worker crashes"});
+                   "joins", "reattached workers", "reloaded workers", "leaving workers", "resumes",
+                   "server crashes", "shard crashes", "stop signals", "superseded pulls",
+                   "waits for a worker", "worker crashes"});
     for (const char* event : events) EXPECT_GT(tally[event], 0) << "no schedule had " << event;
   }
 };
 
 TEST_P(SimulationTest, AnyScheduleEndsWithTheOneDeviceResult) {
-  RunSchedules(v1::Consistency::MODE_UNSPECIFIED, {});
+  RunSchedules(v1::Consistency::MODE_SYNC, {"clipped steps"});
 }
 
 TEST_P(SimulationTest, AnyAsyncScheduleEndsAsItsLogSays) {
   RunSchedules(v1::Consistency::MODE_ASYNC,
-               {"gradients as stale as allowed", "resumes that owe batches"});
+               {"clipped steps", "gradients as stale as allowed", "resumes that owe batches"});
 }
 
 TEST_P(SimulationTest, AnyScheduleOfLocalStepsCountsEachRoundOnce) {

@@ -1,25 +1,28 @@
 #pragma once
 
 #include <deque>
-#include <map>
+#include <functional>
 #include <memory>
-#include <optional>
 #include <vector>
 
-#include "server/shard/shard.h"
-#include "tests/simulation/problem.h"
-#include "tests/simulation/schedule.h"
+#include "tests/simulation/device.h"
+#include "tests/simulation/links.h"
+#include "worker/agent/worker_agent.h"
 
 namespace gradsum::simulation {
 
-// Keeps to the protocol as a real worker's hub does, one small action at a time.
-class Worker {
+// Hosts the real WorkerAgent, with simulated devices and links.
+class Worker final : private WorkerIo {
  public:
   using FindShard = std::function<std::shared_ptr<Shard>(const v1::Endpoint&)>;
 
-  Worker(const Problem& problem, Schedule& schedule, FindShard find_shard);
+  Worker(const Problem& problem, Schedule& schedule);
 
+  void Join(FindShard find_shard);
   void OfferActions();
+  // Ends its part in an incarnation, and lets its devices finish. Returns whether it can join
+  // again.
+  bool Detach();
 
   std::deque<v1::WorkResponse> inbox;
   std::deque<v1::WorkRequest> outbox;
@@ -27,60 +30,28 @@ class Worker {
   bool dead = false;
 
  private:
-  struct Push {
-    v1::PushHeader header;
-    float value = 0;
-  };
-  struct Lane {
-    std::shared_ptr<Shard> shard;
-    int speed = 1;
-    std::deque<Push> pushes;
-    std::deque<uint64_t> pulls;
-    int64_t next_chunk = 0;
-    std::deque<v1::ServeRowsRequest> row_pushes;
-    // The version that the copies of its rows have, and whether they are needed of a newer one.
-    uint64_t rows_held = 0;
-    bool rows_wanted = false;
-  };
-  struct PullProgress {
-    size_t answers = 0;
-    bool whole = true;
-  };
-  enum class Stage : uint8_t { kIdle, kStaging, kExchanging, kComputing };
+  class Optimizer;
 
-  void Obey(const v1::WorkResponse& order);
-  void Begin(const v1::Assignment& assignment);
-  bool IsStaged();
-  void Forward();
-  void Backward();
-  void GiveUp();
-  void PushAll(v1::PushHeader header, const Weights& values);
-  void Pull(uint64_t version);
-  void PullOneChunk(Lane& lane);
+  void ToCoordinator(v1::WorkRequest request) override { outbox.push_back(std::move(request)); }
+  void ToDevice(int rank, const v1::DeviceOrder& order) override;
+  absl::StatusOr<Connection> Connect(const v1::Job& job, const v1::WorkerSetup& setup) override;
+  int64_t Now() override { return 0; }
+  double EndSpan(const char* /*name*/, int64_t /*begin*/) override { return 0; }
 
-  // In worker_rows.cc.
-  void UploadRows(uint64_t attempt);
-  void GetRows(Lane& lane);
-  void PushRows(const v1::PushHeader& header, const Weights& gradient);
+  void CheckRound(const v1::Assignment& assignment) const;
+  Weights SumOfDevices() const;
 
   const Problem& problem_;
-  const std::vector<Weights> in_order_ = problem_.TrainInOrder();
   Schedule& schedule_;
-  const FindShard find_shard_;
+  FindShard find_shard_;
   const int speed_ = schedule_.AnySpeed();
-  // The most samples that fit in a pass.
-  const int64_t memory_ = 1 + schedule_.Below(12);
-  std::deque<Lane> lanes_;
-
-  Stage stage_ = Stage::kIdle;
-  v1::Assignment assignment_;
-  // A buffer that counts the steps.
-  char buffer_ = 0;
-  Weights weights_ = kStartingWeights;
+  // What the devices load.
   Weights staged_ = {};
-  uint64_t loaded_ = 0;
-  uint64_t pulling_ = 0;
-  std::map<uint64_t, PullProgress> pulls_;
+  std::deque<Device> devices_;
+  std::deque<AgentEvent> events_;
+  // The agent owns them. Null while it has none.
+  Links* links_ = nullptr;
+  std::unique_ptr<WorkerAgent> agent_;
 };
 
 }  // namespace gradsum::simulation

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/wire/openssl.h"
+#include "common/rpc/openssl.h"
 
 namespace gradsum::test {
 namespace {

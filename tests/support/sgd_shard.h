@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "common/wire/shard_link.h"
-#include "server/shard/shard.h"
+#include "common/rpc/shard_link.h"
+#include "server/shard/blocking_calls.h"
 #include "tests/support/protos.h"
 
 namespace gradsum::test {

@@ -65,7 +65,7 @@ class HostCollective final : public Collective {
     int end = 0;
   };
 
-  // Writes the sum of the senders' `input` to `output`, which is undefined if it isn't wanted here.
+  // Writes the sum of the senders' `input` to `output`, unless `output` is undefined.
   void Transfer(const at::Tensor& input, Ranks senders, const at::Tensor& output) {
     const at::Tensor slots = slots_.view(input.scalar_type());
     for (int64_t begin = 0; begin < input.numel(); begin += slots.size(1)) {

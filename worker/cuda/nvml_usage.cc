@@ -43,7 +43,7 @@ absl::StatusOr<std::string> UuidOf(int gpu) {
   CUuuid uuid = {};
   GRADSUM_RETURN_IF_ERROR(GRADSUM_CALL(kCuda, cuInit, 0U));
   GRADSUM_RETURN_IF_ERROR(GRADSUM_CALL(kCuda, cuDeviceGet, &device, gpu));
-  // Unlike the first version, it gives a MIG instance its own UUID.
+  // Unlike the first version, _v2 gives a MIG instance its own UUID.
   GRADSUM_RETURN_IF_ERROR(GRADSUM_CALL(kCuda, cuDeviceGetUuid_v2, &uuid, device));
   std::string text = absl::BytesToHexString({uuid.bytes, sizeof(uuid)});
   for (const int dash : {8, 13, 18, 23}) text.insert(dash, 1, '-');

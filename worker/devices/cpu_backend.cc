@@ -30,7 +30,7 @@ class CpuBackend final : public Backend {
   std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) override {
     UniqueFd file =
         ValueOrThrow(spec.devices == 1 ? NewMemoryFile() : OpenMemoryFile(spec.rendezvous));
-    return MakePlainGroup(PortArrays({spec.size, spec.wire, spec.devices}, std::move(file)),
+    return MakePlainGroup(StagingArrays({spec.size, spec.wire, spec.devices}, std::move(file)),
                           spec.rank);
   }
 

@@ -43,7 +43,7 @@ std::string VisibilitySetting() {
                             : "CUDA_VISIBLE_DEVICES is not set";
 }
 
-// A host that isn't ready is not the user's mistake, so whatever started this should try again.
+// A host that isn't ready is not the user's mistake, so the worker's launcher should try again.
 absl::Status NoUsableGpu(const absl::Status& cause) {
   return {absl::IsUnavailable(cause) ? cause.code() : absl::StatusCode::kInvalidArgument,
           absl::StrCat("no GPU can be used: ", cause.message(), ". To use the CPU, pass --cpus 1")};

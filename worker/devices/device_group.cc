@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/codec/encoders.h"
 #include "common/tensor/guard.h"
 #include "common/tensor/wrap.h"
 #include "worker/devices/cpu_backend.h"
@@ -13,10 +14,10 @@ namespace {
 // On a GPU, the shard's kernels go on the same default stream as the model's, which orders them.
 class PlainGroup final : public DeviceGroup {
  public:
-  PlainGroup(PortArrays arrays, int rank)
+  PlainGroup(StagingArrays arrays, int rank)
       : arrays_(std::move(arrays)),
         rank_(rank),
-        coder_(rank == 0 ? std::make_unique<PortCoder>(arrays_) : nullptr) {}
+        encoder_(rank == 0 ? MakeWorkerEncoder(arrays_) : nullptr) {}
 
   at::Tensor BeginGradient() override { return arrays_.gradient(rank_); }
   void LoadWeights(const std::function<void(const at::Tensor&)>& load) override {
@@ -30,19 +31,19 @@ class PlainGroup final : public DeviceGroup {
       return arrays_.gradient(rank).narrow(0, chunk.begin, chunk.size);
     };
     for (int rank = 1; rank < arrays_.shape().gradients; ++rank) part(0).add_(part(rank));
-    coder_->Encode(chunk, format);
+    if (format != Format::kFloat32) encoder_->EncodeGradient(chunk);
     return MemoryOf(arrays_.Outgoing(chunk, format));
   }
   MutableBytes Incoming(Extent chunk, Format format) override {
     return MemoryOf(arrays_.Incoming(chunk, format));
   }
-  void Arrived(Extent chunk, Format format) override { coder_->Arrived(chunk, format); }
-  void Adopt(bool as_update) override { coder_->Adopt(as_update); }
+  void Arrived(Extent chunk, Format /*format*/) override { encoder_->Arrived(chunk); }
+  void Adopt(bool as_update) override { encoder_->Adopt(as_update); }
 
  private:
-  const PortArrays arrays_;
+  const StagingArrays arrays_;
   const int rank_;
-  const std::unique_ptr<PortCoder> coder_;
+  const std::unique_ptr<WorkerEncoder> encoder_;
 };
 
 }  // namespace
@@ -52,7 +53,7 @@ std::unique_ptr<Backend> OpenBackend(const Devices& devices, int rank) {
   return MakeGpuBackend(*ValueOrThrow(LoadGpuRuntime()), devices, rank);
 }
 
-std::shared_ptr<DeviceGroup> MakePlainGroup(PortArrays arrays, int rank) {
+std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, int rank) {
   return std::make_shared<PlainGroup>(std::move(arrays), rank);
 }
 

@@ -8,37 +8,37 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "common/codec/staging_arrays.h"
 #include "worker/devices/device_choice.h"
 #include "worker/devices/gpu_runtime.h"
-#include "worker/devices/group_port.h"
-#include "worker/devices/port_arrays.h"
+#include "worker/devices/staging_area.h"
 
 namespace gradsum {
 
 // One device's handle on the devices of its worker. All of them must make the same calls in the
 // same order, with or without samples. One thread at a time. Methods throw as LibTorch does.
-class DeviceGroup : public GroupPort {
+class DeviceGroup : public StagingArea {
  public:
   // kNothing is for an attempt that has failed, and allocates no memory.
-  enum class Cargo : uint8_t { kGradient, kWeights, kNothing };
+  enum class Payload : uint8_t { kGradient, kWeights, kNothing };
 
   // This device's flat gradient, free to be overwritten. Call it once per attempt.
   virtual at::Tensor BeginGradient() = 0;
 
   // Whether Contribute and LoadWeights, or any later use of the device, may block until the other
-  // devices have made the same call. They must then not be waiting for this one in an exchange.
+  // devices have made the same call. They must then not be waiting for this device in an exchange.
   virtual bool MayWaitForOtherDevices() const { return false; }
 
-  // Hands over a bucket of the gradient. Buckets go in order, and one whose call has thrown goes
-  // again.
-  virtual void Contribute(int /*bucket*/, Cargo /*cargo*/) {}
+  // Hands over a bucket of the gradient. Buckets go in order. If the call throws, repeat the
+  // bucket.
+  virtual void Contribute(int /*bucket*/, Payload /*payload*/) {}
 
   // Gives `load` the staged weights, flat and on this device, for the length of the call.
   virtual void LoadWeights(const std::function<void(const at::Tensor&)>& load) = 0;
 };
 
 struct GroupSpec {
-  // Of the flat array, in floats.
+  // The length of the flat array, in floats.
   int64_t size = 0;
   Format wire = Format::kFloat32;
   std::vector<Extent> buckets;
@@ -57,17 +57,17 @@ class Backend {
 
   virtual DeviceMemory ReadMemory() const = 0;
 
-  // What several devices need to find each other. It holds for as long as this object lives.
+  // What several devices need to find each other. Valid for as long as this object lives.
   virtual std::string MakeRendezvous() = 0;
 
-  // A group whose port is in host memory.
+  // A group whose staging area is in host memory.
   virtual std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) = 0;
 };
 
 // For `devices[rank]`, which becomes the calling thread's current device.
 std::unique_ptr<Backend> OpenBackend(const Devices& devices, int rank);
 
-// A group of devices that all have `arrays`, with a gradient for each, and whose port is those.
-std::shared_ptr<DeviceGroup> MakePlainGroup(PortArrays arrays, int rank = 0);
+// A group whose staging area is `arrays`, shared by all its devices, with a gradient for each.
+std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, int rank = 0);
 
 }  // namespace gradsum

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "common/step/socket_stream.h"
+#include "common/protocol/socket_stream.h"
 
 namespace gradsum {
 
@@ -10,7 +10,7 @@ std::unique_ptr<StreamToDevice> MakeStreamToDevice(UniqueFd socket) {
   return std::make_unique<SocketStream<v1::DeviceEvent, v1::DeviceOrder>>(std::move(socket));
 }
 
-std::unique_ptr<StreamToHub> MakeStreamToHub(UniqueFd socket) {
+std::unique_ptr<StreamToAgent> MakeStreamToAgent(UniqueFd socket) {
   return std::make_unique<SocketStream<v1::DeviceOrder, v1::DeviceEvent>>(std::move(socket));
 }
 

@@ -7,6 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
+#include "common/codec/encoders.h"
 #include "common/tensor/guard.h"
 #include "common/tensor/wrap.h"
 #include "worker/devices/streams.h"
@@ -18,11 +19,12 @@ namespace {
 constexpr std::chrono::minutes kBucketDeadline(10);
 constexpr std::chrono::microseconds kPollInterval(20);
 
-// The port's arrays again, in pinned memory that a shard on this host can map too.
-class HostArrays : public PortArrays {
+// The staging arrays again, in pinned memory that a shard on this host can map too.
+class HostArrays : public StagingArrays {
  public:
   HostArrays(const Shape& shape, const GpuRuntime& runtime)
-      : PortArrays(shape, ValueOrThrow(NewMemoryFile())), pinned_(runtime.Pin(memory()->bytes())) {}
+      : StagingArrays(shape, ValueOrThrow(NewMemoryFile())),
+        pinned_(runtime.Pin(memory()->bytes())) {}
 
  private:
   const std::shared_ptr<void> pinned_;
@@ -37,7 +39,7 @@ class GpuGroup final : public DeviceGroup {
         arrays_({spec.size, spec.rank == 0 ? spec.wire : Format::kFloat32}, device),
         gradient_(arrays_.gradient(0)),
         weights_(arrays_.weights()),
-        coder_(arrays_),
+        encoder_(MakeWorkerEncoder(arrays_)),
         host_(spec.rank == 0 ? std::make_unique<HostArrays>(arrays_.shape(), runtime) : nullptr),
         collectives_(SideStream(device, /*high_priority=*/true)),
         to_host_(SideStream(device)),
@@ -71,7 +73,7 @@ class GpuGroup final : public DeviceGroup {
 
   bool MayWaitForOtherDevices() const override { return collective_ != nullptr; }
 
-  void Contribute(int bucket, Cargo cargo) override {
+  void Contribute(int bucket, Payload payload) override {
     const Extent extent = buckets_[bucket];
     const c10::DeviceGuard guard(device_);
     Follow(collectives_, Compute());
@@ -79,11 +81,11 @@ class GpuGroup final : public DeviceGroup {
       const c10::StreamGuard summing(collectives_);
       collective_->Sum(gradient_.narrow(0, extent.begin, extent.size), 0);
     }
-    if (!host_ || cargo == Cargo::kNothing) return;
+    if (!host_ || payload == Payload::kNothing) return;
     Follow(to_host_, collectives_);
     const c10::StreamGuard encoding(to_host_);
-    const Format format = cargo == Cargo::kWeights ? Format::kFloat32 : arrays_.shape().wire;
-    coder_.Encode(extent, format);
+    const Format format = payload == Payload::kWeights ? Format::kFloat32 : arrays_.shape().wire;
+    if (format != Format::kFloat32) encoder_->EncodeGradient(extent);
     host_->Outgoing(extent, format).copy_(arrays_.Outgoing(extent, format), /*non_blocking=*/true);
     on_host_[bucket].record(to_host_);
   }
@@ -96,7 +98,7 @@ class GpuGroup final : public DeviceGroup {
     }
     Follow(Compute(), collectives_);
     load(weights_);
-    // The next weights must not arrive, by a copy or a collective, while these are being read.
+    // The next weights must not arrive, by a copy or a collective, while `weights_` is being read.
     Follow(to_device_, Compute());
   }
 
@@ -123,14 +125,14 @@ class GpuGroup final : public DeviceGroup {
   void Arrived(Extent chunk, Format format) override {
     const c10::StreamGuard guard(to_device_);
     arrays_.Incoming(chunk, format).copy_(host_->Incoming(chunk, format), /*non_blocking=*/true);
-    coder_.Arrived(chunk, format);
+    encoder_->Arrived(chunk);
   }
 
   void Adopt(bool as_update) override {
     const c10::StreamGuard guard(to_device_);
     // The residual may still be in use for a dropped attempt.
     Follow(to_device_, to_host_);
-    coder_.Adopt(as_update);
+    encoder_->Adopt(as_update);
   }
 
   void Abort() override {
@@ -142,11 +144,11 @@ class GpuGroup final : public DeviceGroup {
 
   const c10::Device device_;
   const std::vector<Extent> buckets_;
-  const PortArrays arrays_;
+  const StagingArrays arrays_;
   const at::Tensor gradient_;
   const at::Tensor weights_;
-  PortCoder coder_;
-  // Only the first device has them.
+  const std::unique_ptr<WorkerEncoder> encoder_;
+  // Null on all but the first device.
   const std::unique_ptr<HostArrays> host_;
   const c10::Stream collectives_;
   const c10::Stream to_host_;

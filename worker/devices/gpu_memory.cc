@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kMebibyte = 1 << 20;
 constexpr uint64_t kGibibyte = 1 << 30;
-// A CUDA context and LibTorch's kernels alone take about half of this.
+// A CUDA context and LibTorch's kernels alone take about half of this amount.
 constexpr uint64_t kLeastFreeBytes = kGibibyte;
 // Less than this with no holder may be the driver's bookkeeping.
 constexpr uint64_t kLeastHiddenBytes = 256 * kMebibyte;

@@ -12,11 +12,11 @@ namespace gradsum {
 
 struct UsableDevices {
   Devices devices;
-  // One for each GPU that was left out. They have been logged here, and are for the server's log.
+  // A warning for each GPU that was left out, for the server's log. The worker has logged them.
   std::vector<std::string> warnings;
 };
 
-// Logs each GPU's free memory and who holds the rest, and leaves out those that are full. Fails
+// Logs each GPU's free memory and who holds the rest, and leaves out the full GPUs. Fails
 // if all are full. CPU devices, and GPUs that `query` can't describe, stay.
 absl::StatusOr<UsableDevices> LeaveOutFullGpus(const Devices& devices,
                                                absl::StatusOr<GpuUsage> (*query)(int gpu));

@@ -32,13 +32,13 @@ class GpuRuntime {
   // At least 1. Otherwise kNotFound if the driver finds no GPU, kUnavailable if the host may yet
   // become ready, and kFailedPrecondition if the user has to act.
   virtual absl::StatusOr<int> CountGpus() const = 0;
-  // Neither of these takes any of the GPU's memory.
+  // Neither of these two methods takes any of the GPU's memory.
   virtual absl::StatusOr<GpuUsage> QueryUsage(int gpu) const = 0;
   virtual c10::Device DeviceOf(int gpu) const = 0;
 
   // Makes `gpu` the calling thread's current device, and the only one that this process uses.
   virtual void Open(int gpu) const = 0;
-  // Of the current device.
+  // The current device's memory use.
   virtual DeviceMemory ReadMemory() const = 0;
   // Lets copies to and from `bytes` run beside the host, for as long as the result lives.
   virtual std::shared_ptr<void> Pin(MutableBytes bytes) const = 0;
@@ -49,7 +49,7 @@ class GpuRuntime {
   ~GpuRuntime() = default;
 };
 
-// What such a library exports.
+// The function that a GPU runtime's library exports.
 extern "C" const GpuRuntime* GradsumGpuRuntime();
 
 inline constexpr char kCudaRuntimeLibrary[] = "libgradsum_cuda.so";
@@ -62,7 +62,7 @@ absl::StatusOr<const GpuRuntime*> LoadGpuRuntime();
 // As GpuRuntime::CountGpus, but kNotFound means that the host has no NVIDIA card either, or that
 // the user has hidden them all. Every other error says what to do.
 absl::StatusOr<int> CountVisibleGpus();
-// The same, on a host whose PCI devices are listed in this folder.
+// As CountVisibleGpus, on a host whose PCI devices are listed in `pci_devices`.
 absl::StatusOr<int> CountGpusGiven(const std::filesystem::path& pci_devices);
 
 absl::StatusOr<GpuUsage> QueryGpuUsage(int gpu);

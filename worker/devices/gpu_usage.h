@@ -17,9 +17,9 @@ struct GpuUsage {
   std::string name;
   uint64_t total_bytes = 0;
   uint64_t free_bytes = 0;
-  // By processes; the driver's own share is in neither this nor the free bytes.
+  // Used by processes. The driver's own memory counts as neither used nor free.
   uint64_t used_bytes = 0;
-  // Largest first. A container may hide some or all of them.
+  // Largest first. A container may hide some or all of the processes.
   std::vector<Holder> holders;
 };
 

@@ -8,7 +8,7 @@
 
 namespace gradsum {
 
-// The one on which the calling thread's operations run.
+// The stream on which the calling thread's operations run.
 inline c10::Stream CurrentStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }

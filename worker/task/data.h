@@ -14,7 +14,7 @@ enum class Split : uint8_t { kTrain, kEval };
 // CPU tensors, by field name.
 using Sample = std::map<std::string, at::Tensor>;
 
-// Its tensors are on the model's device by the time Task::Step sees them.
+// A batch's tensors are on the model's device by the time Task::Step sees them.
 struct Batch {
   // Samples along the first dimension.
   std::map<std::string, at::Tensor> stacked;

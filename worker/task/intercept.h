@@ -12,13 +12,13 @@ namespace gradsum {
 
 // For the operators that write to a tensor.
 inline constexpr c10::DispatchKey kWritesKey = c10::DispatchKey::DeferredInit;
-// For those whose result gradsum replaces: mean losses and random draws.
+// For the operators whose result gradsum replaces: mean losses and random draws.
 inline constexpr c10::DispatchKey kResultsKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 // Runs with its key excluded, so that `op.callBoxed(stack)` makes the call that it was given.
 using Interceptor = void (*)(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
-// For the rest of the process. The operators that aren't `wanted` cost nothing more than before.
+// Installs `interceptor` until the process ends. Operators that aren't `wanted` are not slowed.
 void Intercept(c10::DispatchKey key, const std::function<bool(const c10::FunctionSchema&)>& wanted,
                Interceptor interceptor);
 

@@ -16,7 +16,7 @@ NativeLoader::NativeLoader(Task& task, c10::Device device, int threads)
   for (int i = 0; i < std::max(threads, 1); ++i) {
     threads_.emplace_back([this] {
       KeepOperationsOnThisThread();
-      while (const auto chore = chores_.Pop()) (*chore)();
+      while (const auto work = queue_.Pop()) (*work)();
     });
   }
 }
@@ -38,10 +38,10 @@ Batch NativeLoader::Take(const SampleRequest& request) {
 }
 
 template <typename Result>
-std::shared_future<Result> NativeLoader::Queue(std::function<Result()> chore) {
-  const auto task = std::make_shared<std::packaged_task<Result()>>(std::move(chore));
+std::shared_future<Result> NativeLoader::Queue(std::function<Result()> work) {
+  const auto task = std::make_shared<std::packaged_task<Result()>>(std::move(work));
   std::shared_future<Result> result = task->get_future();
-  chores_.Push([task] { (*task)(); });
+  queue_.Push([task] { (*task)(); });
   return result;
 }
 
@@ -52,7 +52,7 @@ std::shared_future<Batch> NativeLoader::Start(const SampleRequest& request) {
     slices.push_back(Queue<std::vector<Sample>>(
         [=, this] { return Fetch(request, i * size / parts, (i + 1) * size / parts); }));
   }
-  // It is queued behind its slices, so it waits only for chores that have begun.
+  // Collating is queued behind the slices, so it waits only for work that has begun.
   return Queue<Batch>([this, slices] {
     std::vector<Sample> samples;
     for (const auto& slice : slices) {

@@ -15,12 +15,12 @@
 
 namespace gradsum {
 
-// Loads a C++ task's batches on background threads, which share each batch's samples. Throws.
+// Loads a C++ task's batches on background threads, which divide each batch's samples. Throws.
 class NativeLoader {
  public:
   // Opens the task's datasets. Batches for a GPU are put in pinned memory.
   NativeLoader(Task& task, c10::Device device, int threads);
-  ~NativeLoader() { chores_.Close(); }
+  ~NativeLoader() { queue_.Close(); }
 
   // Null if there is no such split.
   const Dataset* dataset(Split split) const { return datasets_[static_cast<int>(split)].get(); }
@@ -31,7 +31,7 @@ class NativeLoader {
 
  private:
   template <typename Result>
-  std::shared_future<Result> Queue(std::function<Result()> chore);
+  std::shared_future<Result> Queue(std::function<Result()> work);
   std::shared_future<Batch> Start(const SampleRequest& request);
   std::vector<Sample> Fetch(const SampleRequest& request, size_t begin, size_t end) const;
 
@@ -39,7 +39,7 @@ class NativeLoader {
   const c10::Device device_;
   const std::array<std::unique_ptr<Dataset>, 2> datasets_;
   std::list<std::pair<SampleRequest, std::shared_future<Batch>>> pending_;
-  BlockingQueue<std::function<void()>> chores_;
+  BlockingQueue<std::function<void()>> queue_;
   std::vector<std::jthread> threads_;
 };
 

@@ -79,22 +79,22 @@ void NativeModel::SetMode(Workload::Mode mode) {
   if (std::exchange(mode_, mode) != mode) ApplyMode();
 }
 
-void NativeModel::ShareBatchNorm(bool shared) {
-  if (!batch_norms_.empty() && std::exchange(shared_, shared) != shared) ApplyMode();
+void NativeModel::SyncBatchNorm(bool enabled) {
+  if (!batch_norms_.empty() && std::exchange(synced_, enabled) != enabled) ApplyMode();
 }
 
 void NativeModel::ApplyMode() {
   if (mode_ == Workload::Mode::kEval) return model_->eval();
   for (const Part& part : parts_) {
     const bool held = (part.is_dropout && mode_ == Workload::Mode::kTrainWithoutDropout) ||
-                      (part.is_batch_norm && shared_);
+                      (part.is_batch_norm && synced_);
     part.module->train(part.trains && !held);
   }
 }
 
 std::optional<double> NativeModel::ClaimBatchNorm(const at::Tensor& running_mean) const {
   const auto found = batch_norms_.find(running_mean.unsafeGetTensorImpl());
-  if (!shared_ || found == batch_norms_.end()) return std::nullopt;
+  if (!synced_ || found == batch_norms_.end()) return std::nullopt;
   return found->second();
 }
 

@@ -21,8 +21,8 @@ class NativeModel {
   void SetMode(Workload::Mode mode);
 
   // LibTorch's modules refuse one value per channel in training, in inline code that runs before
-  // any operator does. So while BatchNorm is shared, they are held in eval mode.
-  void ShareBatchNorm(bool shared);
+  // any operator does. So while BatchNorm is synced, the modules are held in eval mode.
+  void SyncBatchNorm(bool enabled);
   std::optional<double> ClaimBatchNorm(const at::Tensor& running_mean) const;
 
  private:
@@ -43,7 +43,7 @@ class NativeModel {
   // By running mean: counts a batch and gives the momentum.
   std::map<const c10::TensorImpl*, std::function<double()>> batch_norms_;
   Workload::Mode mode_ = Workload::Mode::kEval;
-  bool shared_ = false;
+  bool synced_ = false;
 };
 
 }  // namespace gradsum

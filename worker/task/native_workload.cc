@@ -68,22 +68,25 @@ auto Seeded(uint64_t seed, c10::Device device, Make make) {
   return make();
 }
 
-class NativeWorkload final : public Workload {
- public:
-  NativeWorkload(const v1::Job& job, const TaskRegistry::Factory& factory, c10::Device device,
-                 int loaders)
-      : device_(device),
-        task_(Seeded(job.seed(), device, [&] { return factory(TaskArgs(job)); })),
-        loader_(*task_, device, loaders),
-        model_(Seeded(job.seed(), device, [&] { return task_->Model(); }), device) {}
+struct Loaded {
+  Batch batch;
+  Split split;
+};
 
-  std::vector<Entry> State() override { return model_.State(); }
+const Loaded& Open(const LoadedBatch& batch) {
+  return *static_cast<const Loaded*>(batch.data.get());
+}
+
+class NativeData final : public DataSource {
+ public:
+  NativeData(Task& task, c10::Device device, int loaders)
+      : task_(task), loader_(task, device, loaders) {}
+
   DatasetFacts Describe(Split split) override {
     const Dataset* dataset = loader_.dataset(split);
     return dataset != nullptr ? DatasetFacts{dataset->Size(), dataset->Fingerprint()}
                               : DatasetFacts();
   }
-  uint64_t SourceHash() override { return 0; }
   Fields ReadSample(Split split, int64_t index, uint64_t seed) override {
     const Sample sample = loader_.dataset(split)->Get(index, seed);
     return {sample.begin(), sample.end()};
@@ -95,9 +98,28 @@ class NativeWorkload final : public Workload {
             std::ssize(request.indices)};
   }
   std::optional<CountsByName> Counts(const LoadedBatch& batch) override {
-    return task_->Counts(Open(batch).batch);
+    return task_.Counts(Open(batch).batch);
   }
 
+ private:
+  Task& task_;
+  NativeLoader loader_;
+};
+
+class NativeWorkload final : public Workload {
+ public:
+  NativeWorkload(const v1::Job& job, const TaskRegistry::Factory& factory, c10::Device device,
+                 int loaders)
+      : device_(device),
+        task_(Seeded(job.seed(), device, [&] { return factory(TaskArgs(job)); })),
+        data_(*task_, device, loaders),
+        model_(Seeded(job.seed(), device, [&] { return task_->Model(); }), device) {}
+
+  DataSource& data() override { return data_; }
+  Attributes& attributes() override { return attributes_; }
+
+  std::vector<Entry> State() override { return model_.State(); }
+  uint64_t SourceHash() override { return 0; }
   void SetMode(Mode mode) override { model_.SetMode(mode); }
   void Seed(uint64_t seed) override { SeedGenerators(seed, device_); }
 
@@ -123,7 +145,7 @@ class NativeWorkload final : public Workload {
 
   void Backward(const at::Tensor& loss) override { loss.backward(); }
 
-  void ShareBatchNorm(bool shared) override { model_.ShareBatchNorm(shared); }
+  void SyncBatchNorm(bool enabled) override { model_.SyncBatchNorm(enabled); }
   std::optional<double> ClaimBatchNorm(const at::Tensor& running_mean) override {
     return model_.ClaimBatchNorm(running_mean);
   }
@@ -137,15 +159,6 @@ class NativeWorkload final : public Workload {
   }
 
  private:
-  struct Loaded {
-    Batch batch;
-    Split split;
-  };
-
-  static const Loaded& Open(const LoadedBatch& batch) {
-    return *static_cast<const Loaded*>(batch.data.get());
-  }
-
   Batch OnDevice(const LoadedBatch& batch, bool preserve) const {
     return Transformed(Open(batch).batch, [&](const at::Tensor& t) {
       return t.to(t.options().device(device_), /*non_blocking=*/true, /*copy=*/preserve);
@@ -154,7 +167,8 @@ class NativeWorkload final : public Workload {
 
   const c10::Device device_;
   const std::unique_ptr<Task> task_;
-  NativeLoader loader_;
+  NativeData data_;
+  Attributes attributes_;
   NativeModel model_;
 };
 

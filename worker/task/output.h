@@ -43,8 +43,8 @@ struct Mean {
   // The mean of all elements of `values`.
   static Mean Of(const at::Tensor& values) { return {values.sum(), values.numel()}; }
 
-  // For a `mean` that the step has already divided by max(count, floor) + eps. Where that is 0, the
-  // mean may be NaN. Waits for a GPU to read the count.
+  // For a `mean` that the step has already divided by max(count, floor) + eps. Where that divisor
+  // is 0, the mean may be NaN. Waits for a GPU to read the count.
   static Mean Of(const at::Tensor& mean, const Number& count, double floor = 0, double eps = 0) {
     const double own = count.tensor().defined() ? count.tensor().item<double>() : count.plain();
     const double divisor = std::max(own, floor) + eps;

@@ -14,8 +14,8 @@ namespace gradsum {
 
 // What is behind a gradsum Embedding, in either language. Throws.
 //
-// In the model the table is an empty parameter, its stand-in. That has its name, device and dtype,
-// says whether it is frozen, and collects its gradient as a sparse tensor of the table's shape.
+// In the model the table is an empty parameter, its stand-in, which has the table's name, device
+// and dtype, says whether it is frozen, and collects its gradient as a full-size sparse tensor.
 class RemoteTable {
  public:
   // Takes sorted, distinct ids and gives their rows, all on the CPU.
@@ -39,7 +39,7 @@ class RemoteTable {
   // Undefined if nothing was loaded.
   const at::Tensor& loaded() const { return loaded_; }
 
-  // Until then, as outside a job, lookups give the starting or loaded rows.
+  // Until a source is set, as outside a job, lookups give the starting or loaded rows.
   void ReadFrom(Source source) { source_ = std::move(source); }
   // For errors.
   void set_name(std::string name) { name_ = std::move(name); }

@@ -23,7 +23,7 @@ struct Term {
   double floor = 0;
   double eps = 0;
   double min_count = 0;
-  // Of a scalar: its derivative by each of StepResult::means, undefined where it is 0.
+  // Only for a scalar: its derivative by each of StepResult::means, undefined where it is 0.
   std::vector<at::Tensor> slopes;
 };
 
@@ -35,22 +35,22 @@ struct MeanLoss {
   Number divisor = 0;
 };
 
-// The names of the task's own attributes start with it, and those of the model's don't.
+// The names of the task's own attributes start with this prefix. The model's don't.
 inline constexpr char kTasksOwnPrefix[] = "self.";
 
 // What a call did to state that is outside the state_dict, such as a Python counter.
 struct AttributeChange {
-  // Why it could not be committed.
+  // Why the change could not be committed.
   enum class Obstacle : uint8_t { kNone, kNotStorable, kOutsideModel, kGenerator };
 
   std::string name;
-  // For Workload::SetAttribute. With an obstacle it serves only to compare values.
+  // For Workload::SetAttribute. With an obstacle, the value serves only for comparing.
   std::string value;
   // Differs if the attribute has been given another object.
   uint64_t identity = 0;
   // A number, a flag, a string or None.
   bool is_plain = false;
-  // It has another shape or type than before, as a cache has after it was rebuilt.
+  // The value has another shape or type than before, as a cache has after it was rebuilt.
   bool was_rebuilt = false;
   Obstacle obstacle = Obstacle::kNone;
 };
@@ -66,7 +66,7 @@ struct StepResult {
   std::vector<MeanLoss> means;
   // How often each place in the task called a mean loss.
   std::map<std::string, int> mean_sites;
-  // What it divided single numbers by, in order, as for a mean that is written by hand.
+  // What the step divided single numbers by, in order, as for a mean that is written by hand.
   std::vector<Number> other_divisors;
   std::vector<AttributeChange> attributes;
 };

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/base/input_error.h"
-#include "common/job/task_args.h"
+#include "common/config/task_args.h"
 #include "worker/task/data.h"
 #include "worker/task/output.h"
 

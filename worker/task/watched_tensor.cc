@@ -33,13 +33,13 @@ bool IsWritten(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-// The schemas of the norm operators don't admit that they change these.
+// The schemas of the norm operators don't declare that they write to these arguments.
 bool IsStatistic(const c10::Argument& argument) {
   return argument.name() == "running_mean" || argument.name() == "running_var";
 }
 
 bool MayWrite(const c10::FunctionSchema& schema) {
-  // These leave the memory as it is.
+  // These operators leave the memory as it is.
   constexpr std::string_view kOnlyMetadata[] = {
       "aten::as_strided_", "aten::detach_",    "aten::record_stream", "aten::requires_grad_",
       "aten::retain_grad", "aten::set_",       "aten::set_data",      "aten::squeeze_",

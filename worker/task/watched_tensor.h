@@ -37,23 +37,23 @@ class WatchedTensor {
   const at::Tensor& tensor() const { return tensor_; }
   // The bytes that Undo goes back to, if they have been copied.
   const std::optional<std::string>& start() const { return start_; }
-  // Copies them now, unless that has been done.
+  // Copies the start now, unless it has been copied already.
   void KeepStart();
   void SetStart(std::string bytes);
 
-  // Has it count as written, since something that can't be seen may write to it.
+  // Counts the tensor as written, since code that can't be watched may write to it.
   void Suspect();
   bool WasWritten() const;
-  // It has been given other memory or another shape, as by `tensor.data = other`.
+  // The tensor has been given other memory or another shape, as by `tensor.data = other`.
   bool WasMoved() const;
   bool WasResized() const;
-  // Whether it differs from the start. That is assumed after a write that there is no copy for.
+  // Whether the tensor differs from the start. True after any write if the start wasn't copied.
   bool Changed();
-  // Says what it holds, so that Undo needn't write if that becomes the start.
+  // Notes the tensor's current bytes, so that Undo needn't write if they become the start.
   void NoteBytes(std::string bytes);
 
   void Undo();
-  // Makes what it holds the start, and frees the copy.
+  // Makes the tensor's current value the start, and frees the copy.
   void Accept();
 
  private:
@@ -61,13 +61,13 @@ class WatchedTensor {
   void Unregister();
 
   const at::Tensor tensor_;
-  // Keeps its memory and shape, which `tensor.data = other` would take away.
+  // Keeps the tensor's memory and shape, which `tensor.data = other` would take away.
   at::Tensor alias_;
   int64_t version_ = 0;
   std::atomic<bool> written_ = false;
   std::optional<std::string> start_;
   std::optional<std::string> known_bytes_;
-  // It may differ from the start without having been written.
+  // The tensor may differ from the start without having been written.
   bool stale_ = false;
 };
 

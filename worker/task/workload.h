@@ -23,9 +23,9 @@ using CountsByName = std::map<std::string, double>;
 struct SampleRequest {
   Split split = Split::kTrain;
   std::vector<int64_t> indices;
-  // One for each index.
+  // A seed for each index.
   std::vector<uint64_t> seeds;
-  // In place of one that follows from the first sample's.
+  // If unset, collate's seed follows from the first sample's seed.
   std::optional<uint64_t> collate_seed;
 
   bool operator==(const SampleRequest&) const = default;
@@ -34,10 +34,54 @@ struct SampleRequest {
 struct LoadedBatch {
   // On the CPU. Only the Workload that made it can read it. Null if no sample could be read.
   std::shared_ptr<const void> data;
-  // Without the unreadable ones.
+  // Not counting unreadable samples.
   int64_t samples = 0;
   // As in v1::SampleOutline. Empty if the task has its own way to collate.
   std::map<std::string, std::string> outline;
+};
+
+// A task's data sets and its way to make batches of them. Methods throw.
+class DataSource {
+ public:
+  struct DatasetFacts {
+    int64_t size = 0;
+    uint64_t fingerprint = 0;
+  };
+  // A sample's values as CPU tensors, each with its field's name. Names may repeat.
+  using Fields = std::vector<std::pair<std::string, at::Tensor>>;
+
+  virtual ~DataSource() = default;
+
+  // Size 0 if there is no such split.
+  virtual DatasetFacts Describe(Split split) = 0;
+  // May reseed the CPU's random generators.
+  virtual Fields ReadSample(Split split, int64_t index, uint64_t seed) = 0;
+
+  // Names the requests that Take is likely to get next, in order, in place of any named before.
+  virtual void Prefetch(const std::vector<SampleRequest>& requests) = 0;
+  // Reads the samples now, so that in the next Take of them only collate draws random numbers.
+  virtual void Fetch(const SampleRequest& /*request*/) {}
+  // May reseed the CPU's random generators. An error from a sample names its index.
+  virtual LoadedBatch Take(const SampleRequest& request) = 0;
+  virtual std::optional<CountsByName> Counts(const LoadedBatch& batch) = 0;
+  // Throws if these samples, or their batch, depend on a generator that Take doesn't seed.
+  virtual void CheckSeeding(const SampleRequest& /*request*/) {}
+};
+
+// The state of a model and its task that is outside the state_dict. Changes count from the last
+// Mark. The base class is that of a C++ task, in which such state can't be seen.
+class Attributes {
+ public:
+  virtual ~Attributes() = default;
+
+  virtual void Mark() {}
+  // Also brings the tensors that Workload::State gave up to date, where the model has replaced one.
+  virtual std::vector<AttributeChange> Changes() { return {}; }
+  virtual void Undo(const std::set<std::string>& /*except*/) {}
+  // With no value, restores what the attribute was before the first Set.
+  virtual void Set(const std::string& /*name*/, const std::optional<std::string>& /*value*/) {}
+  // From now on the attribute's changes are neither listed nor undone.
+  virtual void Ignore(const std::string& /*name*/) {}
 };
 
 // A task, in C++ or Python, with its model on a device: all that the step loop knows of it.
@@ -48,17 +92,11 @@ class Workload {
     std::string name;
     at::Tensor tensor;
     bool is_buffer = false;
-    // Every module that has it is an embedding with sparse gradients.
+    // Every module that owns the tensor is an embedding with sparse gradients.
     bool is_sparse = false;
     // Set if `tensor` is the stand-in of this table.
     std::shared_ptr<RemoteTable> remote;
   };
-  struct DatasetFacts {
-    int64_t size = 0;
-    uint64_t fingerprint = 0;
-  };
-  // A sample's values as CPU tensors, each with its field's name. Names may repeat.
-  using Fields = std::vector<std::pair<std::string, at::Tensor>>;
   // As in v1::Source, with the text that was loaded.
   struct SourceFile {
     std::string module;
@@ -71,36 +109,25 @@ class Workload {
 
   virtual ~Workload() = default;
 
+  virtual DataSource& data() = 0;
+  virtual Attributes& attributes() = 0;
+
   // The model's state_dict. A tied tensor appears under each of its names.
   virtual std::vector<Entry> State() = 0;
-  // Size 0 if there is no such split.
-  virtual DatasetFacts Describe(Split split) = 0;
   // A hash of the task's source, or 0.
   virtual uint64_t SourceHash() = 0;
   virtual std::vector<SourceFile> Sources() { return {}; }
-  // May reseed the CPU's random generators.
-  virtual Fields ReadSample(Split split, int64_t index, uint64_t seed) = 0;
-
-  // Names the requests that Take is likely to get next, in order, in place of any named before.
-  virtual void Prefetch(const std::vector<SampleRequest>& requests) = 0;
-  // Reads the samples now, so that all that the next Take of them draws is drawn by collate.
-  virtual void Fetch(const SampleRequest& /*request*/) {}
-  // May reseed the CPU's random generators. An error from a sample names its index.
-  virtual LoadedBatch Take(const SampleRequest& request) = 0;
-  virtual std::optional<CountsByName> Counts(const LoadedBatch& batch) = 0;
-  // Throws if these samples, or their batch, depend on a generator that Take doesn't seed.
-  virtual void CheckSeeding(const SampleRequest& /*request*/) {}
 
   virtual void SetMode(Mode mode) = 0;
   // Says whether the next calls only try the task out, on other batch sizes than training has.
   virtual void SetProbing(bool /*probing*/) {}
   // Seeds every random generator that the task may draw from.
   virtual void Seed(uint64_t seed) = 0;
-  // A hash of the state of those that are not LibTorch's.
+  // A hash of the state of the random generators that are not LibTorch's.
   virtual uint64_t OtherGenerators() { return 0; }
   // With `preserve`, the task gets a copy of the batch, which can then be used again.
   virtual StepResult Step(const LoadedBatch& batch, bool preserve) = 0;
-  // False if it is known to have none.
+  // False if the task is known to have no reference loss.
   virtual bool HasReferenceLoss() { return true; }
   // The task's reference loss on a copy of the batch. Undefined if it has none.
   virtual at::Tensor ReferenceLoss(const LoadedBatch& batch) = 0;
@@ -111,32 +138,21 @@ class Workload {
   // Adds to the parameters' gradients. `loss` has one element.
   virtual void Backward(const at::Tensor& loss) = 0;
 
-  // Attributes are the state of the model and the task that State leaves out. Their changes count
-  // from the last MarkAttributes.
-  virtual void MarkAttributes() {}
-  // Also brings the tensors that State gave up to date, where the model has replaced one.
-  virtual std::vector<AttributeChange> ChangedAttributes() { return {}; }
-  virtual void UndoAttributes(const std::set<std::string>& /*except*/) {}
-  // With no value, back to what it was before any was set.
-  virtual void SetAttribute(const std::string& /*name*/,
-                            const std::optional<std::string>& /*value*/) {}
-  // From now on its changes are neither listed nor undone.
-  virtual void IgnoreAttribute(const std::string& /*name*/) {}
   // Call it after writing to the tensors that State gave.
   virtual void OnStateWritten() {}
 
-  // Says whether BatchNorm is about to see other devices' samples too, so that one is enough here.
-  virtual void ShareBatchNorm(bool shared) = 0;
-  // Whether the model has shown a BatchNorm in compiled code. It runs eagerly while that is shared.
+  // Says whether BatchNorm will see other devices' samples too, so that one local sample is enough.
+  virtual void SyncBatchNorm(bool enabled) = 0;
+  // Whether a BatchNorm was seen in compiled code. The model then runs eagerly under SyncBatchNorm.
   virtual bool CompilesBatchNorm() { return false; }
-  // For a layer that has to be held in eval mode for that: counts a batch, and gives the momentum
+  // For a layer that SyncBatchNorm holds in eval mode: counts a batch, and gives the momentum
   // with which to treat the call as training. Any thread may call it.
   virtual std::optional<double> ClaimBatchNorm(const at::Tensor& /*running_mean*/) {
     return std::nullopt;
   }
 
   virtual double LrFactor(int64_t step) = 0;
-  // Whether each evaluation sample is known to have a prediction. An unreadable one's is empty.
+  // Whether each evaluation sample is known to have a prediction (empty for an unreadable sample).
   virtual bool Evaluates() { return false; }
   // The metrics of the whole evaluation set's predictions, in its order.
   virtual std::map<std::string, double> Evaluate(const std::vector<std::string>& predictions) = 0;

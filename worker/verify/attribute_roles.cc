@@ -53,7 +53,7 @@ struct Experiments {
   Outcome afresh;
   Outcome repeated;
   Outcome other_after_first;
-  // All but the counters of calls, since whatever follows from those changes with them.
+  // All changed attributes but call counters, since whatever follows from a counter changes too.
   Carry carried;
   // Some loss, in training or evaluation, depends on what is carried.
   bool feeds_back = false;
@@ -122,7 +122,7 @@ std::map<std::string, AttributeRole> FindAttributeRoles(Probe& probe, const Samp
     // A time differs even between two first calls.
     const bool repeatable = made.afresh[name].value == change.value;
     if (!repeatable || made.repeated[name].value == change.value) settled.insert(name);
-    // As a running maximum does.
+    // The value depends on earlier calls' samples, as a running maximum does.
     if (repeatable && (made.after_other[name].value != change.value ||
                        made.other_after_first[name].value != made.other[name].value)) {
       growing.insert(name);

@@ -6,12 +6,12 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
-#include "common/step/tally.h"
+#include "common/protocol/tally.h"
 
 namespace gradsum {
 namespace {
 
-// A scalar that is 0 for that reason hides nothing.
+// A scalar that is 0 because its mean losses had nothing to average hides nothing.
 bool HasNothingToAverage(const v1::Term& term, const v1::Report& report) {
   return !term.parts().empty() &&
          std::all_of(term.parts().begin(), term.parts().end(),
@@ -54,7 +54,7 @@ CallTraits::News CallTraits::Add(Split split, const Measurement::Call& call) {
     keys.insert(key);
     if (divisor != 0) note_divisor(key, divisor, News::kOfALoss);
   }
-  // A mean loss that some parts leave out may shift the keys of later ones.
+  // A mean loss that some parts leave out may shift the keys of later mean losses.
   note(absl::StrJoin(keys, "\n"), News::kOfALoss);
   note(call.graphs, News::kOfALoss);
   // A scalar may be linear in a mean loss only on one side of a threshold.

@@ -27,7 +27,7 @@ class CallTraits {
   };
 
   std::set<std::string> seen_;
-  // As each was first seen.
+  // Each divisor as it was first seen.
   std::map<std::string, Divisor> divisors_;
 };
 

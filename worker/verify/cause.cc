@@ -127,8 +127,8 @@ std::optional<Cause> ExplainByRepeating(Probe& probe, const SampleRequest& batch
   return std::nullopt;
 }
 
-// With all samples added to each part, every call has the same largest one. That only thins out a
-// difference of another kind.
+// With all samples added to each part, every call has the same largest sample. That removes a
+// difference due to padding, but only dilutes a difference of another kind.
 template <typename Gap>
 bool IsDueToPadding(Probe& probe, const Parts& parts, const Gap& gap) {
   const SampleRequest all = Join(parts);

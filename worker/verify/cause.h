@@ -4,7 +4,7 @@
 
 #include "worker/verify/probe.h"
 
-// Each finds the likely cause of a difference by further experiments with the step.
+// Each function finds the likely cause of a difference by further experiments with the step.
 
 namespace gradsum {
 

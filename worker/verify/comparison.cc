@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "common/step/tally.h"
+#include "common/protocol/tally.h"
 #include "worker/verify/mean_sites.h"
 
 namespace gradsum {
@@ -134,7 +134,7 @@ class Comparer {
     difference.beyond_rounding =
         difference.largest > tolerance().loss ||
         GradientDifference(reference, step) > kFlukeTolerances * tolerance().gradient;
-    // The two may draw in another order.
+    // The step and the reference loss may draw in another order.
     if (difference.beyond_rounding && is_random) difference = {.largest = 0, .random = true};
     if (!result_.reference || !result_.reference->beyond_rounding) result_.reference = difference;
   }
@@ -211,7 +211,7 @@ class Comparer {
   size_t trial_ = 0;
   size_t judged_trials_ = 0;
   std::set<TermName> unrepeatable_;
-  // The trials in which each was beyond the tolerance.
+  // The trials in which each term, and each gradient, was beyond the tolerance.
   std::map<TermName, std::set<size_t>> term_trials_;
   std::map<size_t, std::set<size_t>> gradient_trials_;
 };

@@ -19,14 +19,14 @@ struct Trial {
 
 // The largest difference that one term or gradient showed.
 struct Difference {
-  // Negative if it was never finite in a whole batch.
+  // Negative if the term or gradient was never finite in a whole batch.
   double largest = -1;
-  // The split that showed it.
+  // The split that showed the largest difference.
   Parts parts;
-  // A term's two values there.
+  // The term's value on the whole batch, and over that split.
   double whole = 0;
   double split = 0;
-  // It differed by chance, where the draws could not be made the same.
+  // The values differed by chance, where the draws could not be made the same.
   bool random = false;
   bool beyond_rounding = false;
 };

@@ -13,7 +13,7 @@
 namespace gradsum {
 
 // Makes a random step comparable. It records what LibTorch's random operators give a whole batch,
-// and then gives each part of the batch its own rows of that.
+// and then gives each part of the batch its own rows of the recorded draws.
 class Draws {
  public:
   // Around the collating and the step of one call, on `samples` samples.
@@ -31,7 +31,7 @@ class Draws {
   // Before each run over the batch. The first run is one call, and is recorded.
   void Rewind();
   bool any() const { return !sites_.empty(); }
-  // Whether each sample has surely had the recorded draws since.
+  // Whether each sample has surely had the recorded draws since the last Rewind.
   bool Aligned() const;
 
   // For the kernel. `bounds` are the call's arguments that its numbers depend on.

@@ -9,7 +9,7 @@
 #include <ATen/ops/feature_dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
 
-#include "worker/step/composite_overrides.h"
+#include "worker/model/composite_overrides.h"
 
 namespace gradsum {
 namespace {

@@ -5,7 +5,7 @@
 namespace gradsum {
 
 // Switches off LibTorch's dropout operators and the dropout in attention, in the whole process. A
-// model's mode doesn't reach those that it calls as functions. Only one may exist at a time.
+// model's mode doesn't reach dropout that it calls as a function. At most one may live at a time.
 class DropoutOff {
  public:
   DropoutOff();

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "common/base/status.h"
-#include "common/job/best_value.h"
+#include "common/config/best_value.h"
 #include "common/tensor/guard.h"
-#include "worker/step/evaluation.h"
+#include "worker/verify/evaluation.h"
 
 namespace gradsum {
 namespace {

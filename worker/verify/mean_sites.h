@@ -8,7 +8,7 @@
 namespace gradsum {
 
 // Finds out which of the places in `seen`, where a step on `samples` called mean losses, do so once
-// for each sample, and tells the runner. Returns whether any that it didn't know does. Throws.
+// for each sample, and tells the runner. Returns whether it found a new such place. Throws.
 bool LearnMeanSites(Probe& probe, const SampleRequest& samples,
                     const std::map<std::string, int>& seen);
 

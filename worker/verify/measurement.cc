@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "common/step/tally.h"
-#include "worker/step/gradient_hooks.h"
+#include "common/protocol/tally.h"
+#include "worker/model/gradient_hooks.h"
 #include "worker/verify/rounding.h"
 
 namespace gradsum {

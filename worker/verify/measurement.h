@@ -34,10 +34,10 @@ std::string ScalarLossGraphs(const StepResult& result);
 struct Measurement {
   struct Call {
     v1::Report report;
-    // These two are as in StepResult.
+    // These two fields are as in StepResult.
     std::vector<double> other_divisors;
     std::vector<AttributeChange> attributes;
-    // How its scalar losses were put together. See ScalarLossGraphs.
+    // How the call's scalar losses were put together. See ScalarLossGraphs.
     std::string graphs;
     // See FixedBatchNorm::TakeLayers.
     std::vector<std::string> norm_layers;
@@ -59,16 +59,16 @@ struct Measurement {
   std::set<TermName> scalars;
   // As in StepResult, over all calls.
   std::map<std::string, int> mean_sites;
-  // Of each trained parameter, if they were asked for. Undefined stands for zero.
+  // Each trained parameter's gradient, if gradients were asked for. Undefined stands for zero.
   std::vector<at::Tensor> gradients;
 };
 
 // How far the split's value is from the whole's, for each term that is finite in the whole.
 std::map<TermName, double> TermDifferences(const Measurement& whole, const Measurement& split);
 
-// The same for each parameter's gradient, by its norm. NaN where the whole's is not finite.
+// As TermDifferences, for each gradient, by its norm. NaN where the whole's is not finite.
 std::vector<double> GradientDifferences(const Measurement& whole, const Measurement& split);
-// The largest of those, or 0.
+// The largest of GradientDifferences, or 0.
 double GradientDifference(const Measurement& whole, const Measurement& split);
 
 }  // namespace gradsum

@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "common/base/random.h"
-#include "common/step/tally.h"
+#include "common/protocol/tally.h"
 #include "common/tensor/guard.h"
-#include "worker/step/mean_losses.h"
-#include "worker/step/terms.h"
+#include "worker/model/mean_losses.h"
+#include "worker/model/terms.h"
 
 namespace gradsum {
 namespace {
@@ -24,14 +24,14 @@ Probe::Probe(TaskRunner& runner, Workload::Mode training_mode)
       fixed_batch_norm_(runner.workload(), runner.replica()) {
   runner_.workload().SetProbing(true);
   // Fixed statistics need no second sample either.
-  runner_.workload().ShareBatchNorm(true);
+  runner_.workload().SyncBatchNorm(true);
 }
 
 Probe::~Probe() {
   for (const at::Tensor& parameter : runner_.replica().trained()) parameter.mutable_grad().reset();
   runner_.TakeFailedSamples();
   Guard([&] {
-    runner_.workload().ShareBatchNorm(false);
+    runner_.workload().SyncBatchNorm(false);
     runner_.state().Rest();
     runner_.workload().SetProbing(false);
   }).IgnoreError();
@@ -39,7 +39,7 @@ Probe::~Probe() {
 
 Measurement Probe::Calibrate(const SampleRequest& samples, bool with_gradients) {
   Measurement measured;
-  for (const v1::Precision precision : {v1::PRECISION_UNSPECIFIED, runner_.job().precision()}) {
+  for (const v1::Precision precision : {v1::PRECISION_FP32, runner_.job().precision()}) {
     precision_ = precision;
     tolerance_ = WatchPrecision([&] {
       measured = Terms({samples}, {.call = {.with_gradients = with_gradients, .is_part = false}});
@@ -77,10 +77,10 @@ void Probe::AddCall(SampleRequest part, const ProbeOptions& options,
   Workload& workload = runner_.workload();
   // So that what is drawn once for a batch is the same for each of its parts.
   part.collate_seed = Mix(options.call.seed);
-  workload.Fetch(part);
+  workload.data().Fetch(part);
   std::optional<Draws::Scope> drawing;
   if (options.draws != nullptr) drawing.emplace(*options.draws, SizeOf(part));
-  const LoadedBatch batch = workload.Take(part);
+  const LoadedBatch batch = workload.data().Take(part);
   if (!batch.data) return;
 
   Measurement::Call call;

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "worker/step/batch_norm.h"
-#include "worker/step/task_runner.h"
+#include "worker/model/batch_norm.h"
+#include "worker/model/task_runner.h"
 #include "worker/verify/draws.h"
 #include "worker/verify/dropout_off.h"
 #include "worker/verify/measurement.h"
@@ -20,9 +20,9 @@ struct ProbeOptions {
   // The probe sets the mode and the precision. One part counts as a whole batch.
   CallOptions call = {.is_part = false};
   Draws* draws = nullptr;
-  // Adds the changes to the kept tensors to each call's report.
+  // Adds the changes to the untrained tensors to each call's report.
   bool reads_state = false;
-  // For Probe::Gradients: the one loss to take them of, and a factor for backward, which is taken
+  // For Probe::Gradients: the one loss to differentiate, and a factor for backward, which is taken
   // out of the gradients again.
   std::optional<std::string> only_loss;
   double loss_scale = 1;
@@ -37,8 +37,8 @@ class Probe {
   ~Probe();
 
   // Runs the step on `samples`, to choose the arithmetic of later calls and its tolerance. Half
-  // precision would round away small differences, so the job's is used only if the step needs it.
-  // Without this call it is the job's.
+  // precision would round away small differences, so the job's precision is used only if the step
+  // needs it, or if Calibrate is never called.
   Measurement Calibrate(const SampleRequest& samples, bool with_gradients = true);
   const Tolerance& tolerance() const { return tolerance_; }
 

@@ -53,8 +53,8 @@ std::unique_ptr<at::ObserverContext> Observe(const at::RecordFunction& call) {
 
 }  // namespace
 
-// LibTorch has older and newer settings, and raises if they disagree. So an older one that can't be
-// read still has its default.
+// LibTorch has older and newer settings, and raises if they disagree. So an older setting that
+// can't be read still has its default.
 FullPrecision::FullPrecision() {
   at::Context& context = at::globalContext();
   auto matmul = at::Float32MatmulPrecision::HIGHEST;

@@ -29,7 +29,7 @@ class FullPrecision {
 // for half precision or TF32 itself, whatever the job says.
 Tolerance WatchPrecision(const std::function<void()>& step);
 
-// Relative to the larger of the two and `magnitude`, the size of what was added up to make them.
+// The difference relative to the largest of `a`, `b` and `magnitude`, the size of their summands.
 // Infinite unless both are finite.
 double LossDifference(double a, double b, double magnitude = 0);
 

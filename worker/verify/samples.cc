@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/base/random.h"
-#include "common/step/shares.h"
+#include "common/protocol/shares.h"
 
 namespace gradsum {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "worker/step/task_runner.h"
+#include "worker/model/task_runner.h"
 
 // Choosing samples to try, and cutting them into the calls of a split.
 

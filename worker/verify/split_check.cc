@@ -9,7 +9,7 @@
 
 #include "common/base/input_error.h"
 #include "common/base/status.h"
-#include "common/step/shares.h"
+#include "common/protocol/shares.h"
 #include "common/tensor/guard.h"
 #include "worker/verify/cause.h"
 #include "worker/verify/evaluation_trial.h"
@@ -22,7 +22,7 @@ constexpr int64_t kMostSamples = 8;
 // A task may have a metric, or a loss, for each of a thousand classes.
 constexpr int kMostChecksOfMetrics = 8;
 constexpr int kMostChecksOfLosses = 64;
-// Each check that comes by the number of steps is this many times later than the one before.
+// Each check that comes by the number of steps is this many times later than the last.
 constexpr int64_t kSpacing = 8;
 constexpr absl::Duration kBetweenLines = absl::Seconds(5);
 
@@ -59,8 +59,8 @@ void SplitCheck::CheckFirst(const Attempt& attempt) {
   const int64_t batches = pass_size > 2 ? 3 : 2;
   if (attempt.splits) {
     on_progress_("checking that splitting a batch doesn't change its result");
-    runner_.workload().CheckSeeding(SamplesAt(runner_, Split::kTrain, 0, kMostSamples));
-    CheckKeptTensors();
+    runner_.workload().data().CheckSeeding(SamplesAt(runner_, Split::kTrain, 0, kMostSamples));
+    CheckUntrainedTensors();
     CompareBatches(Split::kTrain, batches, /*splits=*/true);
   } else if (runner_.workload().HasReferenceLoss()) {
     CompareBatches(Split::kTrain, batches, /*splits=*/false);
@@ -97,9 +97,9 @@ void SplitCheck::CheckAgain(const v1::Range& upcoming) {
 
 // Shares of one size may agree on a value that is not the whole batch's, such as a count of
 // samples.
-void SplitCheck::CheckKeptTensors() {
+void SplitCheck::CheckUntrainedTensors() {
   const SampleRequest samples = SamplesAt(runner_, Split::kTrain, 0, 3);
-  if (SizeOf(samples) < 2 || !runner_.state().ChangesKeptTensors()) return;
+  if (SizeOf(samples) < 2 || !runner_.state().ChangesUntrainedTensors()) return;
   const Measurement measured =
       Probe(runner_, Workload::Mode::kTrain).Terms(CutUnevenly(samples), {.reads_state = true});
   // Parts that call other norm layers also count other batches. The comparison names that cause.
@@ -178,7 +178,7 @@ void SplitCheck::CatchUp() {
     for (const SampleRequest& partner : PickBatches(runner_, samples.split, 2, half)) {
       add_beside(partner, /*with_gradients=*/false);
     }
-    // A rare term may have been seen on no others.
+    // A rare term may have been seen only on the samples that were last checked.
     const auto earlier = last_checked_.find(samples.split);
     if (earlier != last_checked_.end()) add_beside(earlier->second, /*with_gradients=*/false);
     last_checked_[samples.split] = some;

@@ -16,16 +16,16 @@
 namespace gradsum {
 
 // The check in every run. It compares a few batches whole and split before a device first trains on
-// a part of one, again when a call shows something new, at ever longer intervals, and before the
-// last step. It does nothing in a job with `verify: false`. Throws an InputError with the cause of
-// a difference.
+// a part of a batch, again when a call shows something new, at ever longer intervals, and before
+// the last step. It does nothing in a job with `verify: false`. Throws an InputError with the cause
+// of a difference.
 class SplitCheck {
  public:
   // Gets a line for the user, or "" to say only that the check goes on.
   using OnProgress = std::function<void(std::string)>;
 
   struct Attempt {
-    // The steps taken before it.
+    // The steps taken before this attempt.
     int64_t steps = 0;
     v1::Range first_pass;
     bool splits = false;
@@ -52,7 +52,7 @@ class SplitCheck {
   void CheckFirst(const Attempt& attempt);
   void CheckAgain(const v1::Range& upcoming);
   void CompareBatches(Split split, int64_t batches, bool splits, bool with_gradients = true);
-  void CheckKeptTensors();
+  void CheckUntrainedTensors();
   Comparison CompareWithProgress(Probe& probe, const std::vector<Trial>& trials);
   // Returns the first failure of a whole batch.
   absl::Status Judge(const std::vector<Trial>& trials);

@@ -7,8 +7,8 @@
 
 #include "common/base/input_error.h"
 #include "common/tensor/guard.h"
-#include "worker/step/gradient_hooks.h"
-#include "worker/step/terms.h"
+#include "worker/model/gradient_hooks.h"
+#include "worker/model/terms.h"
 #include "worker/verify/mean_sites.h"
 
 namespace gradsum {
@@ -22,7 +22,7 @@ SampleRequest FirstSamples(const TaskRunner& runner, Split split) {
   return SamplesAt(runner, split, 0, std::min<int64_t>(2, runner.job().batch_size()));
 }
 
-// Preferably of another number, which shows what depends on that.
+// Preferably a different number of samples, which shows what depends on the number.
 Parts OtherSamples(const TaskRunner& runner, const SampleRequest& samples) {
   const int64_t size = runner.size(samples.split);
   Parts others;
@@ -76,7 +76,7 @@ std::vector<int> TaskStudy::TryTraining() {
     runner_.state().CheckSize(measured.sum);
     Answer(probe, {samples, 0, SeenIn(measured)});
   }
-  // Among the rest, later layers are the likelier to finish first.
+  // Among the parameters that got no gradient, later layers are the likelier to finish first.
   std::vector<int> order(parameters.size());
   std::iota(order.rbegin(), order.rend(), 0);
   std::ranges::stable_sort(order, {}, [&](int tensor) { return finished_at[tensor]; });
@@ -126,7 +126,7 @@ void TaskStudy::Answer(Probe& probe, const Question& question) {
   std::map<std::string, AttributeRole> found =
       FindAttributeRoles(probe, samples, OtherSamples(runner_, samples), question.seed);
   runner_.state().Rest();
-  // One that the experiments didn't change is taken for state.
+  // An attribute that the experiments didn't change is taken for state.
   for (const AttributeChange& change : question.seen.attributes) {
     found.emplace(change.name, AttributeRole());
   }
@@ -134,7 +134,7 @@ void TaskStudy::Answer(Probe& probe, const Question& question) {
     if (!is_new(name)) continue;
     // Training may still need what evaluation doesn't.
     if (role.kind == Kind::kLocal && !training_roles_.contains(name)) {
-      runner_.workload().IgnoreAttribute(name);
+      runner_.workload().attributes().Ignore(name);
     }
     roles[name] = role;
     if (samples.split == Split::kEval && role.kind == Kind::kState && role.depends_on_samples &&

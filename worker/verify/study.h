@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/step/task_runner.h"
+#include "worker/model/task_runner.h"
 #include "worker/verify/attribute_roles.h"
 
 namespace gradsum {
@@ -17,7 +17,7 @@ class TaskStudy {
  public:
   explicit TaskStudy(TaskRunner& runner) : runner_(runner) {}
 
-  // These run the step on two samples, and leave it to a real call to report a failure. The first
+  // Both run the step on two samples, and leave it to a real call to report a failure. TryTraining
   // returns the parameters' indices in the order that backward finishes them.
   std::vector<int> TryTraining();
   void TryEvaluation();
@@ -31,7 +31,7 @@ class TaskStudy {
   bool Recognizes(const SampleRequest& samples, uint64_t seed, const StepResult& result);
   void CatchUp();
 
-  // Adds a recognized training call's changes to its report, and throws for one that can't commit.
+  // Adds a recognized training call's changes to its report, and throws if a change can't commit.
   void AddAttributeChanges(const std::vector<AttributeChange>& changes, bool splits,
                            v1::Report& report) const;
 

@@ -8,7 +8,7 @@
 namespace gradsum {
 namespace {
 
-// In groups, where a difference may be meant. Each takes a dozen calls to explain.
+// With a group_size, many terms may differ on purpose, and each takes a dozen calls to explain.
 constexpr int kMostExplained = 8;
 
 std::string DescribeReference(const Difference& reference) {
@@ -30,12 +30,13 @@ bool IsCalledPerSample(Probe& probe, const SampleRequest& samples) {
   return once > 0 && layers(Join({samples, samples})) > once;
 }
 
-}  // namespace
-
+// Such as "as 3 + 5".
 std::string DescribeSplit(const Parts& parts) {
   if (parts.size() == 2) return absl::StrCat("as ", SizeOf(parts[0]), " + ", SizeOf(parts[1]));
   return SizeOf(parts[0]) == 1 ? "one by one" : absl::StrCat("in ", parts.size(), " groups");
 }
+
+}  // namespace
 
 std::optional<std::string> FindWrongResult(Probe& probe, const Comparison& comparison) {
   const bool in_groups = probe.runner().job().group_size() > 0;

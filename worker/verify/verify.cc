@@ -9,11 +9,11 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
-#include "common/step/shares.h"
-#include "common/step/tally.h"
+#include "common/protocol/shares.h"
+#include "common/protocol/tally.h"
 #include "common/tensor/guard.h"
-#include "worker/step/passes.h"
-#include "worker/step/terms.h"
+#include "worker/model/passes.h"
+#include "worker/model/terms.h"
 #include "worker/verify/cause.h"
 #include "worker/verify/evaluation_trial.h"
 #include "worker/verify/table.h"
@@ -81,7 +81,7 @@ Fault FindFirstStepFault(Probe& probe, const TaskStudy& study, const Parts& part
       Measurement::Call& call = measured.calls[i];
       SampleRequest part = parts[i];
       part.collate_seed = Mix(0);
-      if (const auto announced = workload.Counts(workload.Take(part))) {
+      if (const auto announced = workload.data().Counts(workload.data().Take(part))) {
         CheckCounts(*announced, call.report);
       }
       study.AddAttributeChanges(call.attributes, /*splits=*/true, call.report);
@@ -134,7 +134,7 @@ Fault VerifyOn(TaskRunner& runner, const TaskStudy& study, Split split, std::ost
 
 absl::Status VerifySplitting(TaskRunner& runner, std::ostream& report) {
   if (runner.size(Split::kTrain) == 0) throw InputError("the task has no training samples");
-  runner.workload().CheckSeeding(SamplesAt(runner, Split::kTrain, 0, kPreferredSize));
+  runner.workload().data().CheckSeeding(SamplesAt(runner, Split::kTrain, 0, kPreferredSize));
   TaskStudy study(runner);
   study.TryTraining();
   study.TryEvaluation();

@@ -4,7 +4,7 @@
 
 #include <absl/status/status.h>
 
-#include "worker/step/task_runner.h"
+#include "worker/model/task_runner.h"
 
 namespace gradsum {
 

@@ -30,11 +30,11 @@ bool MixesLikeMean(Probe& probe, const SampleRequest& a, const SampleRequest& b,
 
   // Leaves room for an epsilon in the divisor.
   const double slack = 0.02 + tolerance.loss / LossDifference(of_a, of_b);
-  const auto share_of_a = [&](double value) { return (value - of_b) / (of_a - of_b); };
-  const double share = share_of_a(of_both);
-  const double share_twice = share_of_a(ValueOn(probe, {a, a, b}, name));
-  return share > -slack && share < 1 + slack &&
-         std::abs(share_twice - 2 * share / (1 + share)) < slack;
+  const auto weight_of_a = [&](double value) { return (value - of_b) / (of_a - of_b); };
+  const double weight = weight_of_a(of_both);
+  const double weight_twice = weight_of_a(ValueOn(probe, {a, a, b}, name));
+  return weight > -slack && weight < 1 + slack &&
+         std::abs(weight_twice - 2 * weight / (1 + weight)) < slack;
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ bool IsWeightedMean(Probe& probe, const SampleRequest& batch, const TermName& na
   return true;
 }
 
-// With a divisor that has none, the gradients of two parts mix as their values do.
+// If the divisor has no gradient, the gradients of two parts mix as their values do.
 bool DivisorHasGradient(Probe& probe, const SampleRequest& batch, const TermName& name) {
   if (name.is_metric || batch.split == Split::kEval) return false;
   const ProbeOptions only = {.only_loss = name.name};
@@ -61,17 +61,17 @@ bool DivisorHasGradient(Probe& probe, const SampleRequest& batch, const TermName
   Measurement mixed = probe.Gradients({halves[0]}, only);
   const Measurement second = probe.Gradients({halves[1]}, only);
   const Measurement both = probe.Gradients({batch}, only);
-  const double share =
+  const double weight =
       (both.Value(name) - second.Value(name)) / (mixed.Value(name) - second.Value(name));
-  if (!std::isfinite(share) ||
+  if (!std::isfinite(weight) ||
       LossDifference(mixed.Value(name), second.Value(name)) < 10 * probe.tolerance().loss) {
     return false;
   }
   for (size_t i = 0; i < mixed.gradients.size(); ++i) {
     at::Tensor& gradient = mixed.gradients[i];
-    if (gradient.defined()) gradient = gradient.mul(share);
+    if (gradient.defined()) gradient = gradient.mul(weight);
     if (!second.gradients[i].defined()) continue;
-    const at::Tensor rest = second.gradients[i].mul(1 - share);
+    const at::Tensor rest = second.gradients[i].mul(1 - weight);
     gradient = gradient.defined() ? gradient.add(rest) : rest;
   }
   return GradientDifference(both, mixed) > probe.tolerance().gradient;

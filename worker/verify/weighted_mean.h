@@ -9,7 +9,7 @@ namespace gradsum {
 // with the first part taken twice.
 bool IsWeightedMean(Probe& probe, const SampleRequest& batch, const TermName& name);
 
-// For such a loss: whether its divisor depends on the weights too, as a Dice loss's does.
+// Whether a weighted mean's divisor depends on the model's weights too, as a Dice loss's does.
 bool DivisorHasGradient(Probe& probe, const SampleRequest& batch, const TermName& name);
 
 }  // namespace gradsum

@@ -31,7 +31,7 @@ TEST(Layout, EveryElementLiesInExactlyOneChunk) {
     std::vector<int64_t> covered(4);
     std::vector<int64_t> held(layout.shards());
     for (int64_t chunk = 0; chunk < layout.chunks(); ++chunk) {
-      ASSERT_EQ(layout.PlaceInShard(chunk), held[layout.ShardOf(chunk)]++);
+      ASSERT_EQ(layout.placement().LocalIndex(chunk), held[layout.placement().ShardOf(chunk)]++);
       for (const Segment& segment : layout.Segments(layout.Chunk(chunk))) {
         ASSERT_EQ(segment.offset_in_tensor, covered[segment.tensor]);
         covered[segment.tensor] += segment.size;
@@ -64,7 +64,8 @@ TEST(PartitionEvenly, GivesEachShardNearlyTheSameLoad) {
   const Layout layout =
       *Layout::Create(*PartitionEvenly(FlatPartition({235000}, 1, 1).schema(), 3, 1 << 16));
   std::vector<int64_t> load(3);
-  for (int64_t c = 0; c < layout.chunks(); ++c) load[layout.ShardOf(c)] += layout.Chunk(c).size;
+  for (int64_t c = 0; c < layout.chunks(); ++c)
+    load[layout.placement().ShardOf(c)] += layout.Chunk(c).size;
   EXPECT_LT(std::ranges::max(load) - std::ranges::min(load), 100);
 }
 

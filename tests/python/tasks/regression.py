@@ -65,6 +65,11 @@ class Slow(Regression):
         return super().step(model, batch)
 
 
+class Normed(Slow):
+    def model(self):
+        return nn.Sequential(nn.BatchNorm1d(4), *super().model())
+
+
 class Faulty(Regression):
     """Fails on sample 13, in a model whose other devices wait for it in BatchNorm."""
 

@@ -130,19 +130,19 @@ TEST_F(CheckpointFormatTest, ALargeTensorWithNoOptimizerArraysRoundTrips) {
   ExpectResumesFrom(500, sharded);
 }
 
-TEST_F(CheckpointFormatTest, SettingsPositionAndKeptTensorsComeBackExactly) {
+TEST_F(CheckpointFormatTest, SettingsPositionAndUntrainedTensorsComeBackExactly) {
   checkpoint_.MergeFrom(test::Proto<v1::Checkpoint>(R"(
       job {task: "é😀<\n\"" folder: "/caf\xe9" seed: 18446744073709551615 precision: PRECISION_FP16
            clip_grad_norm: 0.30000000000000004 origins {key: "task" value: "job.yaml:1"}
            optimizer {defaults {lr: 1e22 eps: 1e-300 alpha: 123456789012345678}}}
-      model {warnings: "\xff\0" source_hash: 18446744073709551614 kept_hashes: [1, 2, 3]}
+      model {warnings: "\xff\0" source_hash: 18446744073709551614 untrained_hashes: [1, 2, 3]}
       position {evaluation_due: true loss_scale {value: 65536} best {value: -inf}})"));
   WriteSteps({500});
   const StoredCheckpoint stored = store_.FindLatest().value().value_or(StoredCheckpoint());
-  ASSERT_EQ(stored.kept.size(), 3);
+  ASSERT_EQ(stored.untrained.size(), 3);
   for (int i = 0; i < 3; ++i) {
-    EXPECT_EQ(*stored.kept[i], *Kept()[i]);
-    checkpoint_.mutable_model()->set_kept_hashes(i, Hash(*Kept()[i]));
+    EXPECT_EQ(*stored.untrained[i], *Untrained()[i]);
+    checkpoint_.mutable_model()->set_untrained_hashes(i, Hash(*Untrained()[i]));
   }
   EXPECT_EQ(stored.checkpoint.DebugString(), checkpoint_.DebugString());
 }
@@ -154,7 +154,7 @@ TEST_F(CheckpointFormatTest, ANewerReleasesCheckpointIsRefusedRatherThanSkipped)
   EXPECT_THAT(store_.FindLatest(),
               FailsWith(StatusCode::kInvalidArgument, "newer gradsum (its format is 4"));
   Put(kManifest, original);
-  EditManifest("\"job\": {", "\"job\": {\"new_key\": 1,");
+  EditManifest("\"position\": {", "\"position\": {\"new_key\": 1,");
   EXPECT_THAT(store_.FindLatest(), FailsWith(StatusCode::kInvalidArgument, "new_key"));
 }
 

@@ -22,9 +22,9 @@ inline v1::Schema SmallSchema() {
       parameters {names: "none" shape: [0, 4] dtype: DTYPE_F32}
       parameters {names: "half" shape: 7 dtype: DTYPE_BF16}
       parameters {names: "scale" dtype: DTYPE_F32}
-      kept {names: "count" dtype: DTYPE_I64}
-      kept {names: "unused" shape: 0 dtype: DTYPE_F32}
-      kept {names: ["frozen", "also_frozen"] shape: 3 dtype: DTYPE_F16})");
+      untrained {names: "count" dtype: DTYPE_I64}
+      untrained {names: "unused" shape: 0 dtype: DTYPE_F32}
+      untrained {names: ["frozen", "also_frozen"] shape: 3 dtype: DTYPE_F16})");
 }
 
 // Different for each of its arguments, and too fine for half precision. Row 0 is the weights.
@@ -80,7 +80,7 @@ class StoreFixture : public testing::Test {
     return sharded;
   }
 
-  static KeptBytes Kept() {
+  static UntrainedBytes Untrained() {
     return {std::make_shared<std::string>("01234567"), std::make_shared<std::string>(),
             std::make_shared<std::string>("aabbcc")};
   }
@@ -88,7 +88,7 @@ class StoreFixture : public testing::Test {
   absl::StatusOr<std::filesystem::path> Write(int64_t step, const ShardedState& sharded,
                                               const CheckpointStore::ChunkSource& source) {
     checkpoint_.mutable_position()->set_steps(step);
-    return store_.Write(checkpoint_, Kept(), sharded, source, {.keep = keep_});
+    return store_.Write(checkpoint_, Untrained(), sharded, source, {.keep = keep_});
   }
 
   absl::StatusOr<std::filesystem::path> Write(int64_t step,

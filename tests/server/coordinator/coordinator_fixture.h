@@ -7,7 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "common/step/shares.h"
+#include "common/protocol/shares.h"
+#include "server/consistency/choose_policy.h"
 #include "server/coordinator/coordinator.h"
 #include "tests/support/protos.h"
 #include "tests/support/status_matchers.h"
@@ -16,7 +17,7 @@ namespace gradsum::test {
 
 inline constexpr char kModel[] =
     "schema {parameters {names: 'w' shape: 64 dtype: DTYPE_F32}"
-    "        kept {names: 'b' shape: 2 dtype: DTYPE_U8}} kept_hashes: 5 ";
+    "        untrained {names: 'b' shape: 2 dtype: DTYPE_U8}} untrained_hashes: 5 ";
 inline constexpr MemberId kShardA = 1;
 inline constexpr MemberId kShardB = 2;
 
@@ -25,10 +26,13 @@ class CoordinatorTest : public testing::Test {
  protected:
   void Create(const std::string& settings = "", int min_workers = 2, RunIdentity identity = {}) {
     commands_.clear();
+    const auto job =
+        Proto<v1::Job>("batch_size: 4 epochs: 20 optimizer {defaults {lr: 0.5}} ", settings);
     coordinator_ = std::make_unique<Coordinator>(
-        Proto<v1::Job>("batch_size: 4 epochs: 20 optimizer {defaults {lr: 0.5}} ", settings),
-        Coordinator::Options{
-            .shards = 2, .min_workers = min_workers, .identity = std::move(identity)});
+        job,
+        CoordinatorOptions{
+            .shards = 2, .min_workers = min_workers, .identity = std::move(identity)},
+        ChooseConsistencyPolicy(job));
   }
 
   template <typename... Pieces>

@@ -114,20 +114,22 @@ TEST_F(CoordinatorTest, WorkersAtDifferentLayersFailTheJobInsteadOfHanging) {
   Begin();
   Worker(10, "exchange {attempt: 2 label: 'bn1' values: 1}");
   Report(11, 2);
-  EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kInvalidArgument, "bn1"));
+  EXPECT_THAT(All<Termination>().at(0).status,
+              FailsWith(absl::StatusCode::kInvalidArgument, "bn1"));
 }
 
 TEST_F(CoordinatorTest, OneSkipTooManyFailsTheJob) {
   Begin("max_skipped: 2");
   for (int attempt = 2; attempt < 7; ++attempt) {
-    EXPECT_TRUE(All<Parting>().empty());
+    EXPECT_TRUE(All<Termination>().empty());
     for (const MemberId id : {10, 11}) Report(id, attempt);
     Update(attempt, attempt % 2 == 0 ? "inf" : "1");
   }
   EXPECT_EQ(Told(10).assignment().step(), 3) << "it tries the last batch that trained";
   Commit(7);
   EXPECT_EQ(All<Record>().size(), 5);
-  EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kAborted, "3 of the last"));
+  EXPECT_THAT(All<Termination>().at(0).status,
+              FailsWith(absl::StatusCode::kAborted, "3 of the last"));
 }
 
 TEST_F(CoordinatorTest, ALostWorkersShareIsRedoneAndOldAnswersAreIgnored) {
@@ -166,17 +168,17 @@ TEST_F(CoordinatorTest, RefusesAWorkerThatDiffersAndSaysHow) {
   EXPECT_THAT(Told(14).stop().message(), HasSubstr("lacks \"b\""));
   Shard(15, "hello {protocol: 99}");
   EXPECT_THAT(All<TellShard>().back().message.stop().message(), HasSubstr("protocol version 99"));
-  EXPECT_TRUE(All<Parting>().empty());
+  EXPECT_TRUE(All<Termination>().empty());
 }
 
 TEST_F(CoordinatorTest, FailsOnlyWhenTheLastWorkerThatMightLoadHasFailed) {
   Create();
   Worker(10, "hello {protocol: ", kProtocolVersion, " devices: 'cpu 0'}");
   Worker(10, "failure {code: 3 message: 'no data'}");
-  EXPECT_TRUE(All<Parting>().empty());
+  EXPECT_TRUE(All<Termination>().empty());
   Worker(11, "hello {protocol: ", kProtocolVersion, " devices: 'cpu 0'}");
   Worker(11, "failure {code: 3 message: 'no data'}");
-  EXPECT_THAT(All<Parting>().at(0).status,
+  EXPECT_THAT(All<Termination>().at(0).status,
               FailsWith(absl::StatusCode::kInvalidArgument, "no data"));
 }
 

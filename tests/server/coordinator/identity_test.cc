@@ -43,7 +43,7 @@ TEST_F(IdentityTest, AfterARollbackTheJobEndsOnlyIfNoWorkerHasItsCode) {
     EXPECT_TRUE(IsRefused(10));
     if (another_comes) Load(11, With("old"));
     Tick(15);
-    EXPECT_EQ(All<Parting>().empty(), another_comes);
+    EXPECT_EQ(All<Termination>().empty(), another_comes);
   }
 }
 
@@ -53,7 +53,7 @@ TEST_F(IdentityTest, AWorkerFromAnotherHostThatDiffersNeverEndsTheJob) {
   Load(10, With("old"));
   EXPECT_THAT(Told(10).stop().message(), HasSubstr("its copy of m.py differs"));
   Tick(3600);
-  EXPECT_TRUE(All<Parting>().empty());
+  EXPECT_TRUE(All<Termination>().empty());
 }
 
 }  // namespace

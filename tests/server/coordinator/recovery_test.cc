@@ -13,7 +13,7 @@ using RecoveryTest = CoordinatorTest;
 TEST_F(RecoveryTest, ALostShardStartsTheJobOver) {
   Begin();
   Disconnect(kShardB);
-  EXPECT_TRUE(All<Parting>().at(0).rejoin);
+  EXPECT_TRUE(All<Termination>().at(0).rejoin);
 }
 
 TEST_F(RecoveryTest, AShardTooManyTakesThePlaceOfOneThatIsLostBeforeTheStart) {
@@ -63,8 +63,8 @@ TEST_F(RecoveryTest, AShardThatAnswersPingsButNeverUpdatesStartsTheJobOver) {
   for (const MemberId id : {10, 11}) Report(id, 2);
   Shard(kShardA, "updated {attempt: 2}");
   Tick(61);
-  EXPECT_THAT(All<Parting>().at(0).status.ToString(), HasSubstr("port 9 gave no update"));
-  EXPECT_TRUE(All<Parting>().at(0).rejoin);
+  EXPECT_THAT(All<Termination>().at(0).status.ToString(), HasSubstr("port 9 gave no update"));
+  EXPECT_TRUE(All<Termination>().at(0).rejoin);
 }
 
 TEST_F(RecoveryTest, WorkersThatDisagreeOnTheRateEndTheJob) {
@@ -72,7 +72,7 @@ TEST_F(RecoveryTest, WorkersThatDisagreeOnTheRateEndTheJob) {
   Report(10, 2);
   Worker(11, "report {attempt: 2 samples: 2 lr_factor: 0.5}");
   Update(2);
-  EXPECT_THAT(All<Parting>().at(0).status,
+  EXPECT_THAT(All<Termination>().at(0).status,
               FailsWith(absl::StatusCode::kInvalidArgument, "lr_factor"));
 }
 
@@ -84,13 +84,13 @@ TEST_F(RecoveryTest, TheTimerStartsACheckpointAndTrainingGoesOnWhileItIsWritten)
   Tick(600);
   Commit(3);
   EchoHolds();
-  EXPECT_EQ(std::get<WriteCheckpoint>(All<Chore>().at(0)).checkpoint.position().steps(), 2);
+  EXPECT_EQ(std::get<WriteCheckpoint>(All<IoRequest>().at(0)).checkpoint.position().steps(), 2);
   for (const int attempt : {4, 5, 6}) Commit(attempt);
   EXPECT_EQ(All<Record>().size(), 5);
 
   EndCheckpoint(absl::ResourceExhaustedError("the disk is full"));
   EXPECT_THAT(Notices(), Contains("no checkpoint of step 2: the disk is full"));
-  EXPECT_TRUE(All<Parting>().empty());
+  EXPECT_TRUE(All<Termination>().empty());
 }
 
 TEST_F(RecoveryTest, ATaskThatFailsLosesNoStep) {
@@ -98,10 +98,10 @@ TEST_F(RecoveryTest, ATaskThatFailsLosesNoStep) {
   Commit(2);
   Worker(11, "failure {code: 2 message: 'bad sample'}");
   EchoHolds();
-  EXPECT_EQ(All<Chore>().size(), 1);
-  EXPECT_TRUE(All<Parting>().empty());
+  EXPECT_EQ(All<IoRequest>().size(), 1);
+  EXPECT_TRUE(All<Termination>().empty());
   EndCheckpoint(absl::OkStatus());
-  EXPECT_THAT(All<Parting>().at(0).status, FailsWith(absl::StatusCode::kUnknown, "bad sample"));
+  EXPECT_THAT(All<Termination>().at(0).status, FailsWith(absl::StatusCode::kUnknown, "bad sample"));
 }
 
 TEST_F(RecoveryTest, ACheckpointThatFailedIsTriedOnceMoreAtTheEnd) {
@@ -109,11 +109,11 @@ TEST_F(RecoveryTest, ACheckpointThatFailedIsTriedOnceMoreAtTheEnd) {
   Commit(2);
   for (int tries = 1; tries <= 2; ++tries) {
     EchoHolds();
-    ASSERT_EQ(All<Chore>().size(), tries);
+    ASSERT_EQ(All<IoRequest>().size(), tries);
     EndCheckpoint(absl::InternalError("no disk"));
     Worker(11, "failure {code: 2}");
   }
-  EXPECT_EQ(All<Parting>().size(), 1);
+  EXPECT_EQ(All<Termination>().size(), 1);
 }
 
 TEST_F(RecoveryTest, AFaultThatMayBeTheHostsEndsTheJobOnlyIfItRecursElsewhere) {
@@ -124,13 +124,13 @@ TEST_F(RecoveryTest, AFaultThatMayBeTheHostsEndsTheJobOnlyIfItRecursElsewhere) {
   EXPECT_THAT(Told(11).stop().message(), HasSubstr("ECC error"));
   EXPECT_EQ(Told(10).assignment().attempt(), 3);
   Worker(10, "failure {code: 10}");
-  EXPECT_EQ(All<Parting>().size(), 1);
+  EXPECT_EQ(All<Termination>().size(), 1);
 }
 
 TEST_F(RecoveryTest, AFailureCannotPassForTheEndOfTheJob) {
   Begin();
   Worker(11, "failure {code: 0}");
-  EXPECT_FALSE(All<Parting>().at(0).status.ok());
+  EXPECT_FALSE(All<Termination>().at(0).status.ok());
 }
 
 TEST_F(RecoveryTest, AWorkerThatSendsNonsenseIsDismissedAndTheStepIsRedone) {
@@ -151,7 +151,7 @@ TEST_F(RecoveryTest, AWorkerThatSendsNonsenseIsDismissedAndTheStepIsRedone) {
     Worker(11, nonsense);
     EXPECT_NE(Told(11).stop().code(), 0);
     EXPECT_EQ(Told(10).assignment().shares(), 1);
-    EXPECT_TRUE(All<Parting>().empty());
+    EXPECT_TRUE(All<Termination>().empty());
   }
 }
 
@@ -165,7 +165,7 @@ TEST_F(RecoveryTest, AFirstWorkerWithAnImpossibleModelIsDismissed) {
     Worker(11, "hello {protocol: ", kProtocolVersion, " devices: 'cpu 0'}");
     Load(10, absl::StrCat("schema {", schema, "} train {size: 10}"));
     EXPECT_NE(Told(10).stop().code(), 0) << schema;
-    EXPECT_TRUE(All<Parting>().empty());
+    EXPECT_TRUE(All<Termination>().empty());
   }
 }
 

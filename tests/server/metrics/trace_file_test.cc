@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "common/step/timeline.h"
+#include "common/protocol/timeline.h"
 #include "tests/support/protos.h"
 #include "tests/support/scratch_dir.h"
 #include "tests/support/status_matchers.h"

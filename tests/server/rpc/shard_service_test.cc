@@ -6,8 +6,8 @@
 #include <absl/synchronization/notification.h>
 #include <absl/time/clock.h>
 
-#include "common/wire/control_stream.h"
-#include "common/wire/grpc_shard_link.h"
+#include "common/rpc/control_stream.h"
+#include "common/rpc/grpc_shard_link.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/listener.h"
 #include "tests/support/sgd_shard.h"
@@ -57,7 +57,9 @@ class ShardServiceTest : public testing::Test {
     return absl::OkStatus();
   }
   std::future<absl::StatusOr<bool>> StartPull(int version) {
-    return std::async(std::launch::async, [=, this] { return link->Pull(version, {}, sink); });
+    return std::async(std::launch::async, [=, this] {
+      return link->Pull(version, v1::PullRequest::FORM_MASTER, sink);
+    });
   }
 
   std::vector<float> values = std::vector<float>(kChunks * kChunk);

@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 
 #include <future>
@@ -7,9 +8,9 @@
 #include <absl/time/clock.h>
 
 #include "common/base/process_setup.h"
-#include "common/wire/grpc_shard_link.h"
-#include "common/wire/handover.h"
-#include "common/wire/shared_shard_link.h"
+#include "common/rpc/grpc_shard_link.h"
+#include "common/rpc/handover.h"
+#include "common/rpc/shared_shard_link.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/shard_service.h"
 #include "tests/support/sgd_shard.h"
@@ -44,7 +45,9 @@ struct Worker final : ChunkSink {
     return status;
   }
   std::future<absl::StatusOr<bool>> StartPull(int version) {
-    return std::async(std::launch::async, [=, this] { return link->Pull(version, {}, *this); });
+    return std::async(std::launch::async, [=, this] {
+      return link->Pull(version, v1::PullRequest::FORM_MASTER, *this);
+    });
   }
 
   std::shared_ptr<SharedMemory> memory = *SharedMemory::Map(*NewMemoryFile(), 8 * kSize);
@@ -126,6 +129,16 @@ TEST_F(SharedServiceTest, EitherSideClosingReleasesABlockedPull) {
   EXPECT_FALSE(first.get().ok());
   listener.reset();
   EXPECT_FALSE(second.get().ok());
+}
+
+TEST_F(SharedServiceTest, TheMemoryIsReturnedOnlyOnceTheShardHasStoppedServing) {
+  ASSERT_NE(flock(worker.memory->fd(), LOCK_EX | LOCK_NB), 0);
+  auto returned = std::async(std::launch::async, AwaitMemoryReturned, worker.memory->fd());
+  worker.link->Close();
+  ASSERT_EQ(returned.wait_for(std::chrono::seconds(30)), std::future_status::ready);
+  EXPECT_THAT(returned.get(), IsOk());
+  EXPECT_THAT(Connect(worker), IsOk());
+  EXPECT_FALSE(worker.link->uses_network());
 }
 
 TEST(SharedMemory, AFileThatCouldShrinkIsRefused) {

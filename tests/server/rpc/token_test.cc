@@ -3,7 +3,7 @@
 #include <google/protobuf/descriptor.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
-#include "common/wire/client_stream.h"
+#include "common/rpc/client_stream.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/shard_service.h"

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/child_process.h"
-#include "common/job/job_file.h"
-#include "server/shard/shard.h"
+#include "common/config/job_file.h"
+#include "server/shard/blocking_calls.h"
 #include "tests/support/protos.h"
 #include "tests/support/scratch_dir.h"
 #include "tests/support/sgd_shard.h"
@@ -63,9 +63,9 @@ void PushAll(Shard& shard, uint64_t attempt, const std::vector<float>& values, c
     for (const Segment& segment : layout.Segments(extent)) {
       header.mutable_used()->push_back(step["used"][segment.tensor].get<bool>() ? 1 : 0);
     }
-    ASSERT_THAT(
-        shard.Push(header, BytesOf(absl::MakeSpan(values).subspan(extent.begin, extent.size))),
-        IsOk());
+    ASSERT_THAT(PushAndWait(shard, header,
+                            BytesOf(absl::MakeSpan(values).subspan(extent.begin, extent.size))),
+                IsOk());
   }
 }
 
@@ -85,8 +85,10 @@ std::vector<float> TrainOnAShard(const v1::Optimizer& optimizer, const json& tri
   std::vector<float> weights;
   for (int64_t chunk = 0; chunk < shard->layout().chunks() && !testing::Test::HasFailure();
        ++chunk) {
-    const auto part = test::FloatsIn(
-        shard->AwaitChunk(version, chunk, {}, [] { return true; }).value_or(Bytes()));
+    const auto part =
+        test::FloatsIn(PullAndWait(*shard, version, chunk, v1::PullRequest::FORM_MASTER, [] {
+                         return true;
+                       }).value_or(Bytes()));
     weights.insert(weights.end(), part.begin(), part.end());
   }
   return weights;

@@ -77,7 +77,7 @@ TEST_F(ShardRowsTest, ADroppedAttemptChangesNoRow) {
 TEST_F(ShardRowsTest, AHeldVersionStaysReadableWhileTrainingGoesOn) {
   Start();
   ASSERT_THAT(Push(2, 1, {4}, {1}), IsOk());
-  ASSERT_THAT(shard->Hold(2), IsOk());
+  shard->Obey(test::Proto<v1::ServeResponse>("hold {version: 2}"));
   ASSERT_THAT(Push(3, 2, {4, 5}, {1, 1}), IsOk());
   ASSERT_THAT(Push(4, 3, {4}, {1}), IsOk());
   EXPECT_THAT(Rows(4), ElementsAre(0, 0, -3, -1));

@@ -1,0 +1,173 @@
+#include "common/config/job_file.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
+
+#include "common/base/input_error.h"
+#include "common/base/status.h"
+#include "common/config/args_section.h"
+#include "common/config/checkpoint_section.h"
+#include "common/config/consistency_section.h"
+#include "common/config/foreign_keys.h"
+#include "common/config/home.h"
+#include "common/config/init_section.h"
+#include "common/config/optimizer_section.h"
+#include "common/config/overrides.h"
+#include "common/config/scalar.h"
+#include "common/config/schedule_section.h"
+#include "common/config/setting.h"
+#include "common/config/suggest.h"
+#include "common/config/yaml_reader.h"
+
+namespace gradsum {
+namespace {
+
+// Small enough that products with a dataset's size or steps don't overflow.
+constexpr uint64_t kMaxCount = std::numeric_limits<int32_t>::max();
+
+void AllowKeys(Setting& root) {
+  for (const Setting& entry : root.children) {
+    if (const char* advice = AdviceOnForeignKey(entry.key)) {
+      RefuseAt(entry.origin, absl::StrCat("unknown key \"", entry.key, "\"; ", advice));
+    }
+  }
+  root.Allow(JobKeys());
+}
+
+void ReadLength(const Setting& root, v1::Job& job) {
+  const Setting* epochs = root.Find("epochs");
+  const Setting* steps = root.Find("steps");
+  if (epochs != nullptr && steps != nullptr) {
+    steps->Refuse(absl::StrCat("can't be used with epochs (", epochs->origin, "); keep one"));
+  }
+  if (epochs != nullptr) {
+    job.set_epochs(epochs->Whole(1, kMaxCount));
+  } else if (steps != nullptr) {
+    job.set_steps(steps->Whole(1));
+  } else {
+    RefuseAt(root.origin, "epochs or steps is required, as in `epochs: 5`");
+  }
+}
+
+// In the order of v1::Precision and v1::Wire, from 1.
+std::vector<std::string> PrecisionNames() { return {"fp32", "bf16", "fp16"}; }
+std::vector<std::string> WireNames() { return {"fp32", "bf16", "int8"}; }
+
+template <typename Enum>
+Enum ReadChoice(const Setting& setting, const std::vector<std::string>& names) {
+  const auto found = std::ranges::find(names, setting.Text());
+  if (found == names.end()) {
+    setting.Refuse(
+        absl::StrCat("can't be \"", setting.Text(), "\"; ", Suggest(setting.Text(), names)));
+  }
+  return static_cast<Enum>(1 + (found - names.begin()));
+}
+
+v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
+  if (root.kind != Setting::Kind::kMap) root.MustBe("a map of `key: value` lines");
+  ApplyOverrides(overrides, root);
+  root.NameChildren();
+  AllowKeys(root);
+  const Setting empty{.kind = Setting::Kind::kMap, .origin = root.origin};
+  const auto section = [&](const char* key) -> const Setting& {
+    const Setting* found = root.Find(key);
+    return found != nullptr ? *found : empty;
+  };
+
+  v1::Job job;
+  job.set_task(root.Require("task", "classify").Text());
+  ReadArgs(section("args"), job);
+  job.set_batch_size(root.Require("batch_size", "128").Whole(1, kMaxCount));
+  ReadLength(root, job);
+  if (const Setting* seed = root.Find("seed")) {
+    job.set_seed(seed->Whole(0, std::numeric_limits<uint64_t>::max()));
+  }
+  job.set_shuffle(true);
+  if (const Setting* shuffle = root.Find("shuffle")) job.set_shuffle(shuffle->Bool());
+  if (const Setting* drop_last = root.Find("drop_last")) job.set_drop_last(drop_last->Bool());
+  *job.mutable_optimizer() = ReadOptimizer(root.Require("optimizer", "adamw"));
+  *job.mutable_schedule() = ReadSchedule(section("schedule"));
+  if (const Setting* clip = root.Find("clip_grad_norm")) {
+    job.set_clip_grad_norm(clip->Real(Range::kNonNegative));
+  }
+  if (const Setting* size = root.Find("group_size")) job.set_group_size(size->Whole(1, kMaxCount));
+  job.set_precision(v1::PRECISION_FP32);
+  job.set_wire(v1::WIRE_FP32);
+  job.mutable_consistency()->set_mode(v1::Consistency::MODE_SYNC);
+  if (const Setting* precision = root.Find("precision")) {
+    job.set_precision(ReadChoice<v1::Precision>(*precision, PrecisionNames()));
+  }
+  if (const Setting* wire = root.Find("wire")) {
+    job.set_wire(ReadChoice<v1::Wire>(*wire, WireNames()));
+  }
+  if (const Setting* init = root.Find("init")) ReadInit(*init, job);
+  *job.mutable_checkpoint() = ReadCheckpointing(section("checkpoint"));
+  if (const Setting* fixed = root.Find("deterministic")) job.set_deterministic(fixed->Bool());
+  if (const Setting* verify = root.Find("verify")) job.set_skips_check(!verify->Bool());
+  if (const Setting* consistency = root.Find("consistency")) ReadConsistency(*consistency, job);
+  const Setting* timeout = root.Find("step_timeout_minutes");
+  job.set_step_timeout_minutes(timeout != nullptr ? timeout->Real(Range::kNonNegative) : 30);
+  const Setting* skipped = root.Find("max_skipped");
+  job.set_max_skipped(skipped != nullptr ? skipped->Whole(0, kMaxCount) : 5);
+  for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
+  return job;
+}
+
+}  // namespace
+
+std::vector<std::string> JobKeys() {
+  return absl::StrSplit(
+      "task args batch_size epochs steps seed shuffle drop_last optimizer schedule clip_grad_norm "
+      "group_size precision init checkpoint deterministic wire consistency verify "
+      "step_timeout_minutes max_skipped",
+      ' ');
+}
+
+absl::StatusOr<v1::Job> LoadJob(const std::filesystem::path& path,
+                                const std::vector<std::string>& overrides) {
+  const std::filesystem::path file = ExpandHome(path);
+  try {
+    v1::Job job = ReadJob(ReadYamlFile(file), overrides);
+    job.set_folder(std::filesystem::canonical(std::filesystem::absolute(file).parent_path()));
+    return job;
+  } catch (const InputError& error) {
+    return BadInput(error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    return BadInput(Label(file), ": can't find its folder: ", error.code().message());
+  }
+}
+
+std::string JobToYaml(const v1::Job& job) {
+  std::string yaml = absl::StrCat(kWrittenJobMark, Label(job.folder()), "\n");
+  const auto add = [&](const char* key, const absl::AlphaNum& value) {
+    absl::StrAppend(&yaml, key, ": ", value, "\n");
+  };
+  add("task", FormatString(job.task()));
+  absl::StrAppend(&yaml, "args:", ArgsToYaml(job));
+  add("batch_size", job.batch_size());
+  if (job.epochs() > 0) add("epochs", job.epochs());
+  if (job.steps() > 0) add("steps", job.steps());
+  add("seed", job.seed());
+  add("shuffle", job.shuffle() ? "true" : "false");
+  add("drop_last", job.drop_last() ? "true" : "false");
+  absl::StrAppend(&yaml, "optimizer:\n", OptimizerToYaml(job.optimizer()));
+  absl::StrAppend(&yaml, "schedule:\n", ScheduleToYaml(job.schedule()));
+  add("clip_grad_norm", FormatNumber(job.clip_grad_norm()));
+  add("group_size", job.group_size() > 0 ? absl::StrCat(job.group_size()) : "null");
+  add("precision", PrecisionNames().at(job.precision() - 1));
+  add("wire", WireNames().at(job.wire() - 1));
+  add("init", InitToYaml(job.init(), job.init_options()));
+  absl::StrAppend(&yaml, "checkpoint:", CheckpointingToYaml(job.checkpoint()));
+  add("deterministic", job.deterministic() ? "true" : "false");
+  add("verify", job.skips_check() ? "false" : "true");
+  add("step_timeout_minutes", FormatNumber(job.step_timeout_minutes()));
+  add("max_skipped", job.max_skipped());
+  absl::StrAppend(&yaml, "consistency:", ConsistencyToYaml(job.consistency()));
+  return yaml;
+}
+
+}  // namespace gradsum

@@ -1,0 +1,90 @@
+#include "common/protocol/state_changes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <vector>
+
+#include "common/base/status.h"
+#include "common/serialization/name_list.h"
+
+namespace gradsum {
+namespace {
+
+// Different hardware rounds the same computation differently.
+template <typename Real>
+bool EqualToRounding(const std::string& a, const std::string& b) {
+  constexpr double kRounding = 1e-5;
+  double largest = 0;
+  double furthest = 0;
+  for (size_t at = 0; at + sizeof(Real) <= a.size(); at += sizeof(Real)) {
+    Real one = 0;
+    Real other = 0;
+    std::memcpy(&one, &a[at], sizeof one);
+    std::memcpy(&other, &b[at], sizeof other);
+    if (std::isfinite(one)) largest = std::max<double>(largest, std::abs(one));
+    if (a.compare(at, sizeof(Real), b, at, sizeof(Real)) == 0) continue;
+    if (!std::isfinite(one - other)) return false;
+    furthest = std::max<double>(furthest, std::abs(one - other));
+  }
+  return furthest <= kRounding * largest;
+}
+
+bool SameValue(const v1::StateChange& a, const v1::StateChange& b) {
+  if (a.data() == b.data()) return true;
+  if (a.data().size() != b.data().size()) return false;
+  if (a.dtype() == v1::DTYPE_F32) return EqualToRounding<float>(a.data(), b.data());
+  return a.dtype() == v1::DTYPE_F64 && EqualToRounding<double>(a.data(), b.data());
+}
+
+bool MustAgree(const v1::StateChange& change) {
+  return change.weighted_change().empty() && !change.counts_batches();
+}
+
+void Merge(v1::StateChange& sum, const v1::StateChange& share) {
+  if (MustAgree(share) && (share.differs() || !SameValue(sum, share))) sum.set_differs(true);
+  if (!share.may_differ()) sum.set_may_differ(false);
+  for (int i = 0; i < std::min(share.weighted_change_size(), sum.weighted_change_size()); ++i) {
+    sum.set_weighted_change(i, sum.weighted_change(i) + share.weighted_change(i));
+  }
+}
+
+}  // namespace
+
+void AddChanges(StateChanges& sum, const StateChanges& share) {
+  std::map<std::pair<int, std::string>, v1::StateChange*> unmatched;
+  for (v1::StateChange& change : sum) unmatched[TargetOf(change)] = &change;
+  for (const v1::StateChange& change : share) {
+    if (const auto earlier = unmatched.extract(TargetOf(change))) {
+      Merge(*earlier.mapped(), change);
+    } else {
+      (*sum.Add() = change).set_differs(MustAgree(change));
+    }
+  }
+  for (const auto& [target, change] : unmatched) change->set_differs(MustAgree(*change));
+}
+
+absl::Status CheckSharesAgree(const StateChanges& sum, const v1::Schema& schema) {
+  std::vector<std::string> names;
+  for (const v1::StateChange& change : sum) {
+    if (!change.differs() || change.may_differ()) continue;
+    names.push_back(change.attribute().empty()
+                        ? absl::StrCat("\"", schema.untrained(change.tensor()).names(0), "\"")
+                        : absl::StrCat("the attribute \"", change.attribute(), "\""));
+  }
+  return names.empty() ? absl::OkStatus() : SharesDifferOn(names);
+}
+
+absl::Status SharesDifferOn(const std::vector<std::string>& names) {
+  return BadInput(
+      "the step changes ", ListNames(names),
+      " in a way that depends on the samples or on random draws, so the parts of a batch disagree "
+      "on the new value.\n"
+      "Fix: for a running mean or variance, use nn.BatchNorm1d, whose statistics cover the whole "
+      "batch. Count steps, not samples. For a figure to log, return a gradsum.Mean or Sum among "
+      "the metrics. For a codebook, a queue or an observer, stop its updates before model() "
+      "returns, or train on one device with no group_size");
+}
+
+}  // namespace gradsum

@@ -1,0 +1,61 @@
+#include "common/rpc/frame.h"
+
+#include <bit>
+#include <string>
+#include <utility>
+
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+namespace gradsum {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+// Field number << 3 | "length-delimited".
+constexpr uint32_t kHeaderTag = 1 << 3 | 2;
+constexpr uint32_t kValuesTag = 2 << 3 | 2;
+
+using Owner = std::shared_ptr<const void>;
+
+}  // namespace
+
+grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header, Bytes values, Owner owner) {
+  std::string prefix;
+  {
+    google::protobuf::io::StringOutputStream sink(&prefix);
+    google::protobuf::io::CodedOutputStream output(&sink);
+    output.WriteTag(kHeaderTag);
+    output.WriteVarint64(header.ByteSizeLong());
+    header.SerializeWithCachedSizes(&output);
+    output.WriteTag(kValuesTag);
+    output.WriteVarint64(values.size());
+  }
+  const grpc::Slice slices[] = {
+      grpc::Slice(prefix),
+      grpc::Slice(
+          const_cast<std::byte*>(values.data()), values.size(),
+          [](void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner)))};
+  return {slices, values.empty() ? 1U : 2U};
+}
+
+absl::Status FrameReader::ReadHeader(google::protobuf::MessageLite& header) {
+  int size = 0;
+  std::string bytes;
+  if (input_.ReadTag() == kHeaderTag && input_.ReadVarintSizeAsInt(&size) &&
+      input_.ReadString(&bytes, size) && header.ParseFromString(bytes)) {
+    return absl::OkStatus();
+  }
+  return absl::DataLossError("a frame has a damaged header");
+}
+
+absl::Status FrameReader::ReadValues(MutableBytes values) {
+  int size = 0;
+  if (input_.ReadTag() == kValuesTag && input_.ReadVarintSizeAsInt(&size) &&
+      std::cmp_equal(size, values.size()) && input_.ReadRaw(values.data(), size) &&
+      !input_.Skip(1)) {
+    return absl::OkStatus();
+  }
+  return absl::DataLossError("a frame's values don't have the size of its chunk");
+}
+
+}  // namespace gradsum

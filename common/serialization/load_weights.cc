@@ -1,0 +1,128 @@
+#include <fnmatch.h>
+
+#include <map>
+#include <set>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <c10/core/GradMode.h>
+
+#include "common/base/input_error.h"
+#include "common/serialization/compiled_names.h"
+#include "common/serialization/name_list.h"
+#include "common/serialization/state_dict.h"
+
+namespace gradsum {
+namespace {
+
+// Positions in the model, with their positions in the file.
+using Matches = std::map<size_t, size_t>;
+
+// Positions by name, without torch.compile's wrappers and up to `prefixes` "module." prefixes.
+std::map<std::string, size_t> Unwrapped(const StateDict& tensors, int prefixes) {
+  constexpr std::string_view kPrefix = "module.";
+  std::map<std::string, size_t> positions;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    std::string name = WithoutCompiledPrefix(tensors[i].first);
+    for (int n = 0; n < prefixes && name.starts_with(kPrefix); ++n) name.erase(0, kPrefix.size());
+    positions.emplace(name, i);
+  }
+  return positions;
+}
+
+// A model may have a child that is really called "module", so prefixes go only if that helps.
+Matches MatchNames(const StateDict& model, const StateDict& file) {
+  Matches best;
+  for (const int extra_in_file : {0, 1, -1, 2, -2}) {
+    const auto in_file = Unwrapped(file, extra_in_file);
+    Matches matches;
+    for (const auto& [name, position] : Unwrapped(model, -extra_in_file)) {
+      if (const auto found = in_file.find(name); found != in_file.end()) {
+        matches[position] = found->second;
+      }
+    }
+    if (matches.size() > best.size()) best = std::move(matches);
+  }
+  return best;
+}
+
+std::vector<std::string> Names(const StateDict& tensors) {
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : tensors) names.push_back(name);
+  return names;
+}
+
+std::vector<std::string> Missing(const StateDict& model, const Matches& matches) {
+  std::set<const c10::TensorImpl*> loaded;
+  for (const auto& [ours, theirs] : matches) {
+    loaded.insert(model[ours].second.unsafeGetTensorImpl());
+  }
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : model) {
+    // Old checkpoints lack BatchNorm's counter, and PyTorch accepts them.
+    if (name.ends_with("num_batches_tracked")) continue;
+    if (!loaded.contains(tensor.unsafeGetTensorImpl())) names.push_back(name);
+  }
+  return names;
+}
+
+std::vector<std::string> Unexpected(const StateDict& file, const Matches& matches) {
+  std::set<size_t> used;
+  for (const auto& [ours, theirs] : matches) used.insert(theirs);
+  std::vector<std::string> names;
+  for (size_t i = 0; i < file.size(); ++i) {
+    if (!used.contains(i)) names.push_back(file[i].first);
+  }
+  return names;
+}
+
+StateDict WithoutPrefix(StateDict file, const std::string& prefix) {
+  std::erase_if(file, [&](const auto& named) { return !named.first.starts_with(prefix); });
+  for (auto& [name, tensor] : file) name.erase(0, prefix.size());
+  return file;
+}
+
+}  // namespace
+
+Misfits LoadWeights(const std::filesystem::path& path, const v1::InitOptions& options,
+                    StateDict& model) {
+  const StateDict whole = ReadStateDict(path, options.key());
+  const StateDict file = WithoutPrefix(whole, options.prefix());
+  const Matches matches = MatchNames(model, file);
+  if (matches.empty()) {
+    throw InputError(absl::StrCat("no key in ", path.string(), " matches the model. The file has ",
+                                  whole.empty() ? "none" : ListNames(Names(whole), 3),
+                                  "; the model has ", ListNames(Names(model), 3)));
+  }
+  std::set<std::string> unused(options.skip().begin(), options.skip().end());
+  const auto is_skipped = [&](const std::string& name) {
+    bool any = false;
+    for (const std::string& glob : options.skip()) {
+      if (fnmatch(glob.c_str(), WithoutCompiledPrefix(name).c_str(), 0) != 0) continue;
+      unused.erase(glob);
+      any = true;
+    }
+    return any;
+  };
+  Misfits misfits = {.missing = Missing(model, matches), .unexpected = Unexpected(file, matches)};
+  std::erase_if(misfits.missing, is_skipped);
+  std::erase_if(misfits.unexpected, is_skipped);
+
+  const c10::NoGradGuard no_grad;
+  for (const auto& [ours, theirs] : matches) {
+    auto& [name, target] = model[ours];
+    const at::Tensor& source = file[theirs].second;
+    if (is_skipped(name)) continue;
+    if (target.sizes() == source.sizes()) {
+      target = target.is_meta() ? source : target.copy_(source);
+    } else {
+      misfits.other_shapes[name] =
+          absl::StrCat(name, " is [", absl::StrJoin(source.sizes(), ", "), "] in the file and [",
+                       absl::StrJoin(target.sizes(), ", "), "] in the model");
+    }
+  }
+  misfits.unused_skips.assign(unused.begin(), unused.end());
+  return misfits;
+}
+
+}  // namespace gradsum

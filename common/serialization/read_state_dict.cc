@@ -1,0 +1,107 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <iterator>
+#include <set>
+#include <system_error>
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/base/checksum.h"
+#include "common/base/input_error.h"
+#include "common/base/unique_fd.h"
+#include "common/serialization/file_format.h"
+#include "common/serialization/safetensors_header.h"
+#include "common/serialization/state_dict.h"
+#include "common/serialization/torch_reader.h"
+#include "common/tensor/dtype.h"
+
+namespace gradsum {
+namespace {
+
+// Not at::from_file, whose mapping is writable and so can't be larger than the host's memory.
+at::Tensor MapBytes(const std::filesystem::path& path, int64_t size) {
+  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  void* bytes = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (bytes == MAP_FAILED) throw InputError(std::generic_category().message(errno));
+  return at::from_blob(bytes, {size}, [size](void* start) { munmap(start, size); }, at::kByte);
+}
+
+void AddFrozenTensors(const std::filesystem::path& path, StateDict& tensors);
+
+StateDict ReadSafetensors(const std::filesystem::path& path, std::istream& file, int64_t file_bytes,
+                          bool is_frozen_file) {
+  FileNotes notes;
+  const std::vector<SafetensorsEntry> entries = ReadSafetensorsHeader(file, file_bytes, &notes);
+  const at::Tensor all = MapBytes(path, file_bytes);
+  const absl::string_view contents(static_cast<const char*>(all.const_data_ptr()), file_bytes);
+  std::vector<v1::TensorSpec> specs;
+  std::ranges::transform(entries, std::back_inserter(specs), &SafetensorsEntry::spec);
+  if (notes.contains(kChecksumNote) && !entries.empty() &&
+      notes[kChecksumNote] != ContentChecksum(specs, Checksum(contents.substr(entries[0].begin)))) {
+    throw InputError(absl::StrCat("it is damaged: its tensors don't match the \"", kChecksumNote,
+                                  "\" in its metadata. Restore it, or use a checkpoint"));
+  }
+  StateDict tensors;
+  for (const auto& [spec, begin, end] : entries) {
+    const at::IntArrayRef shape(spec.shape().data(), spec.shape_size());
+    const at::ScalarType type = ToScalarType(spec.dtype());
+    at::Tensor bytes = all.narrow(0, begin, end - begin);
+    if (begin % static_cast<int64_t>(at::elementSize(type)) != 0) bytes = bytes.clone();
+    tensors.emplace_back(spec.names(0),
+                         begin == end ? at::empty(shape, type) : bytes.view(type).view(shape));
+  }
+  if (notes.contains(kFrozenNote) && !is_frozen_file) {
+    AddFrozenTensors(FindFrozenFile(absolute(path).parent_path(), notes[kFrozenNote]), tensors);
+  }
+  return tensors;
+}
+
+void AddFrozenTensors(const std::filesystem::path& path, StateDict& tensors) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) {
+    throw InputError("its frozen weights are in " + path.filename().string() +
+                     ", which is neither beside it nor in the folder above. Copy that file from "
+                     "the run's checkpoints");
+  }
+  std::set<std::string> own;
+  for (const auto& [name, tensor] : tensors) own.insert(name);
+  const auto bytes = static_cast<int64_t>(file_size(path));
+  for (auto& named : ReadSafetensors(path, file, bytes, /*is_frozen_file=*/true)) {
+    if (!own.contains(named.first)) tensors.push_back(std::move(named));
+  }
+}
+
+StateDict ReadEitherFormat(const std::filesystem::path& path, const std::string& key) {
+  std::error_code error;
+  if (std::filesystem::is_directory(path, error)) {
+    throw InputError("it is a folder. Name the file in it, such as model.safetensors");
+  }
+  const auto file_bytes = static_cast<int64_t>(std::filesystem::file_size(path, error));
+  if (error) throw InputError(error.message());
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw InputError(std::generic_category().message(errno));
+
+  std::string start(std::min<int64_t>(kBytesToTellFormat, file_bytes), '\0');
+  file.read(start.data(), std::ssize(start)).seekg(0);
+  if (TellFormat(start) != WeightsFormat::kSafetensors) return ReadTorchFile(path, key);
+  if (!key.empty()) throw InputError("it is safetensors, which has no `key`. Try `prefix`");
+  return ReadSafetensors(path, file, file_bytes, /*is_frozen_file=*/false);
+}
+
+}  // namespace
+
+StateDict ReadStateDict(const std::filesystem::path& path, const std::string& key) {
+  try {
+    return ReadEitherFormat(path, key);
+  } catch (const InputError& error) {
+    throw InputError("cannot read weights from " + path.string() + ": " + error.what());
+  }
+}
+
+}  // namespace gradsum

@@ -1,0 +1,70 @@
+"""A Python task's data as the C++ step loop sees it. worker/task/workload.h has the contracts."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradsum._attributes import Attributes, Obstacle
+from gradsum._batch import pinned
+from gradsum._errors import InputError
+from gradsum._loaders import Loaders
+from gradsum._sample_fields import sample_fields
+from gradsum._samples import Batch, Request, Samples
+from gradsum._seeding import check_dataset_seeding
+from gradsum._task import Task
+from gradsum._task_loading import TaskSpec
+from gradsum._terms import named_numbers
+
+
+@dataclass
+class DataSource:
+    _spec: TaskSpec
+    _task: Task
+    _samples: Samples
+    _loaders: Loaders | None
+    _attributes: Attributes
+    _device: torch.device
+    _fetched: tuple[Request | None, Sequence[Any]] = (None, ())
+
+    def describe(self, split: str) -> tuple[int, int]:
+        return self._samples.describe(split)
+
+    def read_sample(self, split: str, index: int, seed: int) -> list[tuple[str, torch.Tensor]]:
+        return sample_fields(self._samples.fetch((split, [index], [seed]))[0])
+
+    def prefetch(self, requests: Sequence[Request]) -> None:
+        if self._loaders:
+            self._loaders.prefetch(requests)
+
+    def fetch(self, request: Request) -> None:
+        self._fetched = request, (self._loaders or self._samples).fetch(request)
+
+    def take(self, request: Request, collate_seed: int | None = None) -> Batch:
+        if self._fetched[0] != request:
+            self.fetch(request)
+        (_, samples), self._fetched = self._fetched, (None, ())
+        batch = self._samples.collate(request, list(samples), collate_seed)
+        return (
+            batch if self._device.type == "cpu" else batch._replace(collated=pinned(batch.collated))
+        )
+
+    def check_seeding(self, request: Request) -> None:
+        check_dataset_seeding(self._samples, self._spec, request)
+        with contextlib.suppress(Exception):  # training reports what fails
+            self.fetch(request)
+            self._attributes.mark()
+            self.take(request)
+        for change in self._attributes.changes():
+            if change.obstacle == Obstacle.GENERATOR:
+                raise InputError(
+                    f'collate draws from a random generator of its own, in "{change.name}", '
+                    "so all devices would draw the same numbers.\nFix: draw from the global "
+                    "generators of torch, NumPy or random, which gradsum seeds for each call"
+                )
+
+    def counts(self, batch: Batch) -> dict[str, float] | None:
+        counts = self._task.counts(batch.collated)
+        return None if counts is None else named_numbers(counts, "counts")

@@ -1,0 +1,166 @@
+#include "server/coordinator/dispatcher.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/config/schedule.h"
+#include "common/protocol/clipping.h"
+#include "common/protocol/shares.h"
+
+namespace gradsum {
+
+using Kind = Attempt::Kind;
+
+Attempt& Dispatcher::Open(Kind kind, std::vector<Attempt::Share> shares, Attempt::Inputs inputs) {
+  if (attempts_.empty()) run_.moved_at = run_.now;
+  // Nothing says how long a first round takes, but it may well be minutes.
+  const auto usual = time_per_step_.find(kind);
+  expected_time_ = usual != time_per_step_.end() ? usual->second * std::max(inputs.local_steps, 1)
+                                                 : absl::Seconds(inputs.local_steps);
+  const bool changes_weights = kind != Kind::kEvaluate && kind != Kind::kScore;
+  return attempts_.emplace_back(++last_attempt_, kind, std::move(shares),
+                                changes_weights ? members_.ShardsInUse() : std::vector<MemberId>(),
+                                std::move(inputs));
+}
+
+Attempt& Dispatcher::Assign(const std::vector<MemberId>& workers, Work work, Extend extend) {
+  std::vector<Attempt::Share> shares;
+  // The devices without samples, and so the workers that sit out, are at the end.
+  for (auto device = work.shares.begin();
+       device != work.shares.end() && SizeOf(device->range()) > 0;) {
+    Attempt::Share share = {.worker = workers[shares.size()], .begin = device->range().begin()};
+    for (size_t n = members_.workers.at(share.worker).devices.size(); n > 0; --n, ++device) {
+      share.end = device->range().end();
+      share.device_samples.push_back(SizeOf(device->range()));
+    }
+    share.samples = share.end - share.begin;
+    shares.push_back(std::move(share));
+  }
+
+  v1::Assignment& common = work.common;
+  common.set_attempt(last_attempt_ + 1);
+  common.set_base(run_.version);
+  common.set_step(work.batch);
+  common.set_evaluate(work.kind == Kind::kEvaluate);
+  common.set_shares(static_cast<int>(shares.size()));
+  if (work.kind == Kind::kTrain) {
+    common.set_lr_factor(ScheduleFactor(run_.job.schedule(), work.batch, run_.plan.total_steps()));
+    common.set_loss_scale(run_.job.precision() == v1::PRECISION_FP16 ? run_.loss_scale.value() : 1);
+  }
+  size_t first = 0;
+  for (Attempt::Share& share : shares) {
+    WorkerInfo& worker = members_.workers.at(share.worker);
+    if (!worker.state_versions) {
+      worker.state_versions = run_.model_state.VersionsOf(worker.description);
+    }
+    for (TellWorker& piece : run_.model_state.CatchUp(share.worker, *worker.state_versions)) {
+      run_.out.Add(std::move(piece));
+    }
+    v1::Assignment& assignment = *members_.ToWorker(share.worker).mutable_assignment() = common;
+    assignment.set_last_counted(worker.last_counted);
+    const auto own = absl::MakeConstSpan(work.shares).subspan(first, worker.devices.size());
+    assignment.mutable_devices()->Assign(own.begin(), own.end());
+    extend(share, assignment, first);
+    first += own.size();
+    common.set_rank(common.rank() + 1);
+  }
+  Attempt& attempt =
+      Open(work.kind, std::move(shares),
+           {.batch = work.batch,
+            .version = run_.version,
+            .steps = run_.steps,
+            .loss_scale = common.loss_scale(),
+            .local_steps = work.local_steps,
+            .assumes_counts = !common.assumed_counts().empty(),
+            .untrained = work.deferred ? run_.model_state.Snapshot() : UntrainedBytes()});
+  if (work.deferred) attempt.Defer();
+  return attempt;
+}
+
+void Dispatcher::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
+  Attempt* const attempt = AttemptOf(worker);
+  if (attempt == nullptr) return;
+  const bool uploading = attempt->kind() == Kind::kUpload;
+  absl::Status fits = attempt->Check(worker, request);
+  fits.Update(run_.model_state.Check(request.report()));
+  if (uploading && request.has_piece()) fits.Update(run_.model_state.Append(request.piece()));
+  if (uploading && request.report().attempt() == attempt->id() && !run_.model_state.Whole()) {
+    fits.Update(absl::DataLossError("its upload of the model was incomplete"));
+  }
+  if (!fits.ok()) return members_.Dismiss(worker, fits);
+
+  if (request.has_predictions()) attempt->Add(request.predictions());
+  if (request.has_report()) run_.StopOnError(attempt->Add(worker, request.report()));
+  if (!request.has_exchange()) return;
+  const auto added = attempt->Add(worker, request.exchange());
+  if (!added.ok()) return run_.StopOnError(added.status());
+  if (const std::optional<v1::Exchange>& sum = *added) {
+    for (const Attempt::Share& share : attempt->shares()) {
+      *members_.ToWorker(share.worker).mutable_exchange() = *sum;
+    }
+  }
+}
+
+void Dispatcher::OnAnswer(MemberId shard, const v1::ServeRequest& request) {
+  for (Attempt& attempt : attempts_) {
+    if (request.has_updated()) attempt.Add(shard, request.updated());
+    if (!request.has_summed()) continue;
+    const std::optional<double> norm = attempt.Add(shard, request.summed());
+    if (!norm || !std::isfinite(*norm) || attempt.deferred()) continue;
+    for (const MemberId id : members_.ShardsInUse()) {
+      v1::Clip& clip = *run_.out.ToShard(id).mutable_clip();
+      clip.set_attempt(attempt.id());
+      clip.set_scale(ClipScale(run_.job.clip_grad_norm(), *norm));
+    }
+  }
+}
+
+void Dispatcher::DropAttemptOf(MemberId worker) {
+  if (const Attempt* attempt = AttemptOf(worker)) Drop(*attempt);
+}
+
+void Dispatcher::DropAll() {
+  while (!attempts_.empty()) Drop(attempts_.front());
+}
+
+void Dispatcher::Drop(const Attempt& open) {
+  const Attempt attempt = Remove(open);
+  for (const Attempt::Share& share : attempt.shares()) {
+    if (!members_.workers.contains(share.worker)) continue;
+    members_.ToWorker(share.worker).mutable_drop()->set_attempt(attempt.id());
+  }
+  if (!attempt.deferred()) {
+    for (const auto& [id, shard] : members_.shards) {
+      run_.out.ToShard(id).mutable_drop()->set_attempt(attempt.id());
+    }
+  }
+  on_dropped_(attempt);
+}
+
+std::optional<Attempt> Dispatcher::TakeCompleted() {
+  const Attempt* current = Current();
+  if (current == nullptr || !current->Complete()) return std::nullopt;
+  time_per_step_[current->kind()] = (run_.now - std::exchange(run_.moved_at, run_.now)) /
+                                    std::max(current->inputs().local_steps, 1);
+  return Remove(*current);
+}
+
+Attempt Dispatcher::Remove(const Attempt& attempt) {
+  const auto found = std::ranges::find(attempts_, attempt.id(), &Attempt::id);
+  Attempt removed = std::move(*found);
+  attempts_.erase(found);
+  return removed;
+}
+
+Attempt* Dispatcher::Current() {
+  const auto found = std::ranges::find(attempts_, false, &Attempt::deferred);
+  return found == attempts_.end() ? nullptr : &*found;
+}
+
+Attempt* Dispatcher::AttemptOf(MemberId worker) {
+  const auto found =
+      std::ranges::find_if(attempts_, [&](const Attempt& one) { return one.Involves(worker); });
+  return found == attempts_.end() ? nullptr : &*found;
+}
+
+}  // namespace gradsum

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "common/base/pipe.h"
+#include "common/rpc/shard_link.h"
+#include "common/rpc/state_link.h"
+#include "server/run_folder/run_folder.h"
+#include "server/runtime/coordinator_host.h"
+#include "server/runtime/server_options.h"
+#include "server/runtime/shard_member.h"
+
+namespace gradsum {
+
+// A coordinator and the server's own shard, from their start or a checkpoint until the job ends or
+// a shard is lost. Moves the weights between the shards and the run folder.
+class Incarnation {
+ public:
+  // `folder` must outlive the incarnation.
+  Incarnation(ServerOptions options, RunFolder& folder, std::shared_ptr<TraceFile> trace,
+              std::optional<StoredCheckpoint> resume);
+  ~Incarnation();
+
+  // Reads and writes what the coordinator asks for, until the coordinator ends.
+  Termination Run();
+
+  CoordinatorHost& host() { return host_; }
+  // Null until the shard is set up.
+  std::shared_ptr<Shard> shard() { return shard_.shard(); }
+
+ private:
+  absl::Status Restore(const RestoreShards& request);
+  absl::Status Write(const WriteCheckpoint& request);
+  absl::Status Finish(const IoRequest& request);
+  absl::Status Save(const IoRequest& request);
+  absl::Status Pull(const SaveModel& request, const Layout& layout, ChunkSink& sink);
+  absl::Status FetchTables(const SaveModel& request, const Layout& layout, ChunkSink& sink);
+  // An entry for each shard. The entry for the server's own shard is empty.
+  std::vector<std::optional<StateLink>> LinksTo(const v1::WorkerSetup& setup) const;
+
+  const ServerOptions options_;
+  RunFolder& folder_;
+  const std::optional<StoredCheckpoint> resume_;
+  CoordinatorHost host_;
+  ShardMember shard_;
+  PipeEnd<v1::ServeRequest, v1::ServeResponse> to_shard_;
+  std::jthread shard_thread_;
+  std::jthread serving_thread_;
+};
+
+}  // namespace gradsum

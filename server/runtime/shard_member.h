@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include <absl/status/status.h>
+#include <absl/synchronization/mutex.h>
+
+#include "common/protocol/protocol.h"
+#include "common/rpc/control_stream.h"
+#include "server/shard/shard.h"
+
+namespace gradsum {
+
+// A shard's side of the conversation with the coordinator. Thread-safe.
+class ShardMember {
+ public:
+  // `device` is as for Shard::Create.
+  explicit ShardMember(std::string device) : device_(std::move(device)) {}
+
+  // Joins an incarnation of the job and serves it to the end, then closes the shard. Call it once.
+  Termination Run(std::unique_ptr<ServeStream> stream, v1::ShardHello hello);
+
+  // Asks the coordinator to save the shard's state and let it go. Repeats do nothing.
+  void Leave();
+
+  // Null until the coordinator has set up the shard.
+  std::shared_ptr<Shard> shard();
+
+ private:
+  Termination Serve(ServeStream& stream);
+  void SetUp(const v1::ShardSetup& setup);
+  void Send(const v1::ServeRequest& request);
+
+  const std::string device_;
+  absl::Mutex mutex_;
+  std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
+  // Null outside Run.
+  ServeStream* stream_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace gradsum

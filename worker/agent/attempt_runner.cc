@@ -1,0 +1,257 @@
+#include "worker/agent/attempt_runner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/protocol/shares.h"
+
+namespace gradsum {
+
+using v1::PullRequest;
+
+AttemptRunner::AttemptRunner(WorkerIo& io, const v1::Job& job, const v1::Schema& schema,
+                             int devices, WorkerIo::Connection connection)
+    : io_(io),
+      devices_(devices),
+      has_tables_(!schema.tables().empty()),
+      shards_(std::move(connection.shards)) {
+  if (connection.local) round_.emplace(io, job, schema, std::move(connection.local));
+}
+
+absl::Status AttemptRunner::Begin(v1::Assignment assignment) {
+  const auto fits = [&](const auto& work) { return work.devices_size() == devices_; };
+  if (!fits(assignment) || !std::ranges::all_of(assignment.local_steps(), fits)) {
+    return absl::OutOfRangeError("the server gave out shares for other devices than these");
+  }
+  assignment_ = std::move(assignment);
+  header_.set_attempt(assignment_.attempt());
+  header_.set_base(assignment_.base());
+  header_.set_rank(assignment_.rank());
+  header_.set_shares(assignment_.shares());
+  stage_ = Stage::kFetching;
+  stage_began_ = io_.Now();
+  // A new assignment means that the last attempt was committed or dropped.
+  shards_->AbandonPushes();
+  network_bytes_ =
+      (assignment_.pulls_update() ? 2 : 1) * shards_->NetworkBytes(PullRequest::FORM_UPDATE);
+  if (loaded_ == header_.base()) return absl::OkStatus();
+  if (pulling_ != header_.base()) Pull(header_.base(), PullRequest::FORM_FULL);
+  if (!pulling_update_) network_bytes_ += shards_->NetworkBytes(PullRequest::FORM_FULL);
+  if (has_tables_) Request(CatchUpRows{header_.base()});
+  return absl::OkStatus();
+}
+
+absl::Status AttemptRunner::Advance() {
+  const bool pushes_rows = has_tables_ && header_.shares() > 0 && !assignment_.evaluate();
+  // Wait for the base version, unless the devices have it, and then set them to work.
+  if (stage_ == Stage::kFetching) {
+    v1::DeviceWork work;
+    if (loaded_ != header_.base()) {
+      if (pulled_.version != header_.base() || open_row_requests_ > 0) return absl::OkStatus();
+      // The shards have moved on, so this attempt was dropped long ago.
+      if (!pulled_.whole) {
+        GiveUp();
+        return absl::OkStatus();
+      }
+      shards_->Adopt(pulling_update_);
+      work.set_load_weights(true);
+      loaded_ = header_.base();
+      ++versions_loaded_;
+      seconds_fetching_ = io_.EndSpan("wait for weights", stage_began_);
+    }
+    if (round_ && !assignment_.evaluate()) {
+      round_->Begin(assignment_);
+      ContinueRound();
+      return absl::OkStatus();
+    }
+    *work.mutable_assignment() = assignment_;
+    if (round_) {
+      round_->optimizer().Reset();
+      round_->Publish(work);
+    }
+    Compute(std::move(work));
+    // No chunk of the update can arrive before every device has loaded the staged weights and
+    // pushed.
+    if (assignment_.pulls_update()) Pull(header_.attempt(), PullRequest::FORM_UPDATE);
+  }
+
+  // Buckets are pushed as the devices finish them. Wait until every device has reported.
+  if (stage_ == Stage::kComputing && computation_ && computation_->finished()) {
+    if (computation_->dropped()) {
+      GiveUp();
+      return absl::OkStatus();
+    }
+    GRADSUM_ASSIGN_OR_RETURN(report_, computation_->TotalReport());
+    for (v1::DeviceSeconds& seconds : *report_.mutable_seconds()) {
+      seconds.set_network(seconds.network() + seconds_fetching_);
+    }
+    seconds_fetching_ = 0;
+    if (round_ && !assignment_.local_steps().empty()) {
+      GRADSUM_RETURN_IF_ERROR(round_->OnReport(std::exchange(report_, {})));
+      ContinueRound();
+      return absl::OkStatus();
+    }
+    stage_ = Stage::kPushingRows;
+    stage_began_ = io_.Now();
+    if (pushes_rows) {
+      header_.set_lr_factor(report_.lr_factor());
+      Request(PushRows{header_, computation_->TakeRowGradients()});
+    }
+  }
+
+  // Report once the shards have the rows' gradients too.
+  if (stage_ == Stage::kPushingRows && open_row_requests_ == 0) {
+    if (pushes_rows) io_.EndSpan("push rows", stage_began_);
+    v1::WorkRequest answer;
+    *answer.mutable_report() = std::exchange(report_, {});
+    Finish(std::move(answer));
+  }
+  return absl::OkStatus();
+}
+
+void AttemptRunner::Compute(v1::DeviceWork work) {
+  const auto shares = std::exchange(*work.mutable_assignment()->mutable_devices(), {});
+  const auto busy = static_cast<int>(std::ranges::count_if(
+      shares, [](const v1::DeviceShare& share) { return SizeOf(share.range()) > 0; }));
+  const bool shared = work.assignment().shares() > 1;
+  const auto on_bucket = [this](const v1::BucketReady& bucket) {
+    round_ ? round_->optimizer().Take(bucket) : shards_->Push(header_, bucket);
+  };
+  stage_ = Stage::kComputing;
+  computation_.emplace(io_,
+                       Computation::Options{header_.attempt(), devices_, busy, shared, on_bucket});
+  work.set_sent_at(io_.Now());
+  work.set_alone(!shared && busy == 1);
+  v1::DeviceOrder order;
+  *order.mutable_work() = std::move(work);
+  v1::DeviceShare& own = *order.mutable_work()->mutable_assignment()->add_devices();
+  // The first device goes last, so that its threads don't take the core from this one early.
+  for (int rank = devices_ - 1; rank >= 0; --rank) {
+    own = shares[rank];
+    io_.ToDevice(rank, order);
+  }
+}
+
+void AttemptRunner::ContinueRound() {
+  if (!round_) return;
+  LocalRound& round = *round_;
+  if (std::optional<v1::DeviceWork> work = round.NextWork(assignment_)) {
+    return Compute(*std::move(work));
+  }
+  const auto buckets = round.optimizer().EndRound(assignment_.part_of_round());
+  // The update overwrites the only copy of the base.
+  loaded_ = 0;
+  Pull(header_.attempt(), PullRequest::FORM_UPDATE);
+  for (const v1::BucketReady& bucket : buckets) shards_->Push(header_, bucket);
+  v1::WorkRequest answer;
+  *answer.mutable_report() = round.TakeReport();
+  Finish(std::move(answer));
+}
+
+void AttemptRunner::Finish(v1::WorkRequest answer) {
+  if (answer.has_report()) answer.mutable_report()->set_bytes_sent(network_bytes_);
+  stage_ = Stage::kIdle;
+  assignment_.Clear();
+  header_.Clear();
+  computation_.reset();
+  if (answer.kind_case() != v1::WorkRequest::KIND_NOT_SET) io_.ToCoordinator(std::move(answer));
+}
+
+// The coordinator may give this worker nothing new until it hears that the worker is free.
+void AttemptRunner::GiveUp() {
+  v1::WorkRequest answer;
+  if (assignment_.attempt() != 0) {
+    answer.mutable_redo()->set_attempt(assignment_.attempt());
+    answer.mutable_redo()->set_cause(v1::Redo::CAUSE_RETRY);
+  }
+  Finish(std::move(answer));
+}
+
+void AttemptRunner::Cancel() {
+  if (stage_ == Stage::kComputing && computation_) return computation_->Drop();
+  Finish({});
+}
+
+// Whatever follows a Drop belongs to a later attempt.
+bool AttemptRunner::CanTake(const v1::WorkResponse& order) const {
+  return stage_ == Stage::kIdle ||
+         (stage_ == Stage::kComputing && computation_ && !computation_->dropped() &&
+          (order.has_exchange() || order.has_drop()));
+}
+
+absl::Status AttemptRunner::Obey(v1::WorkResponse order) {
+  v1::DeviceOrder passed_on;
+  if (order.has_assignment()) return Begin(std::move(*order.mutable_assignment()));
+  if (computation_) {
+    order.has_drop() ? computation_->Drop()
+                     : computation_->OnSum(std::move(*order.mutable_exchange()));
+  } else if (order.has_upload()) {
+    header_.set_attempt(order.upload().attempt());
+    header_.set_shares(1);
+    const auto on_bucket = [this](const v1::BucketReady& bucket) {
+      if (round_) round_->optimizer().PassOn(bucket);
+      shards_->Push(header_, bucket);
+    };
+    stage_ = Stage::kComputing;
+    computation_.emplace(
+        io_, Computation::Options{
+                 .attempt = header_.attempt(), .devices = devices_, .on_bucket = on_bucket});
+    passed_on.mutable_upload();
+    ToAllDevices(passed_on);
+  } else if (order.has_score()) {
+    stage_ = Stage::kComputing;
+    computation_.emplace(io_, Computation::Options{.attempt = order.score().attempt()});
+    passed_on.mutable_score();
+    io_.ToDevice(0, passed_on);
+  } else if (order.has_piece()) {
+    *passed_on.mutable_piece() = std::move(*order.mutable_piece());
+    ToAllDevices(passed_on);
+  } else if (order.has_predictions()) {
+    *passed_on.mutable_predictions() = std::move(*order.mutable_predictions());
+    io_.ToDevice(0, passed_on);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AttemptRunner::OnDevice(int rank, v1::DeviceEvent event) {
+  if (event.has_wanted_rows()) {
+    Request(FetchRows{rank, header_.base(), std::move(*event.mutable_wanted_rows())});
+  } else if (event.has_row_block()) {
+    Request(UploadRows{rank, header_.attempt(), std::move(*event.mutable_row_block())});
+  } else if (computation_) {
+    return computation_->OnDevice(rank, std::move(event));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AttemptRunner::OnShards(const ShardEvent& event) {
+  if (const auto* pulled = std::get_if<PullEnded>(&event)) pulled_ = *pulled;
+  if (const auto* rows = std::get_if<RowsArrived>(&event)) {
+    rows->rank ? io_.ToDevice(*rows->rank, rows->order) : ToAllDevices(rows->order);
+  }
+  const auto* ended = std::get_if<RowsEnded>(&event);
+  if (ended == nullptr) return absl::OkStatus();
+  --open_row_requests_;
+  network_bytes_ += ended->network_bytes;
+  return ended->status;
+}
+
+void AttemptRunner::Pull(uint64_t version, PullRequest::Form form) {
+  pulling_ = version;
+  pulling_update_ = form == PullRequest::FORM_UPDATE;
+  // An earlier pull of the same version may have been overwritten since.
+  pulled_ = {};
+  shards_->Pull(version, form);
+}
+
+void AttemptRunner::Request(RowRequest request) {
+  ++open_row_requests_;
+  shards_->Request(std::move(request));
+}
+
+void AttemptRunner::ToAllDevices(const v1::DeviceOrder& order) {
+  for (int rank = 0; rank < devices_; ++rank) io_.ToDevice(rank, order);
+}
+
+}  // namespace gradsum

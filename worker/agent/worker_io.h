@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "gradsum/v1/coordinator.pb.h"
+#include "gradsum/v1/device.pb.h"
+#include "gradsum/v1/shard.pb.h"
+
+// What a WorkerAgent acts through. worker/host has the real implementations, and the simulation has
+// its own. Results come back as events. Methods that touch tensors throw as LibTorch does.
+
+namespace gradsum {
+
+struct FetchRows {
+  int rank = 0;
+  uint64_t version = 0;
+  v1::Rows wanted;
+};
+struct UploadRows {
+  int rank = 0;
+  uint64_t attempt = 0;
+  v1::RowBlock block;
+};
+// Brings the devices' copies of tables up to `version`.
+struct CatchUpRows {
+  uint64_t version = 0;
+};
+struct PushRows {
+  v1::PushHeader header;
+  v1::RowGradients gradients;
+};
+using RowRequest = std::variant<FetchRows, UploadRows, CatchUpRows, PushRows>;
+
+// Moves gradients from the devices to the shards, and weights back. It is ready once it has given
+// ShardsConnected, and gives no event after it is destroyed.
+class ShardClient {
+ public:
+  virtual ~ShardClient() = default;
+
+  // Queues a bucket that every device has contributed.
+  virtual void Push(v1::PushHeader header, const v1::BucketReady& bucket) = 0;
+  // Forgets what is still queued, and returns once the devices may overwrite their gradients.
+  virtual void AbandonPushes() = 0;
+
+  // Stages `version`, after any pull that is under way, and then gives a PullEnded.
+  virtual void Pull(uint64_t version, v1::PullRequest::Form form) = 0;
+  // As StagingArea::Adopt.
+  virtual void Adopt(bool as_update) = 0;
+  // What one pull in that form puts on the network. A push is as large as an update.
+  virtual int64_t NetworkBytes(v1::PullRequest::Form form) const = 0;
+
+  // Requests are served in order, and each ends with a RowsEnded.
+  virtual void Request(RowRequest request) = 0;
+};
+
+// For local steps: a worker's own weights and optimizer state. To the devices it stands in for the
+// shards, and to the ShardClient for the devices.
+class LocalOptimizer {
+ public:
+  virtual ~LocalOptimizer() = default;
+
+  // Starts again from the weights that were pulled.
+  virtual void Reset() = 0;
+  // The same, and takes back the last round's steps of the optimizer unless that round counted.
+  virtual void BeginRound(uint64_t attempt, uint64_t last_counted) = 0;
+  // Stages its weights for the devices to load.
+  virtual void Publish() = 0;
+
+  // Each takes a bucket that every device has contributed: starting weights that are to be pushed,
+  // or a gradient.
+  virtual void PassOn(const v1::BucketReady& bucket) = 0;
+  virtual void Take(const v1::BucketReady& bucket) = 0;
+  // Both are for the gradient whose buckets were taken last.
+  virtual double GradientNorm() = 0;
+  virtual void Step(double scale, double lr_factor) = 0;
+
+  // Makes `part` times the way back to the round's start the gradient that is to be pushed.
+  virtual std::vector<v1::BucketReady> EndRound(double part) = 0;
+};
+
+class WorkerIo {
+ public:
+  struct Connection {
+    // Null unless the job has local steps.
+    std::unique_ptr<LocalOptimizer> local;
+    std::unique_ptr<ShardClient> shards;
+  };
+
+  virtual ~WorkerIo() = default;
+
+  // A failure to send shows up as an event.
+  virtual void ToCoordinator(v1::WorkRequest request) = 0;
+  virtual void ToDevice(int rank, const v1::DeviceOrder& order) = 0;
+  virtual absl::StatusOr<Connection> Connect(const v1::Job& job, const v1::WorkerSetup& setup) = 0;
+
+  // In nanoseconds on the host's steady clock.
+  virtual int64_t Now() = 0;
+  // Notes a span that ends now for the trace, and returns its seconds.
+  virtual double EndSpan(const char* name, int64_t begin) = 0;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,263 @@
+#include "worker/model/batch_norm.h"
+
+#include <tuple>
+#include <utility>
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/batch_norm_update_stats.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/native_batch_norm_backward.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "common/base/input_error.h"
+#include "common/tensor/guard.h"
+#include "worker/model/batch_norm_hook.h"
+#include "worker/model/joint_backward.h"
+
+namespace gradsum {
+
+struct WholeBatchNorm::State {
+  Workload& workload;
+  const Replica& replica;
+  Exchange exchange;
+  // Since the last Join.
+  std::vector<SharedCall> calls;
+  int exchanges = 0;
+  bool standing_in = false;
+};
+
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using State = WholeBatchNorm::State;
+
+struct Sums {
+  double number = 0;
+  // Per channel, as doubles on the CPU.
+  at::Tensor first;
+  at::Tensor second;
+  bool dropped = false;
+};
+
+Sums SumOverDevices(State& state, const std::string& label, double number, const at::Tensor& first,
+                    const at::Tensor& second) {
+  const at::Tensor own = at::cat({first, second}).to(at::kCPU, at::kDouble);
+  std::vector<double> values(own.const_data_ptr<double>(),
+                             own.const_data_ptr<double>() + own.numel());
+  values.push_back(number);
+  ++state.exchanges;
+  const bool summed = state.exchange(label, values);
+  const at::Tensor sums = at::from_blob(values.data(), {2, first.numel()}, at::kDouble).clone();
+  return {values.back(), sums[0], sums[1], !summed};
+}
+
+// The type that LibTorch's kernels want the per-channel tensors in.
+at::TensorOptions ChannelOptions(const BatchNormCall& call) {
+  if (call.weight.defined()) return call.weight.options().requires_grad(std::nullopt);
+  return at::TensorOptions(call.input.device()).dtype(at::toOpMathType(call.input.scalar_type()));
+}
+
+// What backward needs besides tensors.
+struct Layer : torch::CustomClassHolder {
+  std::weak_ptr<State> state;
+  std::string name;
+  double values_per_channel = 0;
+  double eps = 0;
+};
+
+// Normalizes with the whole batch's statistics. Its second output is a token.
+struct SharedNorm : torch::autograd::Function<SharedNorm> {
+  static variable_list forward(AutogradContext* context, const at::Tensor& input,
+                               const std::optional<at::Tensor>& maybe_weight,
+                               const std::optional<at::Tensor>& maybe_bias, const at::Tensor& mean,
+                               const at::Tensor& variance, const c10::intrusive_ptr<Layer>& layer) {
+    const at::Tensor weight = maybe_weight.value_or(at::Tensor());
+    const at::Tensor bias = maybe_bias.value_or(at::Tensor());
+    context->set_materialize_grads(false);
+    context->save_for_backward({input, weight, mean, variance});
+    context->saved_data["layer"] = c10::IValue::make_capsule(layer);
+    context->saved_data["has_bias"] = bias.defined();
+    return {Normalize(input, weight, bias, mean, variance, layer->eps),
+            at::zeros({}, at::TensorOptions(input.device()).dtype(at::kFloat))};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const auto layer =
+        c10::static_intrusive_pointer_cast<Layer>(context->saved_data["layer"].toCapsule());
+    const std::shared_ptr<State> state = layer->state.lock();
+    if (!state || at::GradMode::is_enabled()) {
+      throw InputError("BatchNorm " + layer->name +
+                       " can't be differentiated twice, or in a later " +
+                       "step, with the whole batch's statistics; set group_size in the job");
+    }
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor &input = saved[0], &weight = saved[1], &mean = saved[2], &variance = saved[3];
+
+    // First as if the statistics were constants.
+    at::Tensor direct;
+    at::Tensor of_weight = at::zeros(mean.sizes(), mean.options());
+    at::Tensor of_bias = of_weight;
+    if (gradients[0].defined() && input.numel() == 0) {
+      // LibTorch's kernel would divide by zero.
+      direct = gradients[0];
+    } else if (gradients[0].defined()) {
+      const at::Tensor unsaved = at::empty({0}, mean.options());
+      // CUDA's kernel gives the two sums only as the gradients of a weight and a bias.
+      const at::Tensor scale = weight.defined() ? weight : at::ones(mean.sizes(), mean.options());
+      std::tie(direct, of_weight, of_bias) =
+          at::native_batch_norm_backward(gradients[0], input, scale, mean, variance, unsaved,
+                                         unsaved, /*train=*/false, layer->eps, {true, true, true});
+    }
+    const Sums sums = SumOverDevices(*state, "the backward of " + layer->name,
+                                     direct.defined() ? 1 : 0, of_weight, of_bias);
+    variable_list results(6);
+    if (sums.number == 0 || state->standing_in) return results;
+
+    // Then what reaches this device's input through the statistics, from every device's loss:
+    // -weight / deviation * (sum(g * normalized) * normalized + sum(g)) / N
+    at::Tensor factor = variance.add(layer->eps).rsqrt().div(-layer->values_per_channel);
+    if (weight.defined()) factor.mul_(weight);
+    results[0] = Normalize(input, factor * sums.first.to(mean.options()),
+                           factor * sums.second.to(mean.options()), mean, variance, layer->eps);
+    if (direct.defined()) results[0].add_(direct);
+    if (weight.defined()) results[1] = of_weight;
+    if (context->saved_data["has_bias"].toBool()) results[2] = of_bias;
+    return results;
+  }
+};
+
+std::string LayerName(const Replica& replica, const BatchNormCall& call) {
+  const std::string key =
+      replica.NameOf(call.running_mean.defined() ? call.running_mean : call.weight);
+  if (key.empty()) return "a layer of " + std::to_string(call.input.size(1)) + " channels";
+  return '"' + key.substr(0, key.rfind('.')) + '"';
+}
+
+// Returns the whole batch's mean and biased variance, and moves the running statistics to them.
+std::pair<at::Tensor, at::Tensor> Measure(State& state, const BatchNormCall& call, Layer& layer) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor& input = call.input;
+  const int64_t own = state.standing_in ? 0 : input.numel() / input.size(1);
+  at::Tensor mean =
+      at::zeros({input.size(1)}, at::TensorOptions(input.device()).dtype(at::kDouble));
+  at::Tensor square = mean;
+  if (own > 0) {
+    const auto [own_mean, own_variance] =
+        at::batch_norm_update_stats(input.to(at::toOpMathType(input.scalar_type())), {}, {}, 0);
+    // In doubles, the squares lose less than the floats that they came from have lost.
+    mean = own_mean.to(at::kDouble);
+    square = mean.square().add(own_variance);
+  }
+  const Sums sums =
+      SumOverDevices(state, layer.name, static_cast<double>(own), mean * own, square * own);
+  if (sums.number == 1 && !sums.dropped) {
+    throw InputError("BatchNorm " + layer.name + " needs more than 1 value per channel in the " +
+                     "whole batch; if this is an epoch's last batch, set drop_last in the job");
+  }
+  layer.values_per_channel = std::max(sums.number, 2.0);
+  mean = sums.first / layer.values_per_channel;
+  const at::Tensor variance = (sums.second / layer.values_per_channel - mean.square()).clamp_min(0);
+  if (call.running_mean.defined() && sums.number > 0) {
+    const double unbias = layer.values_per_channel / (layer.values_per_channel - 1);
+    call.running_mean.variable_data().lerp_(mean.to(call.running_mean.options()), call.momentum);
+    call.running_var.variable_data().lerp_((variance * unbias).to(call.running_var.options()),
+                                           call.momentum);
+  }
+  return {mean.to(ChannelOptions(call)), variance.to(ChannelOptions(call))};
+}
+
+// The running statistics move towards a mean over the instances, and so by the mean of the moves
+// that each device's instances would make.
+at::Tensor TrackInstances(State& state, const BatchNormCall& call) {
+  const at::Tensor mean = call.running_mean.clone();
+  const at::Tensor variance = call.running_var.clone();
+  const double own = state.standing_in ? 0 : static_cast<double>(call.input.size(0));
+  at::Tensor result =
+      own > 0 ? NormalizeInstances(call, mean, variance) : NormalizeInstances(call, {}, {});
+  const at::NoGradGuard no_grad;
+  const Sums sums = SumOverDevices(state, LayerName(state.replica, call), own,
+                                   mean.to(at::kDouble) * own, variance.to(at::kDouble) * own);
+  if (sums.number > 0) {
+    call.running_mean.variable_data().copy_(sums.first / sums.number);
+    call.running_var.variable_data().copy_(sums.second / sums.number);
+  }
+  return result;
+}
+
+at::Tensor NormalizeOverDevices(const std::shared_ptr<State>& state, BatchNormCall call) {
+  if (!call.training) {
+    const std::optional<double> momentum = state->workload.ClaimBatchNorm(call.running_mean);
+    if (!momentum) return {};
+    call.momentum = *momentum;
+  }
+  // The tensors that torch.compile traces with have no values.
+  if (call.input.has_storage() && call.input.storage().device().is_meta()) {
+    throw InputError(
+        "BatchNorm can't use the whole batch's statistics under torch.compile; set "
+        "group_size in the job, or don't compile the model");
+  }
+  if (call.per_instance) return TrackInstances(*state, call);
+  const auto layer = c10::make_intrusive<Layer>();
+  layer->state = state;
+  layer->name = LayerName(state->replica, call);
+  layer->eps = call.eps;
+  const auto [mean, variance] = Measure(*state, call, *layer);
+  if (!at::GradMode::is_enabled()) {
+    state->calls.emplace_back(layer->name, at::Tensor());
+    return Normalize(call.input, call.weight, call.bias, mean, variance, call.eps);
+  }
+  const auto if_defined = [](const at::Tensor& t) {
+    return t.defined() ? std::optional(t) : std::nullopt;
+  };
+  const variable_list outputs = SharedNorm::apply(call.input, if_defined(call.weight),
+                                                  if_defined(call.bias), mean, variance, layer);
+  state->calls.emplace_back(layer->name, outputs[1]);
+  return outputs[0];
+}
+
+}  // namespace
+
+WholeBatchNorm::WholeBatchNorm(Workload& workload, const Replica& replica, Exchange exchange)
+    : state_(std::make_shared<State>(State{workload, replica, std::move(exchange)})) {
+  workload.SyncBatchNorm(true);
+  SetBatchNormHook(
+      [this](BatchNormCall call) { return NormalizeOverDevices(state_, std::move(call)); });
+}
+
+WholeBatchNorm::~WholeBatchNorm() {
+  SetBatchNormHook(nullptr);
+  Guard([&] { state_->workload.SyncBatchNorm(false); }).IgnoreError();
+}
+
+at::Tensor WholeBatchNorm::Join(at::Tensor loss) {
+  return JoinBackward(std::move(loss), std::exchange(state_->calls, {}),
+                      [&](auto& values) { state_->exchange("the start of backward", values); });
+}
+
+int WholeBatchNorm::exchanges() const { return state_->exchanges; }
+
+void WholeBatchNorm::SetStandingIn(bool standing_in) { state_->standing_in = standing_in; }
+
+FixedBatchNorm::FixedBatchNorm(Workload& workload, const Replica& replica) {
+  SetBatchNormHook([this, &workload, &replica](const BatchNormCall& call) {
+    if (!call.training && !workload.ClaimBatchNorm(call.running_mean)) return at::Tensor();
+    layers_.push_back(LayerName(replica, call));
+    if (call.per_instance) return NormalizeInstances(call, {}, {});
+    const auto channels = call.input.size(1);
+    const bool tracked = call.running_mean.defined();
+    return Normalize(call.input, call.weight, call.bias,
+                     tracked ? call.running_mean : at::zeros({channels}, ChannelOptions(call)),
+                     tracked ? call.running_var : at::ones({channels}, ChannelOptions(call)),
+                     call.eps);
+  });
+}
+
+FixedBatchNorm::~FixedBatchNorm() { SetBatchNormHook(nullptr); }
+
+}  // namespace gradsum

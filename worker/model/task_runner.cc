@@ -1,0 +1,153 @@
+#include "worker/model/task_runner.h"
+
+#include <utility>
+
+#include <ATen/autocast_mode.h>
+#include <ATen/core/grad_mode.h>
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
+
+#include "common/base/input_error.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/config/consistency.h"
+#include "common/config/sample_order.h"
+#include "common/tensor/guard.h"
+#include "worker/model/mean_losses.h"
+#include "worker/task/generators.h"
+
+namespace gradsum {
+namespace {
+
+std::string NameSamples(const SampleRequest& request) {
+  constexpr size_t kMostNamed = 32;
+  const size_t size = request.indices.size();
+  return absl::StrCat(request.split == Split::kEval ? "evaluation " : "",
+                      size == 1 ? "sample " : "samples ",
+                      absl::StrJoin(absl::MakeSpan(request.indices).subspan(0, kMostNamed), ", "),
+                      size > kMostNamed ? absl::StrCat(" and ", size - kMostNamed, " more") : "");
+}
+
+class Autocast {
+ public:
+  Autocast(c10::DeviceType device, v1::Precision precision) : device_(device) {
+    at::autocast::set_autocast_dtype(device,
+                                     precision == v1::PRECISION_BF16 ? at::kBFloat16 : at::kHalf);
+    at::autocast::set_autocast_enabled(device, true);
+    at::autocast::increment_nesting();
+  }
+  ~Autocast() {
+    at::autocast::decrement_nesting();
+    at::autocast::set_autocast_enabled(device_, false);
+    // Cached casts would outlive the weights that they were made from.
+    at::autocast::clear_cache();
+  }
+
+ private:
+  c10::DeviceType device_;
+};
+
+// Whether a plain loop would count leftover gradients depends on where it calls zero_grad.
+void CheckNoGradientsLeft(const Replica& replica, const std::vector<at::Tensor>& parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined() ||
+        !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>()) {
+      continue;
+    }
+    throw InputError("the step calls backward itself, and leaves a gradient in \"" +
+                     replica.NameOf(parameter) +
+                     "\".\nFix: if that gradient is meant to count, return its loss too, and take "
+                     "any gradient of the inputs with torch.autograd.grad(..., retain_graph=True). "
+                     "If not, call model.zero_grad() after that backward");
+  }
+}
+
+}  // namespace
+
+TaskRunner::TaskRunner(const v1::Job& job, Workload& workload, c10::Device device)
+    : job_(job),
+      workload_(workload),
+      device_(device),
+      train_size_(workload.data().Describe(Split::kTrain).size),
+      eval_size_(workload.data().Describe(Split::kEval).size),
+      replica_(workload.State(), job),
+      state_(workload, replica_, job.group_size() > 0 || HasLocalSteps(job)) {}
+
+SampleRequest TaskRunner::RequestFor(Split split, const v1::Range& range) const {
+  const bool train = split == Split::kTrain;
+  SampleRequest request{.split = split};
+  for (int64_t position = range.begin(); position < range.end(); ++position) {
+    const int64_t index = train ? SampleAt(job_, train_size_, range.epoch(), position) : position;
+    request.indices.push_back(index);
+    request.seeds.push_back(DeriveSeed(
+        job_.seed(), train ? SeedUse::kTrainSample : SeedUse::kEvalSample, {range.epoch(), index}));
+  }
+  return request;
+}
+
+CallOptions TaskRunner::OptionsFor(Split split, const v1::Range& range) const {
+  // Passes must not share dropout masks, and a group draws the same masks on any device.
+  return {.mode = split == Split::kTrain ? Workload::Mode::kTrain : Workload::Mode::kEval,
+          .seed = DeriveSeed(job_.seed(), SeedUse::kPass,
+                             {static_cast<int>(split), range.epoch(), range.begin()}),
+          .precision = job_.precision()};
+}
+
+StepResult TaskRunner::Call(const LoadedBatch& batch, const CallOptions& options,
+                            const std::function<void(const StepResult&)>& backward) {
+  const WatchedTensor::Scope watching;
+  StepResult result;
+  const absl::Status status = Guard([&] {
+    state_.Begin(options.mode, options.carry);
+    const at::AutoGradMode grad_mode(options.with_gradients &&
+                                     options.mode != Workload::Mode::kEval);
+    std::optional<MeanLosses> means;
+    if (options.is_part) means.emplace(workload_, mean_sites_.per_sample, options.empty_means);
+    result = Forward(batch, options);
+    if (means) means->AddTo(result);
+    // A stand-in for unreadable samples only keeps the device in step with the others.
+    if (batch.samples == 0) result = {};
+    if (backward) backward(result);
+    result.attributes = state_.End();
+  });
+  // At once, since what the task changes between calls, as in collate, is not to be undone.
+  if (!options.leaves_attributes || !status.ok()) state_.UndoAttributes();
+  ThrowIfError(status);
+  return result;
+}
+
+StepResult TaskRunner::Forward(const LoadedBatch& batch, const CallOptions& options) {
+  // The task may call backward or zero_grad itself, which must not touch earlier passes' gradients.
+  const std::vector<at::Tensor> parameters = replica_.trained();
+  std::vector<at::Tensor> earlier(parameters.size());
+  const auto swap_gradients = [&] {
+    for (size_t i = 0; i < earlier.size(); ++i) std::swap(earlier[i], parameters[i].mutable_grad());
+  };
+  swap_gradients();
+  const absl::Cleanup swap_back = swap_gradients;
+
+  workload_.Seed(options.seed);
+  if (options.torch_seed) SeedGenerators(*options.torch_seed, device_);
+  std::optional<Autocast> autocast;
+  if (options.precision != v1::PRECISION_FP32) {
+    autocast.emplace(device_.type(), options.precision);
+  }
+  if (options.reference) {
+    const at::Tensor loss = workload_.ReferenceLoss(batch);
+    if (!loss.defined()) return {};
+    return {.losses = {{"reference_loss", {Term::Form::kScalar, loss, batch.samples}}}};
+  }
+  StepResult result = workload_.Step(batch, options.preserve);
+  if (options.mode != Workload::Mode::kEval) CheckNoGradientsLeft(replica_, parameters);
+  return result;
+}
+
+void TaskRunner::OnSamples(const SampleRequest& request, const std::function<void()>& body) {
+  if (const absl::Status status = Guard(body); !status.ok()) {
+    failed_ = request;
+    ThrowIfError(WithContext(status, NameSamples(request)));
+  }
+}
+
+}  // namespace gradsum

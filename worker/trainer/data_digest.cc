@@ -1,0 +1,78 @@
+#include "worker/trainer/data_digest.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <string>
+
+#include <ATen/ops/arange.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include "common/base/checksum.h"
+#include "common/tensor/guard.h"
+
+namespace gradsum {
+namespace {
+
+constexpr int64_t kSamples = 16;
+constexpr int kMostFields = 64;
+
+void Add(const at::Tensor& tensor, int64_t index, v1::FieldDigest& digest) {
+  std::string exact = absl::StrCat(digest.checksum(), index, absl::StrJoin(tensor.sizes(), ","));
+  const at::Tensor flat = tensor.detach().cpu().reshape({-1});
+  if (flat.is_floating_point()) {
+    // asinh keeps a column of huge numbers, such as times, from hiding the others.
+    const at::Tensor values = flat.to(at::kDouble).asinh().nan_to_num(1, 2, 3);
+    // Weights with no pattern that a shift or a swap of values would keep.
+    const at::Tensor weights = at::arange(values.numel(), values.options())
+                                   .add_(static_cast<double>(index % 9973) + 0.5)
+                                   .square_()
+                                   .sin_();
+    digest.set_projection(digest.projection() + values.dot(weights).item<double>());
+    digest.set_norm(std::hypot(digest.norm(), values.norm().item<double>()));
+  } else {
+    const at::Tensor dense = flat.contiguous();
+    exact.append(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  }
+  digest.set_checksum(Checksum(exact));
+}
+
+// A sample that can't be read is for training to report. It shows in the fields' names, since what
+// is left can be compared only with a digest that lacks the same samples.
+std::map<std::string, v1::FieldDigest> DigestSamples(Workload& workload, Split split,
+                                                     int64_t size) {
+  std::map<std::string, v1::FieldDigest> digests;
+  std::string unreadable;
+  const int64_t samples = std::min(size, kSamples);
+  for (int64_t i = 0; i < samples; ++i) {
+    const int64_t index = i * (size - 1) / std::max<int64_t>(samples - 1, 1);
+    const absl::Status status = Guard([&] {
+      for (const auto& [name, tensor] : workload.data().ReadSample(split, index, /*seed=*/i)) {
+        Add(tensor, index, digests[name]);
+      }
+    });
+    if (!status.ok()) absl::StrAppend(&unreadable, " (leaving out sample ", index, ")");
+  }
+  for (auto& [name, digest] : digests) digest.set_name(name + unreadable);
+  return digests;
+}
+
+}  // namespace
+
+v1::DatasetSpec DescribeData(Workload& workload, Split split) {
+  const DataSource::DatasetFacts facts = workload.data().Describe(split);
+  v1::DatasetSpec spec;
+  spec.set_size(facts.size);
+  spec.set_fingerprint(facts.fingerprint);
+  if (facts.fingerprint != 0) return spec;
+  auto again = DigestSamples(workload, split, facts.size);
+  for (const auto& [name, digest] : DigestSamples(workload, split, facts.size)) {
+    // A field may depend on a random generator that gradsum doesn't seed.
+    const bool repeats = digest.SerializeAsString() == again[name].SerializeAsString();
+    if (repeats && spec.fields_size() < kMostFields) *spec.add_fields() = digest;
+  }
+  return spec;
+}
+
+}  // namespace gradsum

@@ -1,0 +1,129 @@
+#include "worker/trainer/device_loop.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include <ATen/Context.h>
+
+#include "common/base/process_setup.h"
+#include "common/base/status.h"
+#include "common/codec/wire_formats.h"
+#include "common/config/consistency.h"
+#include "common/protocol/protocol.h"
+#include "common/tensor/compute_threads.h"
+#include "common/tensor/guard.h"
+#include "worker/model/load_workload.h"
+#include "worker/model/starting_weights.h"
+#include "worker/trainer/trainer.h"
+
+namespace gradsum {
+namespace {
+
+// Not with warn_only, under which attention on a GPU keeps its unrepeatable backward.
+void UseDeterministicKernels() {
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
+class Device {
+ public:
+  Device(StreamToAgent& agent, const TaskRegistry& tasks,
+         const std::function<void(std::shared_ptr<StagingArea>)>& on_staging)
+      : agent_(agent), tasks_(tasks), on_staging_(on_staging) {}
+
+  void Obey(const v1::DeviceOrder& order) {
+    v1::DeviceEvent answer;
+    if (order.has_load()) {
+      *answer.mutable_loaded() = Load(order.load());
+    } else if (order.has_setup()) {
+      SetUp(order.setup());
+      answer.mutable_done();
+    } else if (order.has_upload()) {
+      trainer_->Upload(spec_.rank == 0);
+      answer.mutable_report();
+    } else if (order.has_work()) {
+      return trainer_->Work(order.work());
+    } else if (order.has_score()) {
+      *answer.mutable_report() = trainer_->Score();
+    } else {
+      // A Drop may come after the attempt has ended.
+      if (order.has_changed_rows()) trainer_->Receive(order.changed_rows());
+      if (order.has_piece()) trainer_->Receive(order.piece());
+      if (order.has_predictions()) trainer_->Receive(order.predictions());
+      return;
+    }
+    agent_.Write(answer);
+  }
+
+ private:
+  v1::DeviceLoaded Load(const v1::DeviceLoad& load) {
+    spec_.rank = load.rank();
+    spec_.devices = load.devices_size();
+    // In local mode the devices' gradients go no further than the agent.
+    spec_.wire = HasLocalSteps(load.job()) ? Format::kFloat32 : FormatOf(load.job().wire());
+    backend_ = OpenBackend({load.devices().begin(), load.devices().end()}, load.rank());
+    UseComputeThreads(load.threads());
+    if (load.job().deterministic()) UseDeterministicKernels();
+    const c10::Device device = backend_->device();
+    std::unique_ptr<Workload> workload = LoadWorkload(load.job(), tasks_, device, load.loaders());
+    const std::string warning = LoadStartingWeights(load.job(), *workload);
+    // From here on the job's step timeout applies.
+    v1::DeviceEvent built;
+    built.mutable_progress();
+    agent_.Write(built);
+    trainer_ = std::make_unique<Trainer>(load.job(), std::move(workload), *backend_, agent_);
+    v1::DeviceLoaded loaded;
+    *loaded.mutable_description() = trainer_->Describe();
+    if (spec_.rank == 0) {
+      loaded.mutable_description()->set_init_checksum(StartingWeightsChecksum(load.job()));
+    }
+    if (!warning.empty()) loaded.mutable_description()->add_warnings(warning);
+    if (spec_.rank == 0 && spec_.devices > 1) loaded.set_rendezvous(backend_->MakeRendezvous());
+    return loaded;
+  }
+
+  void SetUp(const v1::DeviceSetup& setup) {
+    const absl::StatusOr<Layout> layout = Layout::Create(setup.partition());
+    ThrowIfError(layout.status());
+    // A model may be all tables, but memory can't be shared or pinned if there is none.
+    spec_.size = std::max<int64_t>(layout->size(), 1);
+    spec_.buckets = layout->Buckets(setup.bucket_size());
+    spec_.rendezvous = setup.rendezvous();
+    const std::shared_ptr<DeviceGroup> group =
+        setup.shard_on_device()
+            ? MakePlainGroup(StagingArrays({spec_.size, spec_.wire}, backend_->device()))
+            : backend_->Join(spec_);
+    trainer_->Attach(setup.partition(), *layout, spec_, group);
+    if (setup.trace()) trainer_->EnableTrace();
+    ReuseLargeBlocks();
+    if (on_staging_) on_staging_(group);
+  }
+
+  StreamToAgent& agent_;
+  const TaskRegistry& tasks_;
+  const std::function<void(std::shared_ptr<StagingArea>)>& on_staging_;
+  GroupSpec spec_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Trainer> trainer_;
+};
+
+}  // namespace
+
+void RunDevice(StreamToAgent& agent, const TaskRegistry& tasks,
+               const std::function<void(std::shared_ptr<StagingArea>)>& on_staging) {
+  Device device(agent, tasks, on_staging);
+  bool failed = false;
+  for (v1::DeviceOrder order; agent.Read(order);) {
+    // After a failure the device only waits for the end, so the agent hears of no second cause.
+    if (failed) continue;
+    const absl::Status status = Guard([&] { device.Obey(order); });
+    if (status.ok()) continue;
+    failed = true;
+    v1::DeviceEvent event;
+    *event.mutable_failure() = ToOutcome(status);
+    agent.Write(event);
+  }
+}
+
+}  // namespace gradsum

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "common/layout/layout.h"
+#include "gradsum/v1/device.pb.h"
+#include "worker/devices/device_group.h"
+#include "worker/model/gradient_hooks.h"
+
+namespace gradsum {
+
+// Connects a model's parameters with its group's flat arrays: loads weights from one, and fills
+// the other with gradients, handing over each bucket as soon as backward has finished with it and
+// all those before. Throws.
+class Reducer {
+ public:
+  // Called after the group has the bucket, in order, once per bucket and attempt.
+  using OnBucket = std::function<void(v1::BucketReady)>;
+
+  // `parameters` are in the layout's order. If the group may wait for the other devices, then
+  // `before_waiting` is called before it gets an attempt's first bucket.
+  Reducer(
+      std::vector<at::Tensor> parameters, const Layout& layout, const std::vector<Extent>& buckets,
+      std::shared_ptr<DeviceGroup> group, std::function<void()> before_waiting = [] {});
+
+  // Copies the staged weights into the parameters.
+  void LoadWeights();
+
+  // Call it at the start of each training attempt.
+  void ExpectGradient() { begun_ = holds_buckets_ = false; }
+
+  void ClearGradients();
+
+  // Says that this attempt's backward makes exchanges with other devices. A device that waited in
+  // its group for one that waits for it in an exchange would never go on, so where the group may
+  // wait, buckets are held until backward has ended.
+  void ExpectExchanges() { holds_buckets_ = group_->MayWaitForOtherDevices(); }
+
+  // Runs an attempt's last `backward`, if any, and hands over every bucket: the gradients of all
+  // of its passes, divided by `loss_scale`, or zeros where there are none.
+  //
+  // Returns false if a gradient grew after it was handed over, as under reentrant checkpointing.
+  // The attempt must then be redone, and from now on buckets wait until backward has ended.
+  bool Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
+                double loss_scale = 1);
+
+  // Ends an attempt that failed at any point, or has ended. The group gets whatever is in the
+  // buckets that it still awaits, so that its devices stay in step. Allocates nothing.
+  void Abandon();
+
+  // Hands over the weights in place of a gradient.
+  void ContributeWeights(const OnBucket& on_bucket);
+
+ private:
+  struct Bucket {
+    Extent extent;
+    int first_tensor = 0;
+    int end_tensor = 0;
+  };
+
+  std::vector<at::Tensor> ViewsOf(const at::Tensor& flat) const;
+  void Begin(const OnBucket& on_bucket);
+  void OnGradient(int tensor);
+  // Hands over the buckets that lie within the first `tensors` tensors.
+  void HandOver(int tensors);
+  void Gather(const Bucket& bucket);
+
+  const std::vector<at::Tensor> parameters_;
+  const Layout layout_;
+  const std::shared_ptr<DeviceGroup> group_;
+  const std::function<void()> before_waiting_;
+  std::vector<Bucket> buckets_;
+  at::Tensor gradient_;
+  std::vector<at::Tensor> gradient_views_;
+  std::vector<at::Tensor> weight_views_;
+  bool overlap_ = true;
+
+  // The attempt under way. The callback is null outside its last backward.
+  bool begun_ = false;
+  bool holds_buckets_ = false;
+  DeviceGroup::Payload payload_ = DeviceGroup::Payload::kGradient;
+  const OnBucket* on_bucket_ = nullptr;
+  double loss_scale_ = 1;
+  std::vector<bool> finished_;
+  std::string used_;
+  // All tensors before these are finished, and taken for the flat gradient.
+  int first_unfinished_ = 0;
+  int first_ungathered_ = 0;
+  // The last one taken, flattened, if later buckets have yet to get their parts of it.
+  at::Tensor partly_gathered_;
+  int next_bucket_ = 0;
+  bool came_late_ = false;
+
+  const GradientHooks hooks_;
+};
+
+}  // namespace gradsum

@@ -1,0 +1,283 @@
+#include "worker/trainer/trainer.h"
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/functional/bind_front.h>
+#include <c10/core/StreamGuard.h>
+#include <xxhash.h>
+
+#include "common/base/fault_point.h"
+#include "common/base/input_error.h"
+#include "common/protocol/agreement.h"
+#include "common/protocol/protocol.h"
+#include "common/protocol/shares.h"
+#include "common/tensor/guard.h"
+#include "worker/devices/streams.h"
+#include "worker/model/passes.h"
+#include "worker/trainer/data_digest.h"
+#include "worker/trainer/training_step.h"
+#include "worker/verify/evaluation.h"
+
+namespace gradsum {
+
+Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
+                 StreamToAgent& agent)
+    : device_(backend.device()),
+      memory_(backend),
+      agent_(agent),
+      workload_(std::move(workload)),
+      runner_(job, *workload_, device_),
+      loader_(runner_),
+      study_(runner_),
+      check_(runner_, study_, absl::bind_front(&Trainer::ReportProgress, this)) {}
+
+v1::Description Trainer::Describe() {
+  v1::Description description;
+  *description.mutable_train() = DescribeData(*workload_, Split::kTrain);
+  *description.mutable_eval() = DescribeData(*workload_, Split::kEval);
+  description.set_source_hash(workload_->SourceHash());
+  const Replica& replica = runner_.replica();
+  for (const at::Tensor& untrained : replica.untrained()) {
+    const std::string bytes = BytesOf(untrained);
+    description.add_untrained_hashes(XXH3_64bits(bytes.data(), bytes.size()));
+  }
+
+  const std::vector<int> order = study_.TryTraining();
+  study_.TryEvaluation();
+  description.set_evaluates_whole_batches(study_.evaluates_whole_batches());
+  // After the trials, which may have imported more.
+  for (const Workload::SourceFile& file : workload_->Sources()) {
+    v1::Source& source = *description.add_sources();
+    source.set_module(file.module);
+    source.set_path(file.path);
+    source.set_checksum(SourceChecksum(file.text));
+  }
+  v1::Schema& schema = *description.mutable_schema() = replica.schema();
+  schema.clear_parameters();
+  for (const int i : order) *schema.add_parameters() = replica.schema().parameters(i);
+  return description;
+}
+
+void Trainer::Attach(const v1::Partition& partition, const Layout& layout, const GroupSpec& spec,
+                     std::shared_ptr<DeviceGroup> group) {
+  runner_.replica().Reorder(partition.schema().parameters());
+  // The agent can then tell if another device waits for this one in an exchange.
+  const auto end_exchanges = [this] {
+    v1::DeviceEvent event;
+    event.mutable_done();
+    agent_.Write(event);
+  };
+  reducer_ = std::make_unique<Reducer>(runner_.replica().parameters(), layout, spec.buckets,
+                                       std::move(group), end_exchanges);
+  tables_ = std::make_unique<Tables>(runner_.replica(), runner_.job().optimizer(), layout,
+                                     absl::bind_front(&Trainer::FetchRows, this));
+}
+
+void Trainer::Upload(bool first) {
+  if (!first) {
+    reducer_->Backward(nullptr, BucketSender(0));
+    return;
+  }
+  reducer_->ContributeWeights(BucketSender(0));
+  FaultPoint("upload");
+  v1::DeviceEvent event;
+  // One at a time, as tables and frozen weights may be larger than this host's free memory.
+  const auto send = [&] {
+    agent_.Write(event);
+    if (v1::DeviceOrder taken; !agent_.Read(taken)) {
+      ThrowIfError(absl::AbortedError("the worker is stopping"));
+    }
+  };
+  tables_->Upload([&](v1::RowBlock block) {
+    *event.mutable_row_block() = std::move(block);
+    send();
+  });
+  for (int i = 0; i < runner_.replica().schema().untrained_size(); ++i) {
+    ForEachPiece(i, BytesOf(runner_.replica().untrained()[i]), [&](v1::StatePiece piece) {
+      *event.mutable_piece() = std::move(piece);
+      send();
+    });
+  }
+}
+
+void Trainer::CheckShare(const v1::Assignment& assignment) const {
+  const auto fits = [](const v1::Range& range, int64_t size) {
+    return range.begin() >= 0 && range.begin() <= range.end() && range.end() <= size &&
+           range.groups() >= 0 && range.groups() <= SizeOf(range);
+  };
+  const v1::DeviceShare& share = assignment.devices(0);
+  if (!fits(share.range(), runner_.size(assignment.evaluate() ? Split::kEval : Split::kTrain)) ||
+      !fits(share.next(), runner_.size(Split::kTrain))) {
+    ThrowIfError(absl::OutOfRangeError("the server asked for samples that the task doesn't have"));
+  }
+}
+
+void Trainer::Work(const v1::DeviceWork& work) {
+  const v1::Assignment& assignment = work.assignment();
+  BeginAttempt(work);
+  Exchanger exchanger(agent_, work, timeline_);
+  v1::Redo redo;
+  const auto must_redo = [&] { return redo.cause() != v1::Redo::CAUSE_UNSPECIFIED; };
+  const absl::Status status = Guard([&] {
+    TrainingStep step({runner_, loader_, study_, check_, *reducer_, timeline_,
+                       absl::bind_front(&Trainer::BucketSender, this)},
+                      work, exchanger, redo);
+    PendingReport pending;
+    {
+      exchanger_ = &exchanger;
+      const absl::Cleanup forget_exchanger = [this] { exchanger_ = nullptr; };
+      const absl::Status outcome =
+          Guard([&] { pending = assignment.evaluate() ? Evaluate(work) : step.Run(); });
+      ThrowIfError(outcome.ok() || must_redo() ? outcome : check_.Explain(outcome));
+    }
+    if (must_redo()) return;
+    ReportAndLoadAhead([&] {
+      v1::DeviceEvent answer;
+      v1::Report& report = *answer.mutable_report() = pending();
+      if (must_redo()) return;
+      if (!assignment.evaluate() && report.samples() > 0) SendRowGradients(assignment.loss_scale());
+      v1::DeviceSeconds& seconds = *report.add_seconds();
+      seconds.set_data(data_seconds_ + step.data_seconds());
+      seconds.set_data_ahead(data_ahead_seconds_);
+      seconds.set_wait(exchanger.waited());
+      seconds.set_network(exchanger.fetch_seconds());
+      seconds.set_compute(SecondsBetween(work.sent_at(), SteadyNanos()) - seconds.data() -
+                          seconds.wait() - seconds.network());
+      *report.add_memory() = memory_.Read();
+      Answer(std::move(answer));
+    });
+  });
+  if (absl::IsResourceExhausted(status)) redo.set_cause(v1::Redo::CAUSE_OUT_OF_MEMORY);
+  if (!must_redo()) return ThrowIfError(status);
+  redo.set_message(std::string(status.message()));
+  AskToRedo(assignment, std::move(redo));
+}
+
+void Trainer::BeginAttempt(const v1::DeviceWork& work) {
+  const v1::Assignment& assignment = work.assignment();
+  CheckShare(assignment);
+  const int64_t ordered_at = std::clamp(work.sent_at(), ahead_begin_, ahead_end_);
+  data_seconds_ = SecondsBetween(ordered_at, ahead_end_);
+  data_ahead_seconds_ = SecondsBetween(std::exchange(ahead_begin_, ahead_end_), ordered_at);
+  if (work.load_weights()) {
+    const Timeline::Scope span = Span("load weights");
+    reducer_->LoadWeights();
+  }
+  tables_->BeginAttempt(!assignment.evaluate() && runner_.job().consistency().max_staleness() > 0);
+  runner_.state().RunAhead(work.changes_ahead());
+}
+
+// A GPU is still at work when backward returns. Another thread then waits for it and reports, so
+// that the loading overlaps both the GPU's work and the wait for the next assignment.
+void Trainer::ReportAndLoadAhead(const std::function<void()>& send_report) {
+  std::future<int64_t> reported_at;
+  if (device_.is_cpu()) {
+    send_report();
+  } else {
+    reported_at = std::async(std::launch::async, [&, stream = CurrentStream(device_)] {
+      const c10::StreamGuard guard(stream);
+      send_report();
+      return SteadyNanos();
+    });
+  }
+  ahead_begin_ = SteadyNanos();
+  {
+    const Timeline::Scope span = Span("load samples");
+    loader_.LoadAhead();
+  }
+  ahead_end_ = SteadyNanos();
+  if (reported_at.valid()) ahead_begin_ = std::clamp(reported_at.get(), ahead_begin_, ahead_end_);
+}
+
+void Trainer::AskToRedo(const v1::Assignment& assignment, v1::Redo redo) {
+  redo.set_evaluate(assignment.evaluate());
+  const v1::DeviceShare& share = assignment.devices(0);
+  for (const v1::Range& pass : PassesOver(share.range(), share.pass_size())) {
+    redo.set_samples(std::max(redo.samples(), SizeOf(pass)));
+  }
+  v1::DeviceEvent answer;
+  *answer.mutable_redo() = std::move(redo);
+  // First, because it releases the devices that wait for this one in an exchange, and Abandon may
+  // wait for them.
+  Answer(std::move(answer));
+  if (!assignment.evaluate()) reducer_->Abandon();
+  tables_->ClearGradients();
+}
+
+void Trainer::Answer(v1::DeviceEvent answer) {
+  timeline_.AttachTo(answer);
+  agent_.Write(answer);
+}
+
+void Trainer::ReportProgress(std::string text) {
+  v1::DeviceEvent event;
+  event.mutable_progress()->set_text(std::move(text));
+  agent_.Write(event);
+}
+
+PendingReport Trainer::Evaluate(const v1::DeviceWork& work) {
+  const v1::DeviceShare& share = work.assignment().devices(0);
+  const Timeline::Scope span = Span("evaluate");
+  FaultPoint("evaluate");
+  const auto send = [&](v1::Predictions predictions) {
+    predictions.set_attempt(work.assignment().attempt());
+    v1::DeviceEvent event;
+    *event.mutable_predictions() = std::move(predictions);
+    agent_.Write(event);
+  };
+  int64_t reported_at = SteadyNanos();
+  const auto check = [&](const SampleRequest& request, const Measurement::Call& pass) {
+    // So the job's step timeout applies to a pass, and not to the whole set.
+    if (SecondsBetween(reported_at, SteadyNanos()) > 0.1) {
+      ReportProgress("");
+      reported_at = SteadyNanos();
+    }
+    if (!work.alone() && !check_.Recognizes(request, pass)) check_.CatchUp();
+  };
+  v1::Report report =
+      EvaluateShare(runner_, study_, share.range(), share.pass_size(), {send, check});
+  loader_.Announce(share.next(), share.next_pass_size());
+  return [report] { return report; };
+}
+
+void Trainer::Receive(const v1::StatePiece& piece) {
+  runner_.state().Receive(piece);
+  // The task's dataset and collate may read its state, as for a curriculum.
+  if (piece.attribute().starts_with(kTasksOwnPrefix)) loader_.StopLoadingAhead();
+}
+
+void Trainer::Receive(const v1::Predictions& predictions) {
+  predictions_.insert(predictions_.end(), predictions.values().begin(), predictions.values().end());
+}
+
+v1::Report Trainer::Score() { return ScorePredictions(runner_, std::exchange(predictions_, {})); }
+
+v1::Rows Trainer::FetchRows(v1::Rows wanted) {
+  if (exchanger_ == nullptr) {
+    throw InputError("the table \"" + runner_.replica().tables()[wanted.table()].name +
+                     "\" is on the shards, and can be read only in the task's step");
+  }
+  return exchanger_->Fetch(std::move(wanted));
+}
+
+void Trainer::SendRowGradients(double loss_scale) {
+  if (runner_.replica().tables().empty()) return;
+  const Timeline::Scope span = Span("gather rows");
+  v1::DeviceEvent event;
+  *event.mutable_row_gradients() = tables_->TakeGradients(loss_scale);
+  agent_.Write(event);
+}
+
+Reducer::OnBucket Trainer::BucketSender(double lr_factor) {
+  return [this, lr_factor](v1::BucketReady ready) {
+    ready.set_lr_factor(lr_factor);
+    v1::DeviceEvent event;
+    *event.mutable_bucket() = std::move(ready);
+    agent_.Write(event);
+  };
+}
+
+}  // namespace gradsum

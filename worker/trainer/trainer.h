@@ -1,0 +1,89 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/protocol/timeline.h"
+#include "gradsum/v1/job.pb.h"
+#include "worker/devices/device_group.h"
+#include "worker/devices/device_stream.h"
+#include "worker/model/task_runner.h"
+#include "worker/model/terms.h"
+#include "worker/trainer/exchanger.h"
+#include "worker/trainer/memory_gauge.h"
+#include "worker/trainer/pass_loader.h"
+#include "worker/trainer/reducer.h"
+#include "worker/trainer/tables.h"
+#include "worker/verify/split_check.h"
+#include "worker/verify/study.h"
+
+namespace gradsum {
+
+// Does one device's part of each attempt, and talks to the agent on the way. Throws.
+class Trainer {
+ public:
+  Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
+          StreamToAgent& agent);
+
+  // With the parameters in the order that a trial pass finishes them.
+  v1::Description Describe();
+
+  // Must come before the calls below.
+  void Attach(const v1::Partition& partition, const Layout& layout, const GroupSpec& spec,
+              std::shared_ptr<DeviceGroup> group);
+
+  // The first device contributes its weights and sends its untrained tensors. The others add zeros.
+  void Upload(bool first);
+
+  void Receive(const v1::StatePiece& piece);
+  void Receive(const v1::Predictions& predictions);
+  void Receive(const v1::Rows& rows) { tables_->Receive(rows); }
+
+  // Sends a Report, or a Redo if the attempt can be tried again.
+  void Work(const v1::DeviceWork& work);
+
+  void EnableTrace() { timeline_.Enable(Timeline::Mode::kKeepApart); }
+
+  // The task's metrics on the predictions received.
+  v1::Report Score();
+
+ private:
+  void BeginAttempt(const v1::DeviceWork& work);
+  // Calls `send_report`, and loads the next samples as soon as that doesn't hold it up.
+  void ReportAndLoadAhead(const std::function<void()>& send_report);
+  void AskToRedo(const v1::Assignment& assignment, v1::Redo redo);
+  void Answer(v1::DeviceEvent answer);
+  PendingReport Evaluate(const v1::DeviceWork& work);
+  Timeline::Scope Span(const char* name) { return {timeline_, "", name}; }
+  void CheckShare(const v1::Assignment& assignment) const;
+  void ReportProgress(std::string text);
+  v1::Rows FetchRows(v1::Rows wanted);
+  void SendRowGradients(double loss_scale);
+  Reducer::OnBucket BucketSender(double lr_factor);
+
+  const c10::Device device_;
+  MemoryGauge memory_;
+  StreamToAgent& agent_;
+  const std::unique_ptr<Workload> workload_;
+  TaskRunner runner_;
+  PassLoader loader_;
+  TaskStudy study_;
+  SplitCheck check_;
+  std::unique_ptr<Reducer> reducer_;
+  std::unique_ptr<Tables> tables_;
+  // Null outside an attempt.
+  Exchanger* exchanger_ = nullptr;
+  std::vector<std::string> predictions_;
+
+  // The agent names its lane.
+  Timeline timeline_;
+  // How long loading has held up the attempt under way, and the last loading after a report.
+  double data_seconds_ = 0;
+  double data_ahead_seconds_ = 0;
+  int64_t ahead_begin_ = 0;
+  int64_t ahead_end_ = 0;
+};
+
+}  // namespace gradsum

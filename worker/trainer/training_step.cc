@@ -1,0 +1,242 @@
+#include "worker/trainer/training_step.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+
+#include "common/base/fault_point.h"
+#include "common/base/input_error.h"
+#include "common/protocol/shares.h"
+#include "common/protocol/tally.h"
+#include "common/tensor/guard.h"
+#include "worker/model/mean_losses.h"
+#include "worker/model/passes.h"
+
+namespace gradsum {
+namespace {
+
+CountsByName SumOfCounts(const std::vector<Pass>& passes,
+                         std::optional<CountsByName> Pass::* counts) {
+  CountsByName sum;
+  for (const Pass& pass : passes) {
+    for (const auto& [name, count] : (pass.*counts).value_or(CountsByName())) sum[name] += count;
+  }
+  return sum;
+}
+
+void CheckDivisorsAreKnown(const StepResult& result, const CountsByName& counts) {
+  for (const auto& [name, term] : result.losses) {
+    for (size_t i = 0; i < term.slopes.size(); ++i) {
+      if (!term.slopes[i].defined() || counts.contains(result.means[i].key)) continue;
+      throw InputError("the loss \"" + name +
+                       "\" has a divisor that is known only after forward, " +
+                       "so the task's counts method can't give it; remove that method");
+    }
+  }
+}
+
+double LrFactor(Workload& workload, const v1::Assignment& assignment) {
+  const double factor = workload.LrFactor(assignment.step());
+  if (!std::isfinite(factor) || factor < 0) {
+    throw InputError(absl::StrCat("the task's factor on the learning rate after ",
+                                  assignment.step(), " steps is ", factor));
+  }
+  if (factor != workload.LrFactor(assignment.step())) {
+    throw InputError(
+        "the task's lr_factor gives two values for one step, as it would if it stepped a "
+        "scheduler. Compute the factor from its argument alone");
+  }
+  return assignment.lr_factor() * factor;
+}
+
+}  // namespace
+
+TrainingStep::TrainingStep(Parts parts, const v1::DeviceWork& work, Exchanger& exchanger,
+                           v1::Redo& redo)
+    : parts_(std::move(parts)), work_(work), exchanger_(exchanger), redo_(redo) {}
+
+PendingReport TrainingStep::Run() {
+  const v1::DeviceShare& share = work_.assignment().devices(0);
+  const std::vector<v1::Range> ranges = PassesOver(share.range(), share.pass_size());
+  parts_.reducer.ExpectGradient();
+  lr_factor_ = LrFactor(runner_.workload(), work_.assignment());
+  splits_ = ranges.size() > 1 || !work_.alone();
+
+  // Check, when that is due, that splitting the batch keeps the result.
+  if (!ranges.empty()) {
+    parts_.study.CatchUp();
+    parts_.check.Before({.steps = work_.assignment().step(),
+                         .first_pass = ranges[0],
+                         .splits = splits_,
+                         .fills_memory = share.pass_size() > 0,
+                         .is_last = share.next().end() == 0});
+  }
+
+  // Load the samples. A device that has none only adds zeros to its worker's sum.
+  {
+    const Timeline::Scope span = Span("load samples");
+    passes_ = parts_.loader.Take(share.range(), share.pass_size());
+    data_seconds_ = span.seconds();
+  }
+  parts_.loader.Announce(share.next(), share.next_pass_size());
+  if (passes_.empty()) {
+    parts_.reducer.Backward(nullptr, parts_.bucket_sender(lr_factor_));
+    return [] { return v1::Report(); };
+  }
+
+  // Have BatchNorm use the whole batch's statistics.
+  std::optional<WholeBatchNorm> batch_norm;
+  if (runner_.job().group_size() == 0 && (splits_ || passes_[0].batch.samples == 0)) {
+    batch_norm.emplace(runner_.workload(), runner_.replica(), [&](const auto& label, auto& values) {
+      // Only a call shows whether the model has BatchNorm, whose statistics no one pass would know.
+      if (passes_.size() > 1) redo_.set_cause(v1::Redo::CAUSE_NEEDS_ONE_PASS);
+      return passes_.size() == 1 && (work_.alone() || exchanger_.Sum(label, values));
+    });
+  }
+
+  // The whole batch's counts must be known before the first backward, because a gradient that
+  // mixes terms can't be re-weighted afterwards.
+  const bool announced =
+      !parts_.study.needs_divisors() &&
+      std::ranges::all_of(passes_, [](const Pass& pass) { return pass.announced.has_value(); });
+  if (announced) exchanger_.SendCounts(SumOfCounts(passes_, &Pass::announced));
+  counts_sent_ = announced || exchanger_.assumes_counts();
+  if (!counts_sent_) CountLaterPasses({});
+
+  // Run each pass forward and backward. The last backward hands the buckets to the agent.
+  v1::Report total;
+  PendingReport last_pass;
+  for (Pass& pass : passes_) {
+    if (last_pass) ThrowIfError(AddReport(total, last_pass()));
+    runner_.OnSamples(pass.request, [&] {
+      last_pass = EndPass(pass, RunPass(pass, batch_norm ? &*batch_norm : nullptr));
+    });
+  }
+
+  // Add up the losses, the metrics and the changes to the model's state.
+  return [this, total = std::move(total), last_pass = std::move(last_pass),
+          exchanges = batch_norm ? batch_norm->exchanges() : 0,
+          uncompiled = batch_norm && runner_.workload().CompilesBatchNorm()]() mutable {
+    ThrowIfError(AddReport(total, last_pass()));
+    total.set_exchanges(exchanges);
+    total.set_ran_uncompiled(uncompiled);
+    total.set_lr_factor(lr_factor_);
+    runner_.state().CheckSize(total);
+    return std::move(total);
+  };
+}
+
+StepResult TrainingStep::RunPass(Pass& pass, WholeBatchNorm* batch_norm) {
+  CallOptions options = runner_.OptionsFor(Split::kTrain, pass.range);
+  options.is_part = splits_;
+  if (&pass != &passes_.front() || exchanger_.assumes_counts()) {
+    options.empty_means = MeanLosses::EmptyKeys(exchanger_.AwaitCounts());
+  }
+  if (batch_norm != nullptr) batch_norm->SetStandingIn(pass.batch.samples == 0);
+  FaultPoint("forward");
+  while (true) {
+    std::optional<Timeline::Scope> forward(std::in_place, parts_.timeline, "", "forward");
+    bool repeats = false;
+    StepResult result = runner_.Call(pass.batch, options, [&](const StepResult& output) {
+      forward.reset();
+      pass.batch.data.reset();
+      ThrowIfAborted();
+      if (!std::exchange(counts_sent_, true)) {
+        pass.counted = ReadCounts(output);
+        exchanger_.SendCounts(SumOfCounts(passes_, &Pass::counted));
+      }
+      const size_t known = options.empty_means.size();
+      options.empty_means.merge(MeanLosses::EmptyKeys(exchanger_.AwaitCounts()));
+      ThrowIfAborted();
+      repeats = options.empty_means.size() > known;
+      if (!repeats) Backward(pass, output, batch_norm);
+    });
+    if (!repeats) return result;
+    // A mean of nothing in the whole batch is NaN on one device, which the step may test for. All
+    // devices have the same counts, so all run the step and count again.
+    parts_.loader.Load(pass);
+    CountLaterPasses(options.empty_means);
+    counts_sent_ = false;
+  }
+}
+
+void TrainingStep::CountLaterPasses(const std::set<std::string>& empty_means) {
+  for (size_t i = 1; i < passes_.size() && !must_redo(); ++i) {
+    Pass& pass = passes_[i];
+    const Timeline::Scope span = Span("forward, for counts");
+    CallOptions options = runner_.OptionsFor(Split::kTrain, pass.range);
+    options.preserve = true;
+    options.empty_means = empty_means;
+    runner_.OnSamples(pass.request,
+                      [&] { pass.counted = ReadCounts(runner_.Call(pass.batch, options)); });
+  }
+}
+
+void TrainingStep::Backward(const Pass& pass, const StepResult& result,
+                            WholeBatchNorm* batch_norm) {
+  const CountsByName& counts = exchanger_.AwaitCounts();
+  if (pass.announced && !parts_.study.needs_divisors() && !exchanger_.assumes_counts()) {
+    CheckDivisorsAreKnown(result, counts);
+  }
+  const double loss_scale = work_.assignment().loss_scale();
+  at::Tensor loss = ShareOfLoss(result, counts);
+  if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
+  if (batch_norm != nullptr) {
+    loss = batch_norm->Join(loss);
+    if (batch_norm->exchanges() > 0) parts_.reducer.ExpectExchanges();
+  }
+  const auto backward = [&] {
+    const Timeline::Scope span = Span("backward");
+    if (loss.defined()) runner_.workload().Backward(loss);
+  };
+  if (&pass != &passes_.back()) {
+    backward();
+  } else if (!parts_.reducer.Backward(backward, parts_.bucket_sender(lr_factor_), loss_scale)) {
+    redo_.set_cause(v1::Redo::CAUSE_RETRY);
+  }
+}
+
+// What the call did that is new to this device is looked into before the step is tried again.
+PendingReport TrainingStep::EndPass(const Pass& pass, const StepResult& result) {
+  for (const std::string& name : runner_.state().unfrozen()) redo_.add_unfrozen(name);
+  if (!redo_.unfrozen().empty()) redo_.set_cause(v1::Redo::CAUSE_UNFROZEN);
+  const uint64_t seed = runner_.OptionsFor(Split::kTrain, pass.range).seed;
+  if (!must_redo() && !parts_.study.Recognizes(pass.request, seed, result))
+    redo_.set_cause(v1::Redo::CAUSE_RETRY);
+  ThrowIfAborted();
+
+  v1::Report report;
+  report.set_samples(SizeOf(pass.range));
+  parts_.study.AddAttributeChanges(result.attributes, splits_, report);
+  if (runner_.job().group_size() == 0 && !pass.batch.outline.empty()) {
+    report.mutable_outline()->set_sample(pass.request.indices[0]);
+    report.mutable_outline()->mutable_fields()->insert(pass.batch.outline.begin(),
+                                                       pass.batch.outline.end());
+  }
+  return [this,
+          call = Measurement::Call{.report = std::move(report), .graphs = ScalarLossGraphs(result)},
+          terms = StartReport(result), divisors = StartReading(result.other_divisors),
+          pass]() mutable {
+    v1::Report& report = call.report;
+    runner_.OnSamples(pass.request, [&] {
+      // State first: the host's part of that work then overlaps the GPU's.
+      runner_.state().AddTensorChanges(report, pass.batch.samples > 0 ? report.samples() : 0);
+      report.MergeFrom(terms());
+      if (pass.announced) CheckCounts(*pass.announced, report);
+      if (pass.counted) CheckCounts(*pass.counted, report, "an earlier call on the same samples");
+    });
+    call.other_divisors = divisors();
+    if (splits_ && !parts_.check.Recognizes(pass.request, call))
+      redo_.set_cause(v1::Redo::CAUSE_RETRY);
+    return std::move(report);
+  };
+}
+
+void TrainingStep::ThrowIfAborted() {
+  if (!must_redo() && exchanger_.dropped()) redo_.set_cause(v1::Redo::CAUSE_RETRY);
+  if (must_redo()) ThrowIfError(absl::AbortedError("the attempt is to be redone"));
+}
+
+}  // namespace gradsum

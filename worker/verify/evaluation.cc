@@ -1,0 +1,125 @@
+#include "worker/verify/evaluation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+
+#include "common/base/input_error.h"
+#include "common/protocol/shares.h"
+#include "common/protocol/tally.h"
+#include "common/rpc/channel.h"
+#include "common/tensor/guard.h"
+#include "worker/model/passes.h"
+#include "worker/model/terms.h"
+
+namespace gradsum {
+namespace {
+
+// Keeps messages small enough not to hold up a control stream, unless one prediction is too large.
+void SendPredictions(std::vector<std::string> predictions, int64_t first,
+                     const std::function<void(v1::Predictions)>& send) {
+  constexpr size_t kMessageBytes = 4 << 20;
+  constexpr size_t kMostBytes = kMaxMessageBytes / 2;
+  for (size_t next = 0; next < predictions.size();) {
+    v1::Predictions message;
+    message.set_first(first + static_cast<int64_t>(next));
+    for (size_t bytes = 0; next < predictions.size() && bytes < kMessageBytes; ++next) {
+      if (predictions[next].size() > kMostBytes) {
+        throw InputError(absl::StrCat("the prediction for sample ", first + next, " takes ",
+                                      predictions[next].size(), " bytes, but the limit is ",
+                                      kMostBytes >> 20, " MiB; keep only what evaluate needs"));
+      }
+      bytes += predictions[next].size();
+      message.add_values(std::move(predictions[next]));
+    }
+    send(std::move(message));
+  }
+}
+
+StepResult RunPass(TaskRunner& runner, TaskStudy& study, const SampleRequest& request,
+                   const v1::Range& range, LoadedBatch batch) {
+  const CallOptions options = runner.OptionsFor(Split::kEval, range);
+  while (batch.data) {
+    StepResult result = runner.Call(batch, options);
+    if (study.Recognizes(request, options.seed, result)) return result;
+    study.CatchUp();
+    batch = runner.workload().data().Take(request);
+  }
+  StepResult nothing;
+  if (runner.workload().Evaluates()) nothing.predictions.resize(request.indices.size());
+  return nothing;
+}
+
+}  // namespace
+
+v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& share,
+                         int64_t pass_size, const EvaluationHandlers& handlers) {
+  const absl::Cleanup rest = [&] { Guard([&] { runner.state().Rest(); }).IgnoreError(); };
+  const std::vector<v1::Range> passes = PassesOver(share, pass_size);
+  v1::Report total;
+  for (size_t i = 0; i < passes.size(); ++i) {
+    const SampleRequest request = runner.RequestFor(Split::kEval, passes[i]);
+    Measurement::Call call;
+    runner.OnSamples(request, [&] {
+      LoadedBatch batch = runner.workload().data().Take(request);
+      if (i + 1 < passes.size()) {
+        runner.workload().data().Prefetch({runner.RequestFor(Split::kEval, passes[i + 1])});
+      }
+      StepResult result = RunPass(runner, study, request, passes[i], std::move(batch));
+      call = {ReadReport(result), StartReading(result.other_divisors)()};
+      call.report.set_samples(SizeOf(passes[i]));
+      ThrowIfError(AddReport(total, call.report));
+      SendPredictions(std::move(result.predictions), passes[i].begin(), handlers.on_predictions);
+    });
+    *total.mutable_changes() = runner.state().eval_mode_changes();
+    handlers.on_pass(request, call);
+  }
+  return total;
+}
+
+v1::Report ScorePredictions(TaskRunner& runner, std::vector<std::string> predictions) {
+  v1::Report report;
+  report.set_samples(std::ssize(predictions));
+  if (runner.workload().Evaluates()) std::erase(predictions, "");
+  const absl::Cleanup rest = [&] { Guard([&] { runner.state().Rest(); }).IgnoreError(); };
+  const WatchedTensor::Scope watching;
+  runner.state().Begin(Workload::Mode::kEval);
+  for (const auto& [name, value] : runner.workload().Evaluate(predictions)) {
+    v1::Term& metric = *report.add_metrics();
+    metric.set_name(name);
+    metric.set_total(value);
+    metric.set_is_sum(true);
+  }
+  for (const AttributeChange& change : runner.state().End()) {
+    if (change.obstacle != AttributeChange::Obstacle::kNone) {
+      // Such as a list of past results, or a file.
+      runner.workload().attributes().Ignore(change.name);
+      continue;
+    }
+    v1::StateChange& added = *report.add_changes();
+    added.set_attribute(change.name);
+    added.set_data(change.value);
+  }
+  runner.state().CheckSize(report);
+  return report;
+}
+
+v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, int64_t pass_size) {
+  v1::Range set;
+  set.set_end(samples);
+  const v1::Job& job = runner.job();
+  set = job.group_size() == 0 && study.evaluates_whole_batches() ? InBatches(set, job.batch_size())
+                                                                 : InGroups(set, job.group_size());
+  std::vector<std::string> predictions;
+  v1::Report report = EvaluateShare(
+      runner, study, set, pass_size, {[&](const v1::Predictions& some) {
+        predictions.insert(predictions.end(), some.values().begin(), some.values().end());
+      }});
+  if (predictions.empty()) return report;
+  report.mutable_metrics()->MergeFrom(ScorePredictions(runner, std::move(predictions)).metrics());
+  return report;
+}
+
+}  // namespace gradsum

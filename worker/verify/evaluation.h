@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "gradsum/v1/step.pb.h"
+#include "worker/model/task_runner.h"
+#include "worker/verify/study.h"
+
+// These functions throw.
+
+namespace gradsum {
+
+struct EvaluationHandlers {
+  // Gets the predictions a few MiB at a time, in order. An unreadable sample's prediction is empty.
+  std::function<void(v1::Predictions)> on_predictions;
+  std::function<void(const SampleRequest&, const Measurement::Call&)> on_pass = [](auto&&...) {};
+};
+
+// Evaluates `share` without gradients, and leaves the model as it was.
+v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& share,
+                         int64_t pass_size, const EvaluationHandlers& handlers);
+
+// The task's own metrics on `predictions`, and the plain attributes that computing them has set.
+v1::Report ScorePredictions(TaskRunner& runner, std::vector<std::string> predictions);
+
+// Evaluates and scores the first `samples` of the evaluation set on this device alone.
+v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, int64_t pass_size);
+
+}  // namespace gradsum
