@@ -1,21 +1,23 @@
-#include "cli/export.h"
-
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <memory>
 #include <system_error>
 
+#include <CLI/CLI.hpp>
 #include <absl/cleanup/cleanup.h>
 
+#include "cli/commands.h"
 #include "common/base/durable_file.h"
 #include "common/base/log.h"
 #include "common/base/periodic.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/base/text.h"
+#include "common/config/home.h"
 #include "common/serialization/compiled_names.h"
 #include "common/serialization/torch_writer.h"
 #include "common/tensor/guard.h"
@@ -25,6 +27,18 @@ namespace gradsum {
 namespace {
 
 namespace fs = std::filesystem;
+
+struct ExportOptions {
+  // A run folder, or a file of weights.
+  std::filesystem::path run;
+  std::filesystem::path file;
+  // If not empty, the file holds {key: state_dict}.
+  std::string key;
+  // Goes before every name.
+  std::string prefix;
+  // Replaces a file that exists.
+  bool force = false;
+};
 
 absl::Status CheckDestination(const ExportOptions& options, const fs::path& source) {
   const fs::path& file = options.file;
@@ -67,8 +81,7 @@ absl::Status WriteAtomically(const StateDict& tensors, const ExportOptions& opti
   return absl::OkStatus();
 }
 
-}  // namespace
-
+// Writes a run's final weights as a file for torch.load(weights_only=True).
 absl::Status Export(const ExportOptions& options) {
   GRADSUM_ASSIGN_OR_RETURN(const fs::path source, FindStoredWeights(options.run));
   GRADSUM_RETURN_IF_ERROR(CheckDestination(options, source));
@@ -79,6 +92,25 @@ absl::Status Export(const ExportOptions& options) {
   LogInfo(absl::StrCat("wrote ", Counted(std::ssize(tensors), "tensor"), " to ",
                        options.file.string()));
   return absl::OkStatus();
+}
+
+}  // namespace
+
+Action DefineExportCommand(CLI::App& app) {
+  app.description("Writes a run's final weights as a file for torch.load.");
+  auto flags = std::make_shared<ExportOptions>();
+  const auto add_path = [&](const char* name, std::filesystem::path& path, const char* help) {
+    const auto set = [&path](const std::string& text) { path = ExpandHome(text); };
+    app.add_option_function<std::string>(name, set, help)->type_name("");
+  };
+  add_path("DIR", flags->run, "The run's --out");
+  add_path("FILE", flags->file, "The file to write, such as model.pt");
+  app.add_option("--key", flags->key, "Put the state_dict under this key, such as state_dict");
+  app.add_option("--prefix", flags->prefix, "Put this before every name, such as module.");
+  app.add_flag("--force", flags->force, "Replace FILE if it exists");
+  return [flags] {
+    return flags->file.empty() ? BadInput("DIR and FILE are required; see --help") : Export(*flags);
+  };
 }
 
 }  // namespace gradsum

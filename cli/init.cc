@@ -1,13 +1,15 @@
-#include "cli/init.h"
-
 #include <iostream>
+#include <memory>
 #include <system_error>
 #include <utility>
 
+#include <CLI/CLI.hpp>
 #include <absl/strings/str_replace.h>
 
+#include "cli/commands.h"
 #include "common/base/durable_file.h"
 #include "common/base/status.h"
+#include "common/config/home.h"
 
 namespace gradsum {
 namespace {
@@ -25,8 +27,7 @@ std::string QuotedForShell(const std::string& word) {
   return plain ? word : absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
 }
 
-}  // namespace
-
+// Writes the files of cli/starter into `folder`. Writes nothing if any of them exists already.
 absl::Status WriteStarter(const fs::path& folder) {
   std::error_code error;
   for (const auto& [name, text] : kFiles) {
@@ -45,6 +46,15 @@ absl::Status WriteStarter(const fs::path& folder) {
             << "  gradsum verify " << job << "\n"
             << "  gradsum train " << job << " --out run\n";
   return absl::OkStatus();
+}
+
+}  // namespace
+
+Action DefineInitCommand(CLI::App& app) {
+  app.description("Writes a task and a job to start from.");
+  auto folder = std::make_shared<std::string>(".");
+  app.add_option("DIR", *folder, "Where. Default: here")->type_name("");
+  return [folder] { return WriteStarter(ExpandHome(*folder)); };
 }
 
 }  // namespace gradsum

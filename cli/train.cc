@@ -1,16 +1,17 @@
-#include "cli/train.h"
-
 #include <algorithm>
 #include <functional>
 #include <future>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include <CLI/CLI.hpp>
 #include <absl/strings/str_join.h>
 #include <absl/time/clock.h>
 #include <c10/core/Device.h>
 
+#include "cli/commands.h"
 #include "common/base/child_process.h"
 #include "common/base/launch.h"
 #include "common/base/periodic.h"
@@ -20,13 +21,22 @@
 #include "common/protocol/shares.h"
 #include "common/tensor/compute_threads.h"
 #include "server/consistency/choose_policy.h"
+#include "server/server_command.h"
 #include "worker/devices/gpu_memory.h"
 #include "worker/devices/gpu_runtime.h"
 #include "worker/task/python_support.h"
 #include "worker/worker.h"
+#include "worker/worker_command.h"
 
 namespace gradsum {
 namespace {
+
+struct TrainFlags {
+  JobFlags job;
+  DeviceFlags devices;
+  std::optional<int64_t> workers;
+  Credentials::Options security;
+};
 
 using Children = std::vector<std::unique_ptr<ChildProcess>>;
 
@@ -112,8 +122,7 @@ absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices,
       }});
 }
 
-}  // namespace
-
+// Runs the server in this process, and the worker too unless --workers asks for processes.
 absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   GRADSUM_ASSIGN_OR_RETURN(ServerOptions options, flags.job.ToOptions(flags.security));
   GRADSUM_RETURN_IF_ERROR(EnsurePythonFor(options.job.task(), tasks, ""));
@@ -181,6 +190,21 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
     server->Abort(reason);
     return await_end();
   });
+}
+
+}  // namespace
+
+Action DefineTrainCommand(CLI::App& app, const TaskRegistry& tasks) {
+  app.description("Runs a whole job on this machine.");
+  auto flags = std::make_shared<TrainFlags>();
+  flags->job.AddTo(app);
+  flags->devices.AddTo(app);
+  AddCount(app, "--workers", flags->workers, 1024,
+           "Worker processes. Each has --cpus, or a part of --gpus. Default: one, in this process");
+  app.add_option("--token-file", flags->security.token_file,
+                 "A secret with which other users of this machine can join the job")
+      ->type_name("FILE");
+  return [flags, tasks = WithBuiltInTasks(tasks)] { return Train(*flags, tasks); };
 }
 
 }  // namespace gradsum

@@ -2,7 +2,7 @@ gradsum_library(gradsum_base base
   absl::status absl::statusor absl::strings absl::str_format absl::synchronization absl::time
   absl::span absl::cleanup PkgConfig::xxhash Threads::Threads)
 gradsum_library(gradsum_codec codec gradsum_tensor)
-gradsum_vectorise(codec/kernels.cc)
+gradsum_vectorise(codec/vector_codec.cc)
 gradsum_library(gradsum_config config
   gradsum_base gradsum_proto PkgConfig::yaml_cpp nlohmann_json::nlohmann_json)
 gradsum_library(gradsum_flags flags gradsum_config gradsum_rpc CLI11::CLI11)

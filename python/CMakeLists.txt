@@ -17,8 +17,7 @@ list(JOIN torch_release . torch_release)
 file(CONFIGURE OUTPUT ${package}/_built_with.py CONTENT "TORCH_RELEASE = \"@torch_release@\"\n")
 
 # pybind11 is torch's own copy, whose types libtorch_python was built with.
-Python_add_library(gradsum_python MODULE WITH_SOABI
-  module.cc python_workload.cc step_binding.cc table_binding.cc)
+Python_add_library(gradsum_python MODULE WITH_SOABI module.cc python_workload.cc)
 set_target_properties(gradsum_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
 target_compile_options(gradsum_python PRIVATE ${GRADSUM_WARNINGS})

@@ -1,7 +1,9 @@
 #include "server/server_command.h"
 
+#include <fstream>
 #include <functional>
 #include <memory>
+#include <sstream>
 
 #include <CLI/CLI.hpp>
 
@@ -13,13 +15,15 @@
 #include "common/config/job_file.h"
 #include "common/flags/security_flags.h"
 #include "common/layout/layout.h"
+#include "common/protocol/agreement.h"
 #include "common/tensor/compute_threads.h"
 #include "server/run_folder/allowed_changes.h"
-#include "server/runtime/joined_shard.h"
-#include "server/runtime/own_sources.h"
+#include "server/runtime/shard_member.h"
 
 namespace gradsum {
 namespace {
+
+namespace fs = std::filesystem;
 
 struct ServerFlags {
   JobFlags job;
@@ -34,6 +38,22 @@ struct ServerFlags {
 };
 
 using SetReady = std::function<void(bool)>;
+
+// RunIdentity::own_source for the job file's folder. A file that has been edited since the start
+// may be newer than what a worker has loaded.
+std::optional<std::string> OwnSource(const fs::path& folder, fs::file_time_type started,
+                                     const std::string& name) {
+  const fs::path relative = fs::path(name).lexically_normal();
+  const fs::path path = folder / relative;
+  std::error_code absent;
+  if (relative.extension() != ".py" || relative.is_absolute() || *relative.begin() == ".." ||
+      !is_regular_file(path, absent) || last_write_time(path, absent) > started) {
+    return std::nullopt;
+  }
+  std::ostringstream text;
+  if (!(text << std::ifstream(path, std::ios::binary).rdbuf())) return std::nullopt;
+  return SourceChecksum(text.str());
+}
 
 absl::Status Coordinate(const ServerFlags& flags, const SetReady& set_ready) {
   GRADSUM_ASSIGN_OR_RETURN(ServerOptions options, flags.job.ToOptions(flags.security));
@@ -122,7 +142,8 @@ absl::StatusOr<ServerOptions> JobFlags::ToOptions(const Credentials::Options& se
   for (const std::string& key : allowed_changes) GRADSUM_RETURN_IF_ERROR(CheckChangeKey(key));
   options.coordinator.identity = {
       .allowed_changes = {allowed_changes.begin(), allowed_changes.end()},
-      .own_source = OwnSources(options.job.folder()),
+      .own_source =
+          std::bind_front(OwnSource, options.job.folder(), fs::file_time_type::clock::now()),
       .own_host = HostName()};
   if (trace) options.trace = ExpandHome(*trace);
   if (metrics_listen) {

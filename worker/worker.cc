@@ -10,6 +10,7 @@
 
 #include "common/base/log.h"
 #include "common/base/stop_signal.h"
+#include "common/protocol/socket_stream.h"
 #include "worker/trainer/device_loop.h"
 
 namespace gradsum {
@@ -42,20 +43,19 @@ absl::Status RunWorker(const WorkerOptions& options, Attachment attachment,
   WorkerEnding ending;
   std::optional<StopDeadline> deadline;
   const auto start_deadline = [&](const WorkerEnding& seen) { deadline.emplace(sequel, seen); };
-  std::optional<AgentHost> host(std::in_place, options, *pool);
-  AgentHost& agent = *host;
+  auto host = std::make_unique<AgentHost>(options, *pool);
   std::jthread agent_thread([&] {
     for (std::optional<Attachment> next = std::move(attachment); next;) {
-      ending = agent.Serve(*std::exchange(next, std::nullopt), start_deadline);
-      if (!sequel.reattach || StopSignal() != 0 || !agent.Detach()) break;
+      ending = host->Serve(*std::exchange(next, std::nullopt), start_deadline);
+      if (!sequel.reattach || StopSignal() != 0 || !host->Detach()) break;
       deadline.reset();
       next = sequel.reattach(ending);
       if (!next) start_deadline(ending);
     }
-    agent.Stop();
+    host->Stop();
   });
   RunDevice(pool->first_device(), tasks,
-            [&](std::shared_ptr<StagingArea> staging) { agent.SetStaging(std::move(staging)); });
+            [&](std::shared_ptr<StagingArea> staging) { host->SetStaging(std::move(staging)); });
   agent_thread.join();
   host.reset();
   pool.reset();
@@ -66,7 +66,8 @@ absl::Status RunWorker(const WorkerOptions& options, Attachment attachment,
 void RunDeviceProcess(const TaskRegistry& tasks) {
   // A program that the task starts must not keep the stream open after this one has died.
   fcntl(ChildProcess::kInheritedFd, F_SETFD, FD_CLOEXEC);
-  RunDevice(*MakeStreamToAgent(UniqueFd(ChildProcess::kInheritedFd)), tasks);
+  SocketStream<v1::DeviceOrder, v1::DeviceEvent> agent{UniqueFd(ChildProcess::kInheritedFd)};
+  RunDevice(agent, tasks);
 }
 
 }  // namespace gradsum

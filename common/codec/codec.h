@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -8,13 +9,13 @@
 
 namespace gradsum {
 
-struct Kernels;
-
 // Turns floats into the lossy formats and back. All tensors of a call are flat and dense, lie on
 // one device and don't overlap. `encoded` has EncodedBytes bytes, at an even address. Thread-safe.
 class Codec {
  public:
   virtual ~Codec() = default;
+
+  virtual const char* name() const = 0;
 
   virtual void EncodeBfloat16(const at::Tensor& values, const at::Tensor& encoded) const = 0;
 
@@ -39,8 +40,8 @@ class Codec {
 // The fastest codec for tensors on `device`. All codecs give the same bits.
 const Codec& CodecFor(c10::Device device);
 
-// For the CPU.
-std::unique_ptr<Codec> MakeVectorCodec(const Kernels& kernels);
+// For the CPU: a codec for each instruction set that this processor has, fastest first.
+std::vector<std::unique_ptr<Codec>> MakeVectorCodecs();
 // For any device: LibTorch's operators, on the current stream.
 std::unique_ptr<Codec> MakeOperatorCodec();
 

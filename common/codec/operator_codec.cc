@@ -21,7 +21,7 @@ at::Tensor DecodeInt8(const at::Tensor& encoded, int64_t count) {
   return Multiples(encoded).mul(Scales(encoded).to(at::kFloat)).view({-1}).narrow(0, 0, count);
 }
 
-// Step for step as kernels.cc. Returns the values as they will be decoded.
+// Step for step as vector_codec.cc. Returns the values as they will be decoded.
 at::Tensor EncodeInt8(const at::Tensor& values, const at::Tensor& encoded) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   const int64_t missing = -values.numel() & (kInt8Block - 1);
@@ -38,6 +38,8 @@ at::Tensor EncodeInt8(const at::Tensor& values, const at::Tensor& encoded) {
 
 class OperatorCodec final : public Codec {
  public:
+  const char* name() const override { return "operators"; }
+
   void EncodeBfloat16(const at::Tensor& values, const at::Tensor& encoded) const override {
     encoded.view(at::kBFloat16).copy_(values);
   }

@@ -1,10 +1,9 @@
-#include "common/config/args_section.h"
-
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
 #include "common/config/json_values.h"
 #include "common/config/origins.h"
+#include "common/config/sections.h"
 
 namespace gradsum {
 

@@ -1,10 +1,9 @@
-#include "common/config/checkpoint_section.h"
-
 #include <optional>
 
 #include <absl/strings/str_cat.h>
 
 #include "common/config/scalar.h"
+#include "common/config/sections.h"
 
 namespace gradsum {
 namespace {
@@ -43,10 +42,7 @@ v1::Checkpointing ReadCheckpointing(const Setting& section) {
   }
   settings.set_enabled(true);
   if (const Setting* steps = section.Find("every_steps")) settings.set_every_steps(steps->Whole(0));
-  settings.set_every_minutes(kDefaultMinutes);
-  if (const Setting* minutes = section.Find("every_minutes")) {
-    settings.set_every_minutes(minutes->Real(Range::kNonNegative));
-  }
+  settings.set_every_minutes(section.RealOr("every_minutes", Range::kNonNegative, kDefaultMinutes));
   settings.set_keep(kDefaultKeep);
   if (const Setting* keep = section.Find("keep")) settings.set_keep(keep->Whole(1));
   if (const Setting* best = section.Find("best")) *settings.mutable_best() = ReadBest(*best);

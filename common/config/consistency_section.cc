@@ -1,11 +1,10 @@
-#include "common/config/consistency_section.h"
-
 #include <utility>
 #include <vector>
 
 #include <absl/strings/str_cat.h>
 
 #include "common/config/scalar.h"
+#include "common/config/sections.h"
 
 namespace gradsum {
 namespace {
@@ -38,15 +37,10 @@ void ReadAsync(const Setting& section, v1::Job& job) {
 
 void ReadLocal(const Setting& section, Consistency& local) {
   local.set_steps(static_cast<int64_t>(section.Require("steps", "50").Whole(1, kMaxLocalSteps)));
-  local.set_outer_lr(kOuterLr);
-  local.set_outer_momentum(kOuterMomentum);
-  const Setting* outer = section.Find("outer");
-  if (outer == nullptr) return;
-  outer->Allow({"lr", "momentum"});
-  if (const Setting* lr = outer->Find("lr")) local.set_outer_lr(lr->Real(Range::kNonNegative));
-  if (const Setting* momentum = outer->Find("momentum")) {
-    local.set_outer_momentum(momentum->Real(Range::kZeroToBelowOne));
-  }
+  const Setting outer = section.Section("outer");
+  outer.Allow({"lr", "momentum"});
+  local.set_outer_lr(outer.RealOr("lr", Range::kNonNegative, kOuterLr));
+  local.set_outer_momentum(outer.RealOr("momentum", Range::kZeroToBelowOne, kOuterMomentum));
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ void ReadInit(const Setting& section, v1::Job& job) {
     if (skip->kind != Setting::Kind::kList) options.add_skip(skip->Text());
     for (const Setting& glob : skip->children) options.add_skip(glob.Text());
   }
-  if (options.ByteSizeLong() > 0) *job.mutable_init_options() = options;
+  if (options.ByteSizeLong() > 0) *job.mutable_init_options() = std::move(options);
 }
 
 std::string InitToYaml(const std::string& path, const v1::InitOptions& options) {

@@ -9,16 +9,11 @@
 
 #include "common/base/input_error.h"
 #include "common/base/status.h"
-#include "common/config/args_section.h"
-#include "common/config/checkpoint_section.h"
-#include "common/config/consistency_section.h"
-#include "common/config/foreign_keys.h"
 #include "common/config/home.h"
 #include "common/config/init_section.h"
-#include "common/config/optimizer_section.h"
 #include "common/config/overrides.h"
 #include "common/config/scalar.h"
-#include "common/config/schedule_section.h"
+#include "common/config/sections.h"
 #include "common/config/setting.h"
 #include "common/config/suggest.h"
 #include "common/config/yaml_reader.h"
@@ -29,13 +24,50 @@ namespace {
 // Small enough that products with a dataset's size or steps don't overflow.
 constexpr uint64_t kMaxCount = std::numeric_limits<int32_t>::max();
 
-void AllowKeys(Setting& root) {
-  for (const Setting& entry : root.children) {
-    if (const char* advice = AdviceOnForeignKey(entry.key)) {
-      RefuseAt(entry.origin, absl::StrCat("unknown key \"", entry.key, "\"; ", advice));
+// What to write in a job file in place of the keys that other trainers have.
+struct Advice {
+  // Separated by spaces.
+  const char* keys;
+  const char* text;
+};
+
+constexpr Advice kAdvice[] = {
+    {"lr learning_rate", R"(did you mean "lr" under "optimizer"?)"},
+    {"weight_decay momentum betas adam_beta1 adam_beta2 adam_epsilon optim",
+     "the optimizer and its settings go under \"optimizer\", as in "
+     "`optimizer: {name: adamw, weight_decay: 0.1}`"},
+    {"warmup_steps warmup_ratio warmup_epochs lr_scheduler lr_scheduler_type",
+     "write `schedule: {name: cosine, warmup_steps: N}`, or another schedule's name"},
+    {"gradient_accumulation_steps accumulate_grad_batches grad_accum_steps accumulation_steps "
+     "micro_batch_size",
+     "set \"batch_size\" to the samples of one update. A device that can't hold its part takes "
+     "several passes by itself, and \"group_size\" fixes their size"},
+    {"per_device_train_batch_size per_gpu_train_batch_size train_micro_batch_size_per_gpu",
+     "set \"batch_size\" to the samples of one update, over all devices"},
+    {"eval_steps eval_strategy evaluation_strategy val_check_interval check_val_every_n_epoch "
+     "eval_interval eval_batch_size per_device_eval_batch_size",
+     "evaluation runs after each epoch and at the end, and has no settings"},
+    {"save_steps save_strategy save_total_limit checkpoint_steps",
+     "write `checkpoint: {every_steps: N, keep: K}`"},
+    {"metric_for_best_model load_best_model_at_end greater_is_better monitor",
+     "write `checkpoint: {best: {max: NAME}}`, or min"},
+    {"logging_steps log_every_n_steps log_interval", "every step is logged, so leave it out"},
+    {"max_grad_norm gradient_clip_val gradient_clipping grad_clip",
+     R"(did you mean "clip_grad_norm"?)"},
+    {"fp16 bf16 amp mixed_precision", "write `precision: bf16` or `precision: fp16`"},
+    {"num_workers dataloader_num_workers", "pass --loaders on the command line"},
+    {"output_dir default_root_dir work_dir", "pass --out on the command line"},
+    {"devices gpus accelerator", "pass --gpus or --cpus on the command line"},
+    {"resume resume_from_checkpoint", "a run resumes by itself when it is given the same --out"},
+};
+
+void RefuseIfForeign(const Setting& entry) {
+  for (const Advice& advice : kAdvice) {
+    for (const absl::string_view key : absl::StrSplit(advice.keys, ' ')) {
+      if (key != entry.key) continue;
+      RefuseAt(entry.origin, absl::StrCat("unknown key \"", key, "\"; ", advice.text));
     }
   }
-  root.Allow(JobKeys());
 }
 
 void ReadLength(const Setting& root, v1::Job& job) {
@@ -71,29 +103,22 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   if (root.kind != Setting::Kind::kMap) root.MustBe("a map of `key: value` lines");
   ApplyOverrides(overrides, root);
   root.NameChildren();
-  AllowKeys(root);
-  const Setting empty{.kind = Setting::Kind::kMap, .origin = root.origin};
-  const auto section = [&](const char* key) -> const Setting& {
-    const Setting* found = root.Find(key);
-    return found != nullptr ? *found : empty;
-  };
+  for (const Setting& entry : root.children) RefuseIfForeign(entry);
+  root.Allow(JobKeys());
 
   v1::Job job;
   job.set_task(root.Require("task", "classify").Text());
-  ReadArgs(section("args"), job);
+  ReadArgs(root.Section("args"), job);
   job.set_batch_size(root.Require("batch_size", "128").Whole(1, kMaxCount));
   ReadLength(root, job);
   if (const Setting* seed = root.Find("seed")) {
     job.set_seed(seed->Whole(0, std::numeric_limits<uint64_t>::max()));
   }
-  job.set_shuffle(true);
-  if (const Setting* shuffle = root.Find("shuffle")) job.set_shuffle(shuffle->Bool());
-  if (const Setting* drop_last = root.Find("drop_last")) job.set_drop_last(drop_last->Bool());
+  job.set_shuffle(root.BoolOr("shuffle", true));
+  job.set_drop_last(root.BoolOr("drop_last", false));
   *job.mutable_optimizer() = ReadOptimizer(root.Require("optimizer", "adamw"));
-  *job.mutable_schedule() = ReadSchedule(section("schedule"));
-  if (const Setting* clip = root.Find("clip_grad_norm")) {
-    job.set_clip_grad_norm(clip->Real(Range::kNonNegative));
-  }
+  *job.mutable_schedule() = ReadSchedule(root.Section("schedule"));
+  job.set_clip_grad_norm(root.RealOr("clip_grad_norm", Range::kNonNegative, 0));
   if (const Setting* size = root.Find("group_size")) job.set_group_size(size->Whole(1, kMaxCount));
   job.set_precision(v1::PRECISION_FP32);
   job.set_wire(v1::WIRE_FP32);
@@ -105,12 +130,11 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
     job.set_wire(ReadChoice<v1::Wire>(*wire, WireNames()));
   }
   if (const Setting* init = root.Find("init")) ReadInit(*init, job);
-  *job.mutable_checkpoint() = ReadCheckpointing(section("checkpoint"));
-  if (const Setting* fixed = root.Find("deterministic")) job.set_deterministic(fixed->Bool());
-  if (const Setting* verify = root.Find("verify")) job.set_skips_check(!verify->Bool());
+  *job.mutable_checkpoint() = ReadCheckpointing(root.Section("checkpoint"));
+  job.set_deterministic(root.BoolOr("deterministic", false));
+  job.set_skips_check(!root.BoolOr("verify", true));
   if (const Setting* consistency = root.Find("consistency")) ReadConsistency(*consistency, job);
-  const Setting* timeout = root.Find("step_timeout_minutes");
-  job.set_step_timeout_minutes(timeout != nullptr ? timeout->Real(Range::kNonNegative) : 30);
+  job.set_step_timeout_minutes(root.RealOr("step_timeout_minutes", Range::kNonNegative, 30));
   const Setting* skipped = root.Find("max_skipped");
   job.set_max_skipped(skipped != nullptr ? skipped->Whole(0, kMaxCount) : 5);
   for (const Setting& entry : root.children) (*job.mutable_origins())[entry.key] = entry.origin;
@@ -154,8 +178,8 @@ std::string JobToYaml(const v1::Job& job) {
   add("seed", job.seed());
   add("shuffle", job.shuffle() ? "true" : "false");
   add("drop_last", job.drop_last() ? "true" : "false");
-  absl::StrAppend(&yaml, "optimizer:\n", OptimizerToYaml(job.optimizer()));
-  absl::StrAppend(&yaml, "schedule:\n", ScheduleToYaml(job.schedule()));
+  absl::StrAppend(&yaml, "optimizer:", OptimizerToYaml(job.optimizer()));
+  absl::StrAppend(&yaml, "schedule:", ScheduleToYaml(job.schedule()));
   add("clip_grad_norm", FormatNumber(job.clip_grad_norm()));
   add("group_size", job.group_size() > 0 ? absl::StrCat(job.group_size()) : "null");
   add("precision", PrecisionNames().at(job.precision() - 1));

@@ -4,9 +4,9 @@
 
 #include "common/base/status.h"
 #include "common/config/consistency.h"
-#include "common/config/optimizer_section.h"
 #include "common/config/parameter_groups.h"
 #include "common/config/scalar.h"
+#include "common/config/sections.h"
 
 namespace gradsum {
 namespace {

@@ -1,5 +1,3 @@
-#include "common/config/optimizer_section.h"
-
 #include <algorithm>
 #include <map>
 #include <vector>
@@ -8,6 +6,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/config/scalar.h"
+#include "common/config/sections.h"
 
 namespace gradsum {
 namespace {
@@ -186,8 +185,8 @@ std::string AlgorithmName(v1::Algorithm id) {
 
 std::string OptimizerToYaml(const v1::Optimizer& optimizer) {
   const Algorithm* algorithm = WithId(optimizer.algorithm());
-  if (algorithm == nullptr) return "";
-  std::string yaml = absl::StrCat("  name: ", algorithm->name, "\n");
+  if (algorithm == nullptr) return "\n";
+  std::string yaml = absl::StrCat("\n  name: ", algorithm->name, "\n");
   for (const std::string& key : algorithm->keys) {
     absl::StrAppend(&yaml, "  ", key, ": ", FormatSetting(optimizer.defaults(), key), "\n");
   }

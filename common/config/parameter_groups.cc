@@ -42,8 +42,9 @@ std::vector<std::string> UnusedGroups(const v1::Optimizer& optimizer, const v1::
     used.insert(GroupOf(optimizer, parameter));
   }
   // A frozen parameter may be trained later.
-  for (const v1::TensorSpec& untrained : schema.untrained())
+  for (const v1::TensorSpec& untrained : schema.untrained()) {
     used.insert(GroupOf(optimizer, untrained));
+  }
   for (const v1::Table& table : schema.tables()) used.insert(GroupOf(optimizer, table.tensor()));
   std::vector<std::string> unused;
   for (const v1::ParameterGroup& group : optimizer.groups()) {

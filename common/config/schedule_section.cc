@@ -1,5 +1,3 @@
-#include "common/config/schedule_section.h"
-
 #include <algorithm>
 #include <vector>
 
@@ -7,6 +5,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/config/scalar.h"
+#include "common/config/sections.h"
 
 namespace gradsum {
 namespace {
@@ -38,11 +37,6 @@ const Decay& ReadDecay(const Setting& section) {
   return Decays()[name->Choice(names)];
 }
 
-double RealOr(const Setting& section, const std::string& key, Range range, double fallback) {
-  const Setting* value = section.Find(key);
-  return value != nullptr ? value->Real(range) : fallback;
-}
-
 }  // namespace
 
 v1::Schedule ReadSchedule(const Setting& section) {
@@ -62,21 +56,21 @@ v1::Schedule ReadSchedule(const Setting& section) {
   if (const Setting* warmup = section.Find("warmup_steps")) {
     schedule.set_warmup_steps(warmup->Whole(0));
   }
-  schedule.set_end_factor(RealOr(section, "end_factor", Range::kZeroToOne, 0));
+  schedule.set_end_factor(section.RealOr("end_factor", Range::kZeroToOne, 0));
   if (decay.id == v1::DECAY_POLY) {
-    schedule.set_power(RealOr(section, "power", Range::kNonNegative, 1));
+    schedule.set_power(section.RealOr("power", Range::kNonNegative, 1));
   }
   if (decay.id == v1::DECAY_STEP) {
     schedule.set_step_size(section.Require("step_size", "1000").Whole(1));
-    schedule.set_gamma(RealOr(section, "gamma", Range::kNonNegative, 0.1));
+    schedule.set_gamma(section.RealOr("gamma", Range::kNonNegative, 0.1));
   }
   return schedule;
 }
 
 std::string ScheduleToYaml(const v1::Schedule& schedule) {
   const auto decay = std::ranges::find(Decays(), schedule.decay(), &Decay::id);
-  if (decay == Decays().end()) return "";
-  std::string yaml = absl::StrCat("  name: ", decay->name, "\n");
+  if (decay == Decays().end()) return "\n";
+  std::string yaml = absl::StrCat("\n  name: ", decay->name, "\n");
   const auto add = [&](const std::string& key, const absl::AlphaNum& value) {
     if (decay->Takes(key)) absl::StrAppend(&yaml, "  ", key, ": ", value, "\n");
   };

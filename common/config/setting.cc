@@ -82,6 +82,21 @@ const Setting& Setting::Require(const std::string& child_key, const std::string&
   return *child;
 }
 
+Setting Setting::Section(const std::string& child_key) const {
+  const Setting* child = Find(child_key);
+  return child != nullptr ? *child : Setting{.kind = Kind::kMap, .origin = origin};
+}
+
+bool Setting::BoolOr(const std::string& child_key, bool fallback) const {
+  const Setting* child = Find(child_key);
+  return child != nullptr ? child->Bool() : fallback;
+}
+
+double Setting::RealOr(const std::string& child_key, Range range, double fallback) const {
+  const Setting* child = Find(child_key);
+  return child != nullptr ? child->Real(range) : fallback;
+}
+
 void Setting::Allow(const std::vector<std::string>& keys) const {
   if (kind != Kind::kMap) MustBe("a map of `key: value` pairs");
   for (const Setting& child : children) {

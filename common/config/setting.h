@@ -35,6 +35,10 @@ struct Setting {
   // A null child counts as missing, and so takes its default.
   const Setting* Find(const std::string& child_key) const;
   const Setting& Require(const std::string& child_key, const std::string& example) const;
+  // An empty map stands in for a missing child.
+  Setting Section(const std::string& child_key) const;
+  bool BoolOr(const std::string& child_key, bool fallback) const;
+  double RealOr(const std::string& child_key, Range range, double fallback) const;
 
   // Refuses anything but a map with only these keys.
   void Allow(const std::vector<std::string>& keys) const;

@@ -55,11 +55,8 @@ const v1::Exchange* ExchangeTable::Open() const {
 // A share finishes only after all its exchanges were answered. So once a share has finished, an
 // exchange that is still waiting will never be answered.
 absl::Status ExchangeTable::CheckForDeadlock() const {
-  if (!one_has_finished_) return absl::OkStatus();
-  for (const auto& queue : waiting_) {
-    if (!queue.empty()) return Diverged(Place(queue.front()), "the end of the step");
-  }
-  return absl::OkStatus();
+  if (!one_has_finished_ || Open() == nullptr) return absl::OkStatus();
+  return Diverged(Place(*Open()), "the end of the step");
 }
 
 }  // namespace gradsum

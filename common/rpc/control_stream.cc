@@ -66,7 +66,7 @@ absl::StatusOr<CoordinatorContact> DialCoordinator(const Address& address,
   CoordinatorContact contact{.address = address};
   bool met_another = false;
   for (bool first = true;; first = false) {
-    const absl::Status status = Introduce(
+    absl::Status status = Introduce(
         contact, candidates, first ? std::min(timeout, absl::Seconds(2)) : deadline - absl::Now());
     if (status.ok() && (run_id == 0 || contact.job.run_id() == run_id)) break;
     const bool answered = !absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status);

@@ -11,7 +11,6 @@
 #include "common/base/status.h"
 #include "common/rpc/tls_settings.h"
 #include "common/rpc/token.h"
-#include "common/rpc/token_certificate.h"
 
 namespace gradsum {
 namespace {

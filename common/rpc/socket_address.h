@@ -15,8 +15,9 @@ using SocketAddresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 inline SocketAddresses LookUp(const Address& address) {
   const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &first);
-  return {first, freeaddrinfo};
+  const int error =
+      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &first);
+  return {error == 0 ? first : nullptr, freeaddrinfo};
 }
 
 }  // namespace gradsum

@@ -1,5 +1,6 @@
 #include "common/rpc/state_link.h"
 
+#include <functional>
 #include <utility>
 
 #include <absl/time/clock.h>
@@ -15,39 +16,34 @@ namespace gradsum {
 StateLink::StateLink(ShardContact contact)
     : contact_(std::move(contact)), channel_(MakeChannel(contact_.address, contact_.network)) {}
 
-void StateLink::Prepare(grpc::ClientContext& call) const {
+template <typename Method, typename Request, typename Response>
+absl::Status StateLink::Call(Method method, Request& request, Response& response) const {
+  request.set_incarnation(contact_.incarnation);
+  grpc::ClientContext call;
   contact_.network.credentials.Sign(call);
   // Pings find a lost shard much sooner. The deadline is for a shard that is stuck.
   call.set_deadline(absl::ToChronoTime(absl::Now() + 20 * contact_.network.peer_timeout));
+  const grpc::Status status =
+      std::invoke(method, v1::StateService::NewStub(channel_), &call, request, &response);
+  return WithContext(FromRpc(status), "the shard at ", contact_.address.ToString());
 }
 
 absl::StatusOr<v1::ChunkState> StateLink::Read(uint64_t version, int64_t chunk) const {
   v1::ReadStateRequest request;
-  request.set_incarnation(contact_.incarnation);
   request.set_version(version);
   request.set_chunk(chunk);
-  grpc::ClientContext call;
-  Prepare(call);
   v1::ReadStateResponse response;
-  const grpc::Status status =
-      v1::StateService::NewStub(channel_)->ReadState(&call, request, &response);
-  GRADSUM_RETURN_IF_ERROR(
-      WithContext(FromRpc(status), "the shard at ", contact_.address.ToString()));
+  GRADSUM_RETURN_IF_ERROR(Call(&v1::StateService::Stub::ReadState, request, response));
   return std::move(*response.mutable_state());
 }
 
 absl::Status StateLink::Write(uint64_t attempt, int64_t chunk, v1::ChunkState state) const {
   v1::WriteStateRequest request;
-  request.set_incarnation(contact_.incarnation);
   request.set_attempt(attempt);
   request.set_chunk(chunk);
   *request.mutable_state() = std::move(state);
-  grpc::ClientContext call;
-  Prepare(call);
   v1::WriteStateResponse response;
-  const grpc::Status status =
-      v1::StateService::NewStub(channel_)->WriteState(&call, request, &response);
-  return WithContext(FromRpc(status), "the shard at ", contact_.address.ToString());
+  return Call(&v1::StateService::Stub::WriteState, request, response);
 }
 
 }  // namespace gradsum

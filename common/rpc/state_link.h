@@ -23,7 +23,8 @@ class StateLink {
   absl::Status Write(uint64_t attempt, int64_t chunk, v1::ChunkState state) const;
 
  private:
-  void Prepare(grpc::ClientContext& call) const;
+  template <typename Method, typename Request, typename Response>
+  absl::Status Call(Method method, Request& request, Response& response) const;
 
   ShardContact contact_;
   std::shared_ptr<grpc::Channel> channel_;

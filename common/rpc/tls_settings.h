@@ -7,10 +7,11 @@
 
 #include "common/rpc/credential_file.h"
 #include "common/rpc/credentials.h"
+#include "common/rpc/token.h"
 
 namespace gradsum {
 
-// The TLS flags, with their files read.
+// What a process shows and trusts: the TLS flags with their files read, or what a token yields.
 struct TlsSettings {
   // Checks what gRPC would only report as a failure to bind or connect. `options` has a CA, or a
   // certificate and its key, or both.
@@ -24,5 +25,9 @@ struct TlsSettings {
   CredentialFile key;
   std::optional<std::string> server_name;
 };
+
+// A key and a self-signed certificate that depend on the token alone, and trust in that
+// certificate only. So a peer that completes a handshake has the token.
+absl::StatusOr<TlsSettings> DeriveTlsSettings(const Token& token);
 
 }  // namespace gradsum

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -40,5 +41,9 @@ class Token {
   std::string text_;
   Digest digest_;
 };
+
+// The random text of the file `token` in `folder`. Makes both if need be, for this user alone, and
+// refuses a folder that anyone else could have read or written.
+absl::StatusOr<std::string> ReadOrMakeSecret(const std::filesystem::path& folder);
 
 }  // namespace gradsum

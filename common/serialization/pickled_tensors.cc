@@ -135,6 +135,7 @@ std::vector<PickledTensor> FindPickledTensors(const PickleValue& root, const std
   const PickleValue* chosen = key.empty() ? &root : root.Find(key);
   if (chosen == nullptr) {
     std::vector<std::string> keys;
+    keys.reserve(root.entries.size());
     for (const auto& [name, item] : root.entries) keys.emplace_back(name->text);
     throw InputError("it has no key \"" + key + "\", but " + ListNames(keys));
   }

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <iterator>
 #include <set>
+#include <string_view>
 #include <system_error>
 
 #include <ATen/ops/empty.h>
@@ -15,7 +16,6 @@
 #include "common/base/checksum.h"
 #include "common/base/input_error.h"
 #include "common/base/unique_fd.h"
-#include "common/serialization/file_format.h"
 #include "common/serialization/safetensors_header.h"
 #include "common/serialization/state_dict.h"
 #include "common/serialization/torch_reader.h"
@@ -23,6 +23,38 @@
 
 namespace gradsum {
 namespace {
+
+enum class WeightsFormat : uint8_t { kSafetensors, kTorchZip };
+
+constexpr size_t kBytesToTellFormat = 64;
+
+// Tells the format from a file's first bytes. For any other kind of file it throws an InputError
+// that says what the file seems to be.
+WeightsFormat TellFormat(std::string_view start) {
+  // Safetensors first: its header length can look like any signature, but its upper half is zero.
+  if (start.size() > 8 && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5)) {
+    return WeightsFormat::kSafetensors;
+  }
+  if (start.starts_with("PK\x03\x04")) return WeightsFormat::kTorchZip;
+
+  if (start.size() <= 8) throw InputError("it is empty or truncated. Copy or download it again");
+  if (start.starts_with("version https://git-lfs")) {
+    throw InputError("it is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`");
+  }
+  constexpr std::string_view kOldMagicNumber = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+  if (start.find(kOldMagicNumber) != std::string_view::npos) {
+    throw InputError(
+        "it is in the format that torch.save used before PyTorch 1.6. Convert it with "
+        "torch.save(torch.load(FILE, map_location=\"cpu\", weights_only=True), NEW_FILE)");
+  }
+  if (start.starts_with('\x80')) {
+    throw InputError("it is a plain pickle. Write it with torch.save(model.state_dict(), FILE)");
+  }
+  if (start.starts_with('<')) {
+    throw InputError("it is a web page, not the weights. Download the file that the page links to");
+  }
+  throw InputError("it is neither a safetensors file nor one from torch.save");
+}
 
 // Not at::from_file, whose mapping is writable and so can't be larger than the host's memory.
 at::Tensor MapBytes(const std::filesystem::path& path, int64_t size) {

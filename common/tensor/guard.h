@@ -18,7 +18,7 @@ template <typename Body, typename Result = std::invoke_result_t<Body>>
   requires(!std::is_void_v<Result> && std::is_constructible_v<Result, absl::Status>)
 Result Guard(const Body& body) {
   Result result = absl::UnknownError("");
-  const absl::Status thrown = Guard([&] { result = body(); });
+  absl::Status thrown = Guard([&] { result = body(); });
   if (!thrown.ok()) return thrown;
   return result;
 }

@@ -11,9 +11,9 @@ from gradsum._attributes import Attributes, Obstacle
 from gradsum._batch import pinned
 from gradsum._errors import InputError
 from gradsum._loaders import Loaders
+from gradsum._pipe import encode
 from gradsum._sample_fields import sample_fields
-from gradsum._samples import Batch, Request, Samples
-from gradsum._seeding import check_dataset_seeding
+from gradsum._samples import Batch, Request, Samples, hash64
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec
 from gradsum._terms import named_numbers
@@ -52,7 +52,7 @@ class DataSource:
         )
 
     def check_seeding(self, request: Request) -> None:
-        check_dataset_seeding(self._samples, self._spec, request)
+        _check_dataset_seeding(self._samples, self._spec, request)
         with contextlib.suppress(Exception):  # training reports what fails
             self.fetch(request)
             self._attributes.mark()
@@ -68,3 +68,33 @@ class DataSource:
     def counts(self, batch: Batch) -> dict[str, float] | None:
         counts = self._task.counts(batch.collated)
         return None if counts is None else named_numbers(counts, "counts")
+
+
+def _check_dataset_seeding(samples: Samples, spec: TaskSpec, request: Request) -> None:
+    """Refuse samples that depend on a random generator which gradsum doesn't seed.
+
+    A generator that the system seeds is allowed, since each process then has other draws.
+    """
+    try:
+        if _digest(samples, request) == _digest(samples, request):
+            return
+        fresh = [Loaders(spec, 1), Loaders(spec, 1)]
+        try:
+            if _digest(fresh[0], request) != _digest(fresh[1], request):
+                return
+        finally:
+            for loaders in fresh:
+                loaders.close()
+    except Exception:
+        return  # training reports a sample that can't be loaded, and needn't pickle any
+    raise InputError(
+        "the dataset gives other samples when it is read again with the same seeds, and every "
+        "process gets the same series of them. So it has a seeded random generator of its own, or "
+        "changes its samples in place.\nFix: draw from the global generators of torch, NumPy or "
+        "random, which gradsum seeds for each sample. Or seed your generator from them in "
+        "__getitem__, as in np.random.default_rng(random.getrandbits(64))"
+    )
+
+
+def _digest(source: Samples | Loaders, request: Request) -> int:
+    return hash64(bytes(encode(source.fetch(request))))

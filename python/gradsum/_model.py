@@ -1,4 +1,4 @@
-"""A task's model: its state, its modes and its buffers."""
+"""A task's model: its state, its tables, its modes and its buffers."""
 
 import re
 from typing import Any
@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.nn.parameter import is_lazy
 
+from gradsum import _core
+from gradsum._embedding import Embedding
 from gradsum._errors import InputError, type_name
 
 _DROPOUT_CLASS = re.compile("Drop|StochasticDepth|RReLU")
@@ -49,6 +51,23 @@ class Model:
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
             if id(buffer) in in_state
         ]
+
+    def find_tables(self) -> dict[str, _core.RemoteTable | None]:
+        """Map each table's name to its RemoteTable, or to None if it only has sparse gradients."""
+        tables: dict[int, _core.RemoteTable | None] = {}
+        dense: set[int] = set()
+        for module in self.module.modules():
+            if isinstance(module, Embedding):
+                tables[id(module._stand_in())] = module._table
+                continue
+            is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+            for name, parameter in module.named_parameters(recurse=False):
+                if is_sparse and name == "weight":
+                    tables[id(parameter)] = None
+                else:
+                    dense.add(id(parameter))
+        ids = tables.keys() - dense
+        return {name: tables[id(tensor)] for name, tensor, _ in self.state if id(tensor) in ids}
 
     def set_mode(self, mode: str) -> set[str]:
         """Return the names of the attributes that gradsum sets, not the model's own train()."""

@@ -30,7 +30,6 @@ from gradsum._predictions import encode_predictions
 from gradsum._samples import Batch, Samples, hash64
 from gradsum._seeds import seed_all
 from gradsum._sources import Sources
-from gradsum._tables import find_tables
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
@@ -94,8 +93,7 @@ class Workload:
             state = (tensor for _, tensor, _ in self._model.state)
             self._attributes = Attributes(holders, state, self._device)
         except BaseException:
-            self._sources.close()
-            self._close_loaders()
+            self._close_sources_and_loaders()
             raise
         self.data = DataSource(
             spec, self._task, samples, self._loaders, self._attributes, self._device
@@ -109,7 +107,7 @@ class Workload:
         return self._model.state
 
     def tables(self) -> Mapping[str, object]:
-        return find_tables(self._model)
+        return self._model.find_tables()
 
     def source_hash(self) -> int:
         text = self._sources.text_of(self._module)
@@ -194,8 +192,7 @@ class Workload:
 
     def close(self) -> None:
         self._batch_norm.close()
-        self._sources.close()
-        self._close_loaders()
+        self._close_sources_and_loaders()
 
     def _call(self, method: Callable[[Any, Any], Any], batch: Batch, preserve: bool) -> Any:
         on_device = to_device(batch.collated, self._device, preserve)
@@ -215,7 +212,8 @@ class Workload:
         if self._batch_norm.probing:
             self._probing.enter_context(torch.compiler.set_stance("force_eager"))
 
-    def _close_loaders(self) -> None:
+    def _close_sources_and_loaders(self) -> None:
+        self._sources.close()
         if self._loaders:
             self._loaders.close()
             self._loaders = None

@@ -13,13 +13,14 @@
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/manifest.h"
 #include "server/checkpoint/read_tensors.h"
-#include "server/checkpoint/retention.h"
 #include "server/checkpoint/write_tensors.h"
 
 namespace gradsum {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr char kBestLink[] = "best";
 
 absl::StatusOr<Manifest> ReadVerified(const fs::path& root, int64_t step) {
   const fs::path folder = StepFolder(root, step);
@@ -75,6 +76,53 @@ absl::Status WriteFolder(const fs::path& root, Manifest manifest, const Untraine
   if (fs::exists(fs::symlink_status(folder, error))) GRADSUM_RETURN_IF_ERROR(SetAside(folder));
   GRADSUM_RETURN_IF_ERROR(Rename(partial, folder));
   return Sync(root);
+}
+
+// Empty until an evaluation has been the best.
+fs::path BestFolder(const fs::path& root, const v1::Position& position) {
+  return position.best().step() > 0 ? StepFolder(root, position.best().step()) : fs::path();
+}
+
+absl::Status MoveLink(const fs::path& link, const fs::path& best) {
+  std::error_code error;
+  const bool is_link = fs::is_symlink(link, error);
+  if (!fs::is_directory(best, error)) {
+    if (is_link && !fs::exists(link, error)) fs::remove(link, error);
+    return absl::OkStatus();
+  }
+  if (!is_link && fs::exists(link, error)) {
+    return absl::AlreadyExistsError(absl::StrCat(link.string(), " is in the way; move it"));
+  }
+  if (fs::read_symlink(link, error) == best.filename()) return absl::OkStatus();
+  const fs::path partial = link.string() + kPartial;
+  fs::remove(partial, error);
+  fs::create_directory_symlink(best.filename(), partial, error);
+  GRADSUM_RETURN_IF_ERROR(FolderStatus(error, "create", link));
+  GRADSUM_RETURN_IF_ERROR(Rename(partial, link));
+  return Sync(link.parent_path());
+}
+
+// Renames first, so that no crash leaves half a checkpoint under a finished one's name.
+absl::Status Remove(const fs::path& root, int64_t step) {
+  const fs::path pruned = StepFolder(root, step, kPruned);
+  GRADSUM_RETURN_IF_ERROR(Rename(StepFolder(root, step), pruned));
+  GRADSUM_RETURN_IF_ERROR(Sync(root));
+  FaultPoint("checkpoint_prune");
+  RemoveCheckpointFiles(pruned);
+  return absl::OkStatus();
+}
+
+// For upkeep after a checkpoint that is whole and durable, where a failure loses nothing.
+void WarnIfFailed(const absl::Status& status, absl::string_view outcome) {
+  if (!status.ok()) LogWarning(absl::StrCat(outcome, ": ", status.message()));
+}
+
+// Points the link `best` at the best step. If that step has no checkpoint, the link stays as it is,
+// unless it leads nowhere.
+void LinkBest(const fs::path& root, const v1::Position& latest) {
+  const fs::path best = BestFolder(root, latest);
+  WarnIfFailed(MoveLink(root / kBestLink, best),
+               absl::StrCat("the best checkpoint, ", best.string(), ", has no link"));
 }
 
 }  // namespace
@@ -143,7 +191,19 @@ absl::StatusOr<fs::path> CheckpointStore::Write(const v1::Checkpoint& checkpoint
 }
 
 void CheckpointStore::Prune(const v1::Position& latest, int64_t keep) {
-  gradsum::Prune(folder_, latest, keep);
+  const absl::StatusOr<StepFolders> folders = ListSteps(folder_, kFinished);
+  if (!folders.ok()) return WarnIfFailed(folders.status(), "old checkpoints stay");
+  const fs::path best = BestFolder(folder_, latest);
+  int64_t to_keep = std::max<int64_t>(keep, 1);
+  for (const auto& [step, folder] : *folders) {
+    if (step > latest.steps() || to_keep-- > 0) continue;
+    std::error_code absent;
+    if (folder == best || fs::equivalent(folder, folder_ / kBestLink, absent) ||
+        fs::is_symlink(folder, absent)) {
+      continue;
+    }
+    WarnIfFailed(Remove(folder_, step), "an old checkpoint stays");
+  }
 }
 
 }  // namespace gradsum

@@ -60,7 +60,9 @@ class CheckpointStore {
                                               const ChunkSource& source,
                                               const WriteOptions& options);
 
-  // Keeps the last `keep` checkpoints up to `latest`, and the best checkpoint.
+  // Keeps the last `keep` checkpoints up to `latest`. Also keeps the best step, the target of
+  // `best`, later steps, and links that the user made to checkpoints elsewhere. A failure is only a
+  // warning.
   void Prune(const v1::Position& latest, int64_t keep);
 
   // Gives `target` each chunk in order. The partition has the checkpoint's parameters in any order.

@@ -1,7 +1,6 @@
 #include "server/checkpoint/model_file.h"
 
 #include <cstring>
-#include <utility>
 #include <vector>
 
 #include "common/base/durable_file.h"
@@ -13,6 +12,7 @@
 #include "common/tensor/wrap.h"
 #include "server/checkpoint/finite_weights.h"
 #include "server/checkpoint/safetensors_writer.h"
+#include "server/checkpoint/stored_tensors.h"
 
 namespace gradsum {
 namespace {
@@ -61,10 +61,8 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partiti
   std::vector<v1::TensorSpec> tensors = ShardedTensors(schema);
   const auto sharded = static_cast<int>(tensors.size());
   tensors.insert(tensors.end(), schema.untrained().begin(), schema.untrained().end());
-  int64_t bytes = 0;
-  for (const v1::TensorSpec& spec : tensors) bytes += ByteCount(spec) * spec.names_size();
-  GRADSUM_RETURN_IF_ERROR(
-      WithContext(CheckRoom(path.parent_path(), bytes), "cannot write ", path.string()));
+  GRADSUM_RETURN_IF_ERROR(WithContext(CheckRoom(path.parent_path(), StoredBytes(tensors)),
+                                      "cannot write ", path.string()));
   const FileNotes notes = {{kChecksumNote, ""}, {kStepsNote, std::to_string(steps)}};
   GRADSUM_ASSIGN_OR_RETURN(const auto writer, SafetensorsWriter::Create(path, tensors, notes));
 

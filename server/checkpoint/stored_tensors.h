@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "gradsum/v1/model.pb.h"
+#include "common/layout/tensor_spec.h"
 
-// The tensors that a checkpoint has for one trained parameter.
+// The tensors that a checkpoint has for each trained parameter, and the room that tensors take.
 
 namespace gradsum {
 
@@ -27,6 +27,14 @@ inline v1::TensorSpec StepCountOf(const v1::TensorSpec& parameter) {
   spec.clear_shape();
   spec.set_dtype(v1::DTYPE_I64);
   return spec;
+}
+
+// A file has a tensor once under each of its names.
+template <typename Specs>
+int64_t StoredBytes(const Specs& specs) {
+  int64_t bytes = 0;
+  for (const v1::TensorSpec& spec : specs) bytes += ByteCount(spec) * spec.names_size();
+  return bytes;
 }
 
 }  // namespace gradsum

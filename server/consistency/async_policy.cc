@@ -104,7 +104,8 @@ class AsyncPolicy final : public ConsistencyPolicy {
     const std::list<Attempt>& open = parts.dispatcher.attempts();
     while (!open.empty() && open.front().inputs().steps < oldest) {
       parts.dispatcher.DropAttemptOf(open.front().shares().front().worker);
-      if (++too_stale_ < kFewestToMention || 4 * too_stale_ <= started_) continue;
+      ++too_stale_;
+      if (too_stale_ < kFewestToMention || 4 * too_stale_ <= started_) continue;
       parts.run.out.WarnOnce(
           "over a quarter of the gradients come too late and are computed again; raise "
           "consistency.max_staleness, to twice the number of workers or more");

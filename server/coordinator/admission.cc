@@ -12,23 +12,82 @@
 #include "common/protocol/agreement.h"
 
 namespace gradsum {
+namespace {
 
 using State = WorkerInfo::State;
+
+// Whether the worker reads the job file's own folder, and so has what the user means.
+bool IsAtHome(const WorkerInfo& worker, const RunIdentity& identity) {
+  return worker.host == identity.own_host && !worker.has_other_root;
+}
+
+absl::Status CheckAgainstCheckpoint(const v1::Description& saved, const v1::Description& worker,
+                                    const RunIdentity& identity) {
+  if (const absl::Status status = CheckModel(saved.schema(), worker.schema()); !status.ok()) {
+    return BadInput("the task differs from the one in the checkpoint: ", status.message(),
+                    ". To start afresh, choose another --out");
+  }
+  std::string problems;
+  std::string flags;
+  for (const auto& [key, text] : IdentityDifferences(saved, worker)) {
+    if (identity.earlier || identity.allowed_changes.contains(key)) continue;
+    absl::StrAppend(&problems, "\n", text);
+    absl::StrAppend(&flags, " --allow-change ", key);
+  }
+  if (problems.empty()) return absl::OkStatus();
+  return BadInput("the task differs from the one in the checkpoint:", problems,
+                  "\nUndo that, or start afresh with another --out, or go on with", flags);
+}
+
+// Checks a worker before the model is known: against the earlier incarnation, or else the
+// checkpoint, or else the server's own files.
+absl::Status CheckFirstWorker(const RunState& run, const v1::Description& worker) {
+  const RunIdentity& identity = run.options.identity;
+  if (identity.earlier) GRADSUM_RETURN_IF_ERROR(CheckIdentity(*identity.earlier, worker));
+  if (run.resume) return CheckAgainstCheckpoint(run.resume->checkpoint.model(), worker, identity);
+  if (identity.earlier || !identity.own_source) return absl::OkStatus();
+  for (const v1::Source& source : worker.sources()) {
+    if (identity.own_source(source.path()).value_or(source.checksum()) == source.checksum()) {
+      continue;
+    }
+    return BadInput("its copy of ", source.path(), " differs from the one beside the job file");
+  }
+  return absl::OkStatus();
+}
+
+// The most workers that have loaded and agree with each other. Of equal groups, that with a worker
+// at home wins, and then the earliest. At least one worker must have loaded.
+std::vector<MemberId> LargestGroup(const std::map<MemberId, WorkerInfo>& workers,
+                                   const RunIdentity& identity) {
+  std::vector<std::vector<MemberId>> groups;
+  for (const auto& [id, worker] : workers) {
+    if (worker.state != State::kLoaded) continue;
+    const v1::Description& own = worker.description;
+    auto group = std::ranges::find_if(groups, [&](const std::vector<MemberId>& members) {
+      return CheckAgreement(workers.at(members[0]).description, own).ok();
+    });
+    (group == groups.end() ? groups.emplace_back() : *group).push_back(id);
+  }
+  const auto is_at_home = [&](MemberId id) { return IsAtHome(workers.at(id), identity); };
+  return *std::ranges::max_element(groups, {}, [&](const auto& members) {
+    return std::pair(members.size(), std::ranges::any_of(members, is_at_home));
+  });
+}
+
+}  // namespace
 
 void Admission::OnLoaded(MemberId id, const v1::Description& description) {
   WorkerInfo& worker = members_.workers.at(id);
   if (worker.state != State::kLoading) return;
-  const RunIdentity& identity = run_.options.identity;
   if (run_.model) {
     const absl::Status status = CheckAgreement(*run_.model, description);
     if (!status.ok()) return members_.Dismiss(id, status);
   } else {
     run_.moved_at = run_.now;
-    const absl::Status status =
-        identity.Check(description, run_.resume ? &run_.resume->checkpoint : nullptr);
+    const absl::Status status = CheckFirstWorker(run_, description);
     if (!status.ok()) {
       if (!run_.options.others_may_join) return members_.OnFailure(id, status);
-      if (identity.IsAtHome(worker)) refusal_ = WithContext(status, worker.name);
+      if (IsAtHome(worker, run_.options.identity)) refusal_ = WithContext(status, worker.name);
       return members_.Dismiss(id, status);
     }
   }
@@ -51,7 +110,7 @@ void Admission::ChooseModel() {
       count(State::kLoading) == 0 &&
       (has_waited || (!options.others_may_join && loaded >= options.min_workers));
   if (loaded == 0 || (!is_known && !no_more_come && loaded < options.min_workers)) return;
-  const std::vector<MemberId> group = options.identity.LargestGroup(members_.workers);
+  const std::vector<MemberId> group = LargestGroup(members_.workers, options.identity);
   const bool fewer_will_do = no_more_come && (std::ssize(group) < loaded || members_.restarted());
   if (!is_known && !fewer_will_do && std::ssize(group) < options.min_workers) return;
 

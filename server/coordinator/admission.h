@@ -1,8 +1,6 @@
 #pragma once
 
 #include "server/coordinator/checkpointer.h"
-#include "server/coordinator/membership.h"
-#include "server/coordinator/run_state.h"
 
 namespace gradsum {
 

@@ -136,8 +136,9 @@ const char* Attempt::WorkersPhase() const {
   if (kind_ == Kind::kScore) return "in the task's evaluate";
   if (inputs_.local_steps > 0) return "in a round of local steps";
   // With no exchange of counts, nothing marks the end of forward.
-  if (shares_.size() == 1 || inputs_.assumes_counts)
+  if (shares_.size() == 1 || inputs_.assumes_counts) {
     return "in loading samples, forward or backward";
+  }
   return counts_exchanged_ ? "in backward" : "in loading samples or forward";
 }
 

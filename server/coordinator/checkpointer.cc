@@ -1,25 +1,34 @@
 #include "server/coordinator/checkpointer.h"
 
-#include <absl/strings/str_cat.h>
+#include <algorithm>
+#include <cmath>
+#include <utility>
 
+#include "common/base/status.h"
+#include "common/config/best_value.h"
 #include "common/protocol/agreement.h"
 
 namespace gradsum {
 
 Checkpointer::Checkpointer(RunState& run, Membership& members)
-    : run_(run),
-      members_(members),
-      schedule_(run.job.checkpoint(),
-                run.resume ? run.resume->checkpoint.position() : v1::Position()) {}
+    : run_(run), members_(members), rules_(run.job.checkpoint()) {
+  if (run.resume) begun_ = saved_ = run.resume->checkpoint.position();
+  // What was best by another rule says nothing.
+  if (saved_.best().rule().SerializeAsString() != rules_.best().SerializeAsString()) {
+    saved_.clear_best();
+  }
+  best_ = saved_.best();
+}
 
 void Checkpointer::Reconcile(const v1::Checkpoint& checkpoint, v1::Description& description) {
   const v1::Description& saved = checkpoint.model();
   for (const auto& [key, text] : IdentityDifferences(saved, description)) {
     run_.out.Say(absl::StrCat("going on with a change of ", key, " since the checkpoint"));
     // So that the next resume needs no --allow-change.
-    if (run_.job.checkpoint().enabled()) schedule_.Demand();
+    if (rules_.enabled()) Demand();
     if (key != "eval") continue;
-    schedule_.ForgetBest();
+    saved_.clear_best();
+    best_.Clear();
     if (run_.steps == run_.plan.total_steps()) run_.evaluation_due = true;
   }
   if (description.init_checksum().empty() && !run_.job.init().empty()) {
@@ -35,27 +44,72 @@ void Checkpointer::Restore(const StoredCheckpoint& stored, uint64_t version) {
   run_.out.Add<IoRequest>(RestoreShards{version, members_.WorkerSetup()});
 }
 
-bool Checkpointer::Advance(bool finished) {
-  using Activity = CheckpointSchedule::Activity;
-  const bool ending = finished || run_.stopping;
-  Activity activity = members_.workers.empty() ? Activity::kIdle : Activity::kTraining;
-  if (ending) activity = Activity::kEnding;
-  const bool last_is_sound = finished || run_.steps - run_.skipped.in_a_row() > saved_steps();
-  if (!open_ && last_is_sound && schedule_.TakePruningOwed()) {
-    run_.out.Add<IoRequest>(PruneCheckpoints{schedule_.saved(), run_.job.checkpoint().keep()});
+void Checkpointer::StartTimer() {
+  if (rules_.every_minutes() > 0) next_time_ = run_.now + absl::Minutes(rules_.every_minutes());
+}
+
+absl::Status Checkpointer::NoteEvaluation(const Record& record) {
+  const v1::BestRule& rule = rules_.best();
+  if (!rules_.enabled() || rule.key().empty()) return absl::OkStatus();
+  GRADSUM_ASSIGN_OR_RETURN(const double value,
+                           BestValue(rule, record.loss, record.losses, record.metrics));
+  const bool better = rule.maximize() ? value > best_.value() : value < best_.value();
+  if (std::isfinite(value) && (best_.step() == 0 || better)) {
+    *best_.mutable_rule() = rule;
+    best_.set_value(value);
+    best_.set_step(record.step);
   }
-  const v1::Position position = Position();
-  if (!run_.skipped.diverged() && schedule_.IsDue(position, run_.now, activity)) {
+  return absl::OkStatus();
+}
+
+// With no workers, or at the end, any progress is worth saving. A checkpoint that failed is tried
+// again by the timer, and once at the end. While steps are being skipped, the weights may have
+// diverged, so one that is due by the steps or the timer waits.
+bool Checkpointer::IsDue(bool ending) const {
+  const int64_t steps = run_.steps;
+  if (demanded_) return true;
+  if (!rules_.enabled()) return false;
+  if (steps == begun_.steps() && run_.evaluation_due == begun_.evaluation_due()) {
+    return failed_ && (run_.now >= next_time_ || (ending && !begun_at_end_));
+  }
+  if (ending || members_.workers.empty()) return true;
+  if (run_.skipped.in_a_row() > 0 && best_.step() != steps) return false;
+  if (run_.now >= next_time_) return true;
+  // The evaluation comes first, since it may make this one the best.
+  if (run_.evaluation_due) return false;
+  // A round of local steps may go past a multiple.
+  const int64_t every = rules_.every_steps();
+  return best_.step() == steps ||
+         (every > 0 && (steps % every == 0 || steps / every > begun_.steps() / every));
+}
+
+void Checkpointer::Begin(bool ending) {
+  begun_ = Position();
+  begun_at_end_ = ending;
+  failed_ = demanded_ = false;
+  next_time_ = absl::InfiniteDuration();
+  // Until a later step commits, these weights may prove to have diverged, so this checkpoint never
+  // becomes the only one. 0 keeps all.
+  const int64_t keep = run_.skipped.in_a_row() > 0 ? 0 : std::max<int64_t>(rules_.keep(), 2);
+  WriteCheckpoint& write = open_.emplace(
+      WriteCheckpoint{run_.version, members_.WorkerSetup(), run_.model_state.Snapshot()});
+  write.options = {run_.model_state.Unchanged(), keep};
+  *write.checkpoint.mutable_job() = run_.JobWithUnfrozen();
+  *write.checkpoint.mutable_model() = run_.model.value_or(v1::Description());
+  *write.checkpoint.mutable_position() = begun_;
+  run_.model_state.AddAttributesTo(write.checkpoint);
+  HoldOnShards(run_.version);
+}
+
+bool Checkpointer::Advance(bool finished) {
+  const bool ending = finished || run_.stopping;
+  const bool last_is_sound = finished || run_.steps - run_.skipped.in_a_row() > saved_steps();
+  if (!open_ && last_is_sound && std::exchange(pruning_owed_, false)) {
+    run_.out.Add<IoRequest>(PruneCheckpoints{saved_, rules_.keep()});
+  }
+  if (!run_.skipped.diverged() && IsDue(ending)) {
     if (open_) return false;
-    schedule_.Begin(position, activity);
-    WriteCheckpoint& write = open_.emplace(
-        WriteCheckpoint{run_.version, members_.WorkerSetup(), run_.model_state.Snapshot()});
-    write.options = {run_.model_state.Unchanged(), schedule_.ToKeep(position)};
-    *write.checkpoint.mutable_job() = run_.JobWithUnfrozen();
-    *write.checkpoint.mutable_model() = run_.model.value_or(v1::Description());
-    *write.checkpoint.mutable_position() = position;
-    run_.model_state.AddAttributesTo(write.checkpoint);
-    HoldOnShards(run_.version);
+    Begin(ending);
   }
   // A shard has room for two versions, so a step from a later version would overwrite this one.
   return !open_ || (!ending && (unconfirmed_.empty() || open_->version == run_.version));
@@ -69,15 +123,21 @@ void Checkpointer::OnHeld(MemberId shard, int64_t number) {
 
 void Checkpointer::OnEnded(const absl::Status& status) {
   if (!open_) return;
-  const int64_t steps = open_->checkpoint.position().steps();
+  failed_ = !status.ok();
+  if (status.ok()) {
+    saved_ = begun_;
+    pruning_owed_ = rules_.enabled() && open_->options.keep != rules_.keep();
+  } else if (best_.step() == begun_.steps()) {
+    best_ = saved_.best();
+  }
   open_.reset();
-  schedule_.End(status.ok(), run_.now);
+  StartTimer();
   if (absl::IsAborted(status)) {
     run_.skipped.NoteNonFiniteWeights();
     run_.StopOnError(status);
   } else if (!status.ok()) {
     run_.out.Warn(absl::StrCat(
-        "no checkpoint of step ", steps, ": ", status.message(),
+        "no checkpoint of step ", begun_.steps(), ": ", status.message(),
         saved_steps() > 0 ? absl::StrCat(". That of step ", saved_steps(), " remains") : ""));
   }
   HoldOnShards(0);
@@ -101,7 +161,7 @@ v1::Position Checkpointer::Position() const {
   run_.skipped.AddTo(position);
   if (run_.plan.origin().steps() > 0) *position.mutable_origin() = run_.plan.origin();
   *position.mutable_loss_scale() = run_.loss_scale.State();
-  if (schedule_.best().step() > 0) *position.mutable_best() = schedule_.best();
+  if (best_.step() > 0) *position.mutable_best() = best_;
   return position;
 }
 

@@ -110,7 +110,7 @@ bool Coordinator::Gather() {
       run_.now - run_.moved_at >= options.patience;
   if (std::ssize(workers) < options.min_workers && !fewer_will_do) return false;
   run_.phase = Phase::kTraining;
-  checkpointer_.schedule().StartTimer(run_.now);
+  checkpointer_.StartTimer();
   AnnounceTraining(parts_, *policy_, workers, checkpointer_.Position());
   return true;
 }
@@ -174,7 +174,7 @@ void Coordinator::SaveFinalModel() {
 void Coordinator::Terminate(Termination termination) {
   if (std::exchange(run_.phase, Phase::kEnded) == Phase::kEnded) return;
   if (run_.stopping && !run_.stopping->rejoin && termination.rejoin) termination = *run_.stopping;
-  if (termination.restart && checkpointer_.schedule().last_failed()) {
+  if (termination.restart && checkpointer_.last_failed()) {
     termination = {absl::InternalError("the job can't train more parameters without a checkpoint")};
   }
   if (absl::IsCancelled(termination.status)) {
@@ -238,8 +238,9 @@ void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
 void Coordinator::RestartToUnfreeze(MemberId id, const v1::Redo& redo) {
   if (run_.stopping) return;
   std::set<std::string> frozen;
-  for (const v1::TensorSpec& spec : run_.partition.schema().untrained())
+  for (const v1::TensorSpec& spec : run_.partition.schema().untrained()) {
     frozen.insert(spec.names(0));
+  }
   const std::vector<std::string> names(redo.unfrozen().begin(), redo.unfrozen().end());
   if (names.empty() ||
       !std::ranges::all_of(names, [&](const auto& name) { return frozen.contains(name); })) {
@@ -249,7 +250,7 @@ void Coordinator::RestartToUnfreeze(MemberId id, const v1::Redo& redo) {
   run_.unfrozen.insert(names.begin(), names.end());
   const std::string reason = "the task has unfrozen " + ListNames(names);
   run_.out.Say(reason + ", so the job saves a checkpoint and restarts from it");
-  checkpointer_.schedule().Demand();
+  checkpointer_.Demand();
   run_.RequestStop({.status = absl::UnavailableError(reason), .rejoin = true, .restart = true});
 }
 
@@ -269,8 +270,9 @@ Commands Coordinator::OnShard(MemberId id, const v1::ServeRequest& request) {
     run_.out.ToShard(id).mutable_rejoin()->set_reason("it holds nothing");
     members_.RemoveShard(id);
   } else if (!members_.shards.contains(id)) {
-    if (request.has_hello() && !members_.spares.contains(id))
+    if (request.has_hello() && !members_.spares.contains(id)) {
       members_.AddShard(id, request.hello());
+    }
   } else if (request.has_failure()) {
     Terminate({WithContext(ToFailure(request.failure()), NameOf(id))});
   } else if (request.has_done() && members_.HoldsWeights(id)) {

@@ -64,7 +64,7 @@ class Coordinator {
   const Scheduling parts_{run_, members_, dispatcher_, planner_};
   Checkpointer checkpointer_{run_, members_};
   Admission admission_{run_, members_, checkpointer_};
-  Evaluator evaluator_{parts_, checkpointer_.schedule()};
+  Evaluator evaluator_{parts_, checkpointer_};
   Watchdog watchdog_{parts_, checkpointer_};
 };
 

@@ -53,9 +53,7 @@ Attempt& Dispatcher::Assign(const std::vector<MemberId>& workers, Work work, Ext
     if (!worker.state_versions) {
       worker.state_versions = run_.model_state.VersionsOf(worker.description);
     }
-    for (TellWorker& piece : run_.model_state.CatchUp(share.worker, *worker.state_versions)) {
-      run_.out.Add(std::move(piece));
-    }
+    run_.model_state.CatchUp(share.worker, *worker.state_versions, run_.out);
     v1::Assignment& assignment = *members_.ToWorker(share.worker).mutable_assignment() = common;
     assignment.set_last_counted(worker.last_counted);
     const auto own = absl::MakeConstSpan(work.shares).subspan(first, worker.devices.size());

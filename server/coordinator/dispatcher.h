@@ -12,7 +12,6 @@
 
 #include "server/coordinator/attempt.h"
 #include "server/coordinator/membership.h"
-#include "server/coordinator/run_state.h"
 
 namespace gradsum {
 
@@ -55,7 +54,6 @@ class Dispatcher {
 
   // Oldest first.
   std::list<Attempt>& attempts() { return attempts_; }
-  const std::list<Attempt>& attempts() const { return attempts_; }
   // Both are null if there is none.
   Attempt* Current();
   Attempt* AttemptOf(MemberId worker);

@@ -56,7 +56,7 @@ absl::Status Evaluator::Finish(Attempt& attempt) {
     predictions_.push_back(message);
   }
   if (predictions_.empty()) {
-    GRADSUM_RETURN_IF_ERROR(checkpoints_.NoteEvaluation(record));
+    GRADSUM_RETURN_IF_ERROR(checkpointer_.NoteEvaluation(record));
     run.out.Add(std::move(record));
     run.evaluation_due = false;
     return absl::OkStatus();

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "server/coordinator/checkpoint_schedule.h"
+#include "server/coordinator/checkpointer.h"
 #include "server/coordinator/consistency_policy.h"
 
 namespace gradsum {
@@ -13,8 +13,8 @@ namespace gradsum {
 // one in which a single worker computes the task's own metrics from them.
 class Evaluator {
  public:
-  Evaluator(const Scheduling& parts, CheckpointSchedule& checkpoints)
-      : parts_(parts), checkpoints_(checkpoints) {}
+  Evaluator(const Scheduling& parts, Checkpointer& checkpointer)
+      : parts_(parts), checkpointer_(checkpointer) {}
 
   void Start(const std::vector<MemberId>& workers);
   absl::Status Finish(Attempt& attempt);
@@ -25,7 +25,7 @@ class Evaluator {
 
  private:
   const Scheduling parts_;
-  CheckpointSchedule& checkpoints_;
+  Checkpointer& checkpointer_;
   // An evaluation that still lacks the task's own metrics, and what they are computed from.
   std::optional<Record> unscored_;
   std::vector<std::shared_ptr<const v1::WorkResponse>> predictions_;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "common/layout/tensor_spec.h"
-#include "common/protocol/protocol.h"
+#include "common/protocol/limits.h"
 
 namespace gradsum {
 namespace {
@@ -142,20 +142,18 @@ ModelStateStore::Versions ModelStateStore::VersionsOf(const v1::Description& wor
   return versions;
 }
 
-std::vector<TellWorker> ModelStateStore::CatchUp(MemberId worker, Versions& versions) const {
-  std::vector<TellWorker> messages;
+void ModelStateStore::CatchUp(MemberId worker, Versions& versions, Outbox& out) const {
   for (size_t i = 0; i < tensors_.size(); ++i) {
     if (std::exchange(versions.tensors[i], tensors_[i].set_by) == tensors_[i].set_by) continue;
-    messages.push_back({.worker = worker, .bytes = tensors_[i].bytes});
-    messages.back().message.mutable_piece()->set_tensor(static_cast<int>(i));
+    TellWorker& tell = out.Add(TellWorker{.worker = worker, .bytes = tensors_[i].bytes});
+    tell.message.mutable_piece()->set_tensor(static_cast<int>(i));
   }
   for (const auto& [name, attribute] : attributes_) {
     if (std::exchange(versions.attributes[name], attribute.set_by) == attribute.set_by) continue;
-    v1::StatePiece& piece = *messages.emplace_back(TellWorker{worker}).message.mutable_piece();
+    v1::StatePiece& piece = *out.Add(TellWorker{worker}).message.mutable_piece();
     piece.set_attribute(name);
     piece.set_data(attribute.bytes);
   }
-  return messages;
 }
 
 }  // namespace gradsum

@@ -8,8 +8,6 @@
 
 #include <absl/status/status.h>
 
-#include "gradsum/v1/model.pb.h"
-#include "gradsum/v1/step.pb.h"
 #include "server/checkpoint/checkpoint_store.h"
 #include "server/coordinator/commands.h"
 
@@ -47,8 +45,8 @@ class ModelStateStore {
   // What a newly loaded worker holds already, judging by its hashes.
   Versions VersionsOf(const v1::Description& worker) const;
 
-  // The messages that bring a worker up to date. Updates `versions`.
-  std::vector<TellWorker> CatchUp(MemberId worker, Versions& versions) const;
+  // Sends a worker what it lacks, and updates `versions`.
+  void CatchUp(MemberId worker, Versions& versions, Outbox& out) const;
 
   // Copies nothing, and isn't changed by later commits.
   UntrainedBytes Snapshot() const;

@@ -1,6 +1,5 @@
 #include "server/coordinator/plan.h"
 
-#include <algorithm>
 #include <limits>
 
 #include "common/base/status.h"

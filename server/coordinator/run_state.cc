@@ -19,6 +19,7 @@ RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
   batches = BatchLedger(saved.position());
   evaluation_due = saved.position().evaluation_due();
   loss_scale = LossScale(saved.position().loss_scale());
+  // Admission makes the run's own plan, since only a worker can tell if the data has changed size.
   const absl::StatusOr<Plan> resumed = Plan::Resume(job, saved.model().train().size(), saved);
   const absl::StatusOr<Plan> earlier = Plan::Of(saved);
   if (!resumed.ok() || !earlier.ok() || steps != resumed->total_steps()) return;

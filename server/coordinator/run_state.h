@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -8,14 +9,22 @@
 #include <absl/time/time.h>
 
 #include "common/protocol/loss_scale.h"
-#include "server/coordinator/batch_ledger.h"
 #include "server/coordinator/model_state_store.h"
-#include "server/coordinator/outbox.h"
 #include "server/coordinator/plan.h"
-#include "server/coordinator/run_identity.h"
 #include "server/coordinator/skipped_steps.h"
 
 namespace gradsum {
+
+// What decides whose code, data and starting weights are the run's.
+struct RunIdentity {
+  // The keys of --allow-change.
+  std::set<std::string> allowed_changes;
+  // What an earlier incarnation in this process has trained with.
+  std::optional<v1::Description> earlier;
+  // The SourceChecksum of a file in the job's folder, if the server has had it since it started.
+  std::function<std::optional<std::string>(const std::string& path)> own_source;
+  std::string own_host;
+};
 
 struct CoordinatorOptions {
   int shards = 1;
@@ -32,6 +41,41 @@ struct CoordinatorOptions {
   // Members are to send their spans.
   bool trace = false;
   RunIdentity identity;
+};
+
+// Which of the plan's batches have been committed. Only async mode commits them out of order.
+class BatchLedger {
+ public:
+  BatchLedger() = default;
+  explicit BatchLedger(const v1::Position& position)
+      : owed_(position.owed_batches().begin(), position.owed_batches().end()),
+        fresh_(position.steps() + position.owed_batches_size()) {}
+
+  void AddTo(v1::Position& position) const {
+    position.mutable_owed_batches()->Assign(owed_.begin(), owed_.end());
+  }
+
+  void NoteDone(int64_t batch) {
+    for (; fresh_ <= batch; ++fresh_) {
+      if (fresh_ != batch) owed_.insert(fresh_);
+    }
+    owed_.erase(batch);
+  }
+
+  // The first that is neither done nor among `taken`.
+  int64_t FirstBut(const std::set<int64_t>& taken) const {
+    for (const int64_t batch : owed_) {
+      if (!taken.contains(batch)) return batch;
+    }
+    int64_t batch = fresh_;
+    while (taken.contains(batch)) ++batch;
+    return batch;
+  }
+
+ private:
+  // None from `fresh_` on is done, and all before it but these are.
+  std::set<int64_t> owed_;
+  int64_t fresh_ = 0;
 };
 
 // Where a run stands. All parts of the coordinator work on this.

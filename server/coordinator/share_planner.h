@@ -4,9 +4,7 @@
 #include <vector>
 
 #include "server/coordinator/attempt.h"
-#include "server/coordinator/load_balancer.h"
 #include "server/coordinator/membership.h"
-#include "server/coordinator/run_state.h"
 
 namespace gradsum {
 

@@ -13,6 +13,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/base/log.h"
+#include "common/base/text.h"
 #include "server/metrics/number_formats.h"
 
 namespace gradsum {
@@ -94,8 +95,7 @@ void Progress::ShowEvaluation(const Record& record, absl::Time now) {
   for (const auto& [name, value] : record.metrics) {
     absl::StrAppend(&line, kGap, Printable(name), " ", FormatValue(value));
   }
-  absl::StrAppend(&line, kGap, "(", record.samples,
-                  record.samples == 1 ? " sample)\n" : " samples)\n");
+  absl::StrAppend(&line, kGap, "(", Counted(record.samples, "sample"), ")\n");
   Clear();
   out_ << line << std::flush;
 }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
+#include "common/base/unique_fd.h"
+#include "common/rpc/address.h"
 #include "common/rpc/channel.h"
-#include "server/rpc/acceptor.h"
 
 namespace grpc {
 class Server;
@@ -46,7 +48,10 @@ class Listener {
   Address address_;
   std::vector<std::shared_ptr<grpc::Service>> services_;
   std::unique_ptr<grpc::Server> server_;
-  std::unique_ptr<Acceptor> acceptor_;
+  // gRPC's own listening socket stops accepting for good once descriptors have run out, and lets
+  // connections use up the descriptors that a checkpoint needs.
+  UniqueFd socket_;
+  std::jthread accepting_;
 };
 
 }  // namespace gradsum

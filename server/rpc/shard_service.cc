@@ -17,6 +17,7 @@
 #include "common/rpc/row_link.h"
 #include "common/rpc/rpc_status.h"
 #include "common/rpc/shared_shard_link.h"
+#include "gradsum/v1/shard.grpc.pb.h"
 #include "server/rpc/fetch_turns.h"
 #include "server/rpc/shared_service.h"
 #include "server/shard/blocking_calls.h"
@@ -27,6 +28,12 @@ namespace {
 using PushStream = grpc::ServerReaderWriter<v1::PushResponse, grpc::ByteBuffer>;
 using PullStream = grpc::ServerReaderWriter<grpc::ByteBuffer, v1::PullRequest>;
 using RowStream = grpc::ServerReaderWriter<v1::ServeRowsResponse, v1::ServeRowsRequest>;
+
+// Fences off whoever belongs to another job, or to this one before it started over.
+absl::Status CheckIncarnation(const Shard& shard, uint64_t incarnation) {
+  if (incarnation == shard.incarnation()) return absl::OkStatus();
+  return absl::UnavailableError("it serves another job, or this one has started over");
+}
 
 absl::Status ServePushes(const std::shared_ptr<Shard>& shard, const grpc::ServerContext& /*call*/,
                          PushStream& stream) {
@@ -131,10 +138,46 @@ class ShardService final : public grpc::Service {
   FetchTurns turns_;
 };
 
+class StateService final : public v1::StateService::Service {
+ public:
+  explicit StateService(ShardGate gate) : gate_(std::move(gate)) {}
+
+  grpc::Status ReadState(grpc::ServerContext* call, const v1::ReadStateRequest* request,
+                         v1::ReadStateResponse* response) override {
+    return Handle(*call, request->incarnation(), [&](Shard& shard) {
+      absl::StatusOr<v1::ChunkState> state = shard.ReadHeld(request->version(), request->chunk());
+      if (state.ok()) response->mutable_state()->Swap(&*state);
+      return state.status();
+    });
+  }
+
+  grpc::Status WriteState(grpc::ServerContext* call, const v1::WriteStateRequest* request,
+                          v1::WriteStateResponse* /*response*/) override {
+    return Handle(*call, request->incarnation(), [&](Shard& shard) {
+      return shard.Restore(request->attempt(), request->chunk(), request->state());
+    });
+  }
+
+ private:
+  grpc::Status Handle(const grpc::ServerContext& call, uint64_t incarnation,
+                      absl::FunctionRef<absl::Status(Shard&)> act) const {
+    const absl::StatusOr<std::shared_ptr<Shard>> shard = gate_.Enter(call);
+    const absl::Status status =
+        shard.ok() ? CheckIncarnation(**shard, incarnation) : shard.status();
+    return ToRpc(status.ok() ? act(**shard) : status);
+  }
+
+  const ShardGate gate_;
+};
+
 }  // namespace
 
 std::shared_ptr<grpc::Service> MakeShardService(ShardGate gate) {
   return std::make_shared<ShardService>(std::move(gate));
+}
+
+std::shared_ptr<grpc::Service> MakeStateService(ShardGate gate) {
+  return std::make_shared<StateService>(std::move(gate));
 }
 
 }  // namespace gradsum

@@ -6,7 +6,6 @@
 
 #include <cerrno>
 #include <cstring>
-#include <utility>
 
 #include "common/base/log.h"
 #include "common/base/status.h"
@@ -53,11 +52,10 @@ absl::StatusOr<FolderClaim> FolderClaim::Take(const fs::path& name, bool lock) {
   return claim;
 }
 
-void FolderClaim::Rename(fs::path name) {
+void FolderClaim::Rename(const fs::path& name) {
   std::error_code ignored;
-  name_ = std::move(name);
-  absolute_ = fs::absolute(name_, ignored);
-  ShowPathAs(path_, name_);
+  absolute_ = fs::absolute(name, ignored);
+  ShowPathAs(path_, name);
 }
 
 bool FolderClaim::Follow() {

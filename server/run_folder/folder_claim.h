@@ -15,9 +15,8 @@ class FolderClaim {
   // Creates the folder if need be. With `lock`, kUnavailable if another process holds the folder.
   static absl::StatusOr<FolderClaim> Take(const std::filesystem::path& name, bool lock);
 
-  // A path that leads to the folder even after a move. Logs show name() in place of this path.
+  // A path that leads to the folder even after a move. Logs show the folder's name instead.
   const std::filesystem::path& path() const { return path_; }
-  const std::filesystem::path& name() const { return name_; }
 
   // Finds the folder's new name if it has moved. If it was deleted, as by a move to another disk,
   // makes a new one for `path`, and returns true.
@@ -25,9 +24,8 @@ class FolderClaim {
 
  private:
   FolderClaim() = default;
-  void Rename(std::filesystem::path name);
+  void Rename(const std::filesystem::path& name);
 
-  std::filesystem::path name_;
   // A task may change the working directory.
   std::filesystem::path absolute_;
   std::filesystem::path path_;

@@ -17,6 +17,7 @@
 #include "common/config/job_file.h"
 #include "common/layout/layout.h"
 #include "common/layout/tensor_spec.h"
+#include "server/checkpoint/stored_tensors.h"
 #include "server/coordinator/plan.h"
 #include "server/run_folder/allowed_changes.h"
 
@@ -82,13 +83,6 @@ absl::Status TryWriting(const fs::path& folder, int64_t largest, int64_t all) {
     return BadInput(folder.string(), " can't be written: ", strerror(errno));
   }
   return CheckRoom(folder, all);
-}
-
-template <typename Specs>
-int64_t TotalBytes(const Specs& specs) {
-  int64_t bytes = 0;
-  for (const v1::TensorSpec& spec : specs) bytes += ByteCount(spec) * spec.names_size();
-  return bytes;
 }
 
 }  // namespace
@@ -168,7 +162,7 @@ void RunFolder::Follow() {
 absl::Status RunFolder::TryOutputs(const TrainingBegins& begins, const v1::Job& job) const {
   const v1::Schema& schema = begins.model.schema();
   const std::vector<v1::TensorSpec> trained = ShardedTensors(schema);
-  const int64_t model = TotalBytes(trained) + TotalBytes(schema.untrained());
+  const int64_t model = StoredBytes(trained) + StoredBytes(schema.untrained());
   GRADSUM_RETURN_IF_ERROR(
       WithContext(TryWriting(path_, model, model), "the final model could not be saved"));
   if (!job.checkpoint().enabled() || begins.position.steps() == begins.total_steps) {
@@ -178,7 +172,7 @@ absl::Status RunFolder::TryOutputs(const TrainingBegins& begins, const v1::Job& 
   *partition.mutable_schema() = schema;
   const ShardedState sharded = ShardedState::Of(job, partition);
   // A resumed run has its frozen weights already.
-  int64_t bytes = begins.position.steps() == 0 ? TotalBytes(schema.untrained()) : 0;
+  int64_t bytes = begins.position.steps() == 0 ? StoredBytes(schema.untrained()) : 0;
   for (int i = 0; i < std::ssize(trained); ++i) {
     bytes +=
         ElementCount(trained[i]) * int64_t{sizeof(float)} * (1 + std::ssize(sharded.ArraysOf(i)));

@@ -123,7 +123,7 @@ absl::Status Incarnation::Finish(const IoRequest& request) {
   GRADSUM_RETURN_IF_ERROR(status);
   LogInfo(absl::StrCat("wrote ", folder_.model_path().string()));
   const absl::Status logged = host_.FlushLog();
-  if (logged.ok()) return logged;
+  if (logged.ok()) return absl::OkStatus();
   return absl::InternalError(
       absl::StrCat("the model is whole, but metrics.jsonl lacks records: ", logged.message()));
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -10,10 +12,31 @@
 #include "common/rpc/state_link.h"
 #include "server/run_folder/run_folder.h"
 #include "server/runtime/coordinator_host.h"
-#include "server/runtime/server_options.h"
 #include "server/runtime/shard_member.h"
 
 namespace gradsum {
+
+// What a job's coordinator and first shard are started with.
+struct ServerOptions {
+  v1::Job job;
+  std::filesystem::path out;
+  bool locks_out = true;
+  std::optional<std::filesystem::path> trace;
+  Address listen;
+  std::optional<Address> metrics_listen;
+  // How long to go on answering once the job has finished.
+  absl::Duration linger;
+  Network network;
+  CoordinatorOptions coordinator;
+  // The GPU for this process's shard, as in "cuda:0". Only this process can then reach the shard.
+  std::optional<std::string> shard_gpu;
+
+  // How this process reaches a shard that has joined.
+  ShardContact ContactFor(const v1::Endpoint& shard, uint64_t incarnation) const {
+    return {Resolve(shard, listen.IsWildcard() ? Address{"localhost"} : listen), network,
+            incarnation};
+  }
+};
 
 // A coordinator and the server's own shard, from their start or a checkpoint until the job ends or
 // a shard is lost. Moves the weights between the shards and the run folder.

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
-#include <absl/status/status.h>
 #include <absl/synchronization/mutex.h>
 
 #include "common/protocol/protocol.h"
@@ -40,5 +41,20 @@ class ShardMember {
   ServeStream* stream_ ABSL_GUARDED_BY(mutex_) = nullptr;
   bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
 };
+
+struct JoinOptions {
+  Address coordinator;
+  // By default a free port: on loopback if the coordinator listens there, else on every address.
+  std::optional<Address> listen;
+  // Where workers find this shard. By default where it listens.
+  std::optional<Address> advertise;
+  absl::Duration connect_timeout;
+  Credentials credentials;
+  // Told whether the shard is in touch with the coordinator.
+  std::function<void(bool)> set_ready;
+};
+
+// Serves as one more shard of a job until it ends, starting afresh whenever the job does.
+absl::Status RunJoinedShard(const JoinOptions& options);
 
 }  // namespace gradsum

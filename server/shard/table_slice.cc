@@ -1,8 +1,6 @@
 #include "server/shard/table_slice.h"
 
-#include <algorithm>
 #include <cstring>
-#include <utility>
 
 #include "common/base/huge_pages.h"
 #include "common/base/starting_rows.h"

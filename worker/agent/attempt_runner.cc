@@ -62,7 +62,7 @@ absl::Status AttemptRunner::Advance() {
     }
     if (round_ && !assignment_.evaluate()) {
       round_->Begin(assignment_);
-      ContinueRound();
+      ContinueRound(*round_);
       return absl::OkStatus();
     }
     *work.mutable_assignment() = assignment_;
@@ -89,7 +89,7 @@ absl::Status AttemptRunner::Advance() {
     seconds_fetching_ = 0;
     if (round_ && !assignment_.local_steps().empty()) {
       GRADSUM_RETURN_IF_ERROR(round_->OnReport(std::exchange(report_, {})));
-      ContinueRound();
+      ContinueRound(*round_);
       return absl::OkStatus();
     }
     stage_ = Stage::kPushingRows;
@@ -103,9 +103,7 @@ absl::Status AttemptRunner::Advance() {
   // Report once the shards have the rows' gradients too.
   if (stage_ == Stage::kPushingRows && open_row_requests_ == 0) {
     if (pushes_rows) io_.EndSpan("push rows", stage_began_);
-    v1::WorkRequest answer;
-    *answer.mutable_report() = std::exchange(report_, {});
-    Finish(std::move(answer));
+    Report(std::exchange(report_, {}));
   }
   return absl::OkStatus();
 }
@@ -133,9 +131,7 @@ void AttemptRunner::Compute(v1::DeviceWork work) {
   }
 }
 
-void AttemptRunner::ContinueRound() {
-  if (!round_) return;
-  LocalRound& round = *round_;
+void AttemptRunner::ContinueRound(LocalRound& round) {
   if (std::optional<v1::DeviceWork> work = round.NextWork(assignment_)) {
     return Compute(*std::move(work));
   }
@@ -144,33 +140,36 @@ void AttemptRunner::ContinueRound() {
   loaded_ = 0;
   Pull(header_.attempt(), PullRequest::FORM_UPDATE);
   for (const v1::BucketReady& bucket : buckets) shards_->Push(header_, bucket);
-  v1::WorkRequest answer;
-  *answer.mutable_report() = round.TakeReport();
-  Finish(std::move(answer));
+  Report(round.TakeReport());
 }
 
-void AttemptRunner::Finish(v1::WorkRequest answer) {
-  if (answer.has_report()) answer.mutable_report()->set_bytes_sent(network_bytes_);
-  stage_ = Stage::kIdle;
-  assignment_.Clear();
-  header_.Clear();
-  computation_.reset();
-  if (answer.kind_case() != v1::WorkRequest::KIND_NOT_SET) io_.ToCoordinator(std::move(answer));
+void AttemptRunner::Report(v1::Report report) {
+  report.set_bytes_sent(network_bytes_);
+  BecomeIdle();
+  v1::WorkRequest answer;
+  *answer.mutable_report() = std::move(report);
+  io_.ToCoordinator(std::move(answer));
 }
 
 // The coordinator may give this worker nothing new until it hears that the worker is free.
 void AttemptRunner::GiveUp() {
   v1::WorkRequest answer;
-  if (assignment_.attempt() != 0) {
-    answer.mutable_redo()->set_attempt(assignment_.attempt());
-    answer.mutable_redo()->set_cause(v1::Redo::CAUSE_RETRY);
-  }
-  Finish(std::move(answer));
+  answer.mutable_redo()->set_attempt(assignment_.attempt());
+  answer.mutable_redo()->set_cause(v1::Redo::CAUSE_RETRY);
+  BecomeIdle();
+  if (answer.redo().attempt() != 0) io_.ToCoordinator(std::move(answer));
+}
+
+void AttemptRunner::BecomeIdle() {
+  stage_ = Stage::kIdle;
+  assignment_.Clear();
+  header_.Clear();
+  computation_.reset();
 }
 
 void AttemptRunner::Cancel() {
   if (stage_ == Stage::kComputing && computation_) return computation_->Drop();
-  Finish({});
+  BecomeIdle();
 }
 
 // Whatever follows a Drop belongs to a later attempt.

@@ -36,12 +36,13 @@ class AttemptRunner {
 
   absl::Status Begin(v1::Assignment assignment);
   void Compute(v1::DeviceWork work);
-  void ContinueRound();
+  void ContinueRound(LocalRound& round);
   void Pull(uint64_t version, v1::PullRequest::Form form);
   void Request(RowRequest request);
   void ToAllDevices(const v1::DeviceOrder& order);
-  void Finish(v1::WorkRequest answer);
+  void Report(v1::Report report);
   void GiveUp();
+  void BecomeIdle();
 
   WorkerIo& io_;
   const int devices_;

@@ -38,8 +38,6 @@ void WorkerAgent::Join() {
   io_.ToCoordinator(std::move(request));
 }
 
-void WorkerAgent::Disconnect() { runner_.reset(); }
-
 void WorkerAgent::Handle(AgentEvent event) {
   absl::Status status;
   if (auto* order = std::get_if<v1::WorkResponse>(&event)) {
@@ -111,8 +109,9 @@ absl::Status WorkerAgent::Advance() {
       if (order.has_job()) Load(order.job());
       if (order.has_setup()) GRADSUM_RETURN_IF_ERROR(SetUp(order.setup()));
     } else if (stage_ == Stage::kReady && runner_ && runner_->CanTake(order)) {
+      AttemptRunner& runner = *runner_;
       NoteStateChange(order);
-      GRADSUM_RETURN_IF_ERROR(runner_->Obey(std::move(order)));
+      GRADSUM_RETURN_IF_ERROR(runner.Obey(std::move(order)));
     } else {
       return absl::OkStatus();
     }

@@ -44,7 +44,7 @@ class WorkerAgent {
   bool failed_before_commit() const { return has_failed_ && !has_seen_commit_; }
   bool devices_are_busy() const { return runner_ && runner_->devices_are_busy(); }
   // Closes the links to the shards.
-  void Disconnect();
+  void Disconnect() { runner_.reset(); }
 
  private:
   // kWaiting is for the coordinator, kLoading and kSettingUp for the devices, and kConnecting for

@@ -13,7 +13,6 @@
 
 #include "worker/classify/classify_data.h"
 #include "worker/classify/models.h"
-#include "worker/classify/resnet.h"
 #include "worker/classify/rgb_image.h"
 #include "worker/task/task.h"
 

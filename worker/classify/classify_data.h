@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/config/task_args.h"
-#include "worker/classify/labelled_images.h"
+#include "worker/classify/rgb_image.h"
 #include "worker/task/data.h"
 
 namespace gradsum {

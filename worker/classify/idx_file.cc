@@ -2,19 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <iterator>
 #include <memory>
 #include <span>
 #include <string>
-#include <system_error>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <zlib.h>
 
-#include "common/base/input_error.h"
+#include "worker/classify/refuse_file.h"
 
 namespace gradsum {
 namespace {
@@ -31,7 +28,7 @@ class Source {
  public:
   explicit Source(const std::filesystem::path& path)
       : path_(path), file_(gzopen(path.c_str(), "rbe"), gzclose) {
-    if (file_ == nullptr) RefuseWithErrno();
+    if (file_ == nullptr) RefuseWithErrno(path_);
   }
 
   // Reads less than `out` holds only at the end of the file.
@@ -39,7 +36,7 @@ class Source {
     const int count = gzread(file_.get(), out.data(), out.size());
     int error = Z_OK;
     gzerror(file_.get(), &error);
-    if (error == Z_ERRNO) RefuseWithErrno();
+    if (error == Z_ERRNO) RefuseWithErrno(path_);
     if (error == Z_BUF_ERROR) Refuse("truncated: the gzip stream ends early; fetch it again");
     if (error != Z_OK) Refuse("damaged: the gzip data or its checksum is wrong; fetch it again");
     return count;
@@ -47,14 +44,10 @@ class Source {
 
   template <typename... Pieces>
   [[noreturn]] void Refuse(const Pieces&... cause) const {
-    throw InputError(absl::StrCat(path_.string(), ": ", cause...));
+    gradsum::Refuse(path_, cause...);
   }
 
  private:
-  [[noreturn]] void RefuseWithErrno() const {
-    Refuse("cannot read: ", std::generic_category().message(errno));
-  }
-
   std::filesystem::path path_;
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <cstdio>
-#include <memory>
 #include <stdexcept>
+
+#include <absl/functional/function_ref.h>
 
 #include "worker/classify/rgb_image.h"
 
@@ -14,22 +15,12 @@ class DecodeError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Reads one file in two stages, so that the caller can refuse an image before it takes up memory.
-// Call each method once, in order. Both throw DecodeError.
-class ImageDecoder {
- public:
-  ImageDecoder() = default;
-  ImageDecoder(const ImageDecoder&) = delete;
-  ImageDecoder& operator=(const ImageDecoder&) = delete;
-  virtual ~ImageDecoder() = default;
+// Makes the image to decode into, of the size in the file's header. It may throw, to refuse an
+// image before it takes up memory.
+using MakeImage = absl::FunctionRef<RgbImage(Dimensions)>;
 
-  virtual Dimensions ReadHeader() = 0;
-  // `image` has the header's size.
-  virtual void ReadPixels(RgbImage& image) = 0;
-};
-
-// `file` must outlive the decoder.
-std::unique_ptr<ImageDecoder> MakeJpegDecoder(std::FILE* file);
-std::unique_ptr<ImageDecoder> MakePngDecoder(std::FILE* file);
+// Both throw DecodeError.
+RgbImage DecodeJpeg(std::FILE* file, MakeImage make_image);
+RgbImage DecodePng(std::FILE* file, MakeImage make_image);
 
 }  // namespace gradsum

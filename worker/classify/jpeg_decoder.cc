@@ -36,7 +36,7 @@ void CmykToRgb(std::span<const uint8_t> cmyk, uint8_t* rgb) {
   }
 }
 
-class JpegDecoder : public ImageDecoder {
+class JpegDecoder {
  public:
   explicit JpegDecoder(std::FILE* file) : file_(file) {
     jpeg_.client_data = this;
@@ -46,19 +46,16 @@ class JpegDecoder : public ImageDecoder {
     progress_.progress_monitor = OnProgress;
   }
 
-  ~JpegDecoder() override { jpeg_destroy_decompress(&jpeg_); }
+  ~JpegDecoder() { jpeg_destroy_decompress(&jpeg_); }
 
-  Dimensions ReadHeader() override {
+  RgbImage Decode(MakeImage make_image) {
     Call([&] {
       jpeg_create_decompress(&jpeg_);
       jpeg_.progress = &progress_;
       jpeg_stdio_src(&jpeg_, file_);
       jpeg_read_header(&jpeg_, /*require_image=*/TRUE);
     });
-    return {.height = jpeg_.image_height, .width = jpeg_.image_width};
-  }
-
-  void ReadPixels(RgbImage& image) override {
+    RgbImage image = make_image({.height = jpeg_.image_height, .width = jpeg_.image_width});
     // libjpeg turns everything else into RGB itself.
     const bool is_cmyk = jpeg_.out_color_space == JCS_CMYK;
     if (!is_cmyk) jpeg_.out_color_space = JCS_RGB;
@@ -72,6 +69,7 @@ class JpegDecoder : public ImageDecoder {
       }
       jpeg_finish_decompress(&jpeg_);
     });
+    return image;
   }
 
  private:
@@ -114,8 +112,8 @@ class JpegDecoder : public ImageDecoder {
 
 }  // namespace
 
-std::unique_ptr<ImageDecoder> MakeJpegDecoder(std::FILE* file) {
-  return std::make_unique<JpegDecoder>(file);
+RgbImage DecodeJpeg(std::FILE* file, MakeImage make_image) {
+  return JpegDecoder(file).Decode(make_image);
 }
 
 }  // namespace gradsum

@@ -12,7 +12,7 @@ namespace gradsum {
 namespace {
 
 // libpng's simplified interface would apply gamma, which Pillow and torchvision don't.
-class PngDecoder : public ImageDecoder {
+class PngDecoder {
  public:
   explicit PngDecoder(std::FILE* file)
       : png_(png_create_read_struct(PNG_LIBPNG_VER_STRING, &error_, OnError, IgnoreWarning)),
@@ -24,9 +24,9 @@ class PngDecoder : public ImageDecoder {
     png_init_io(png_, file);
   }
 
-  ~PngDecoder() override { png_destroy_read_struct(&png_, &info_, nullptr); }
+  ~PngDecoder() { png_destroy_read_struct(&png_, &info_, nullptr); }
 
-  Dimensions ReadHeader() override {
+  RgbImage Decode(MakeImage make_image) {
     Call([&] {
       // The caller has its own limit, and a clearer message.
       png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
@@ -34,10 +34,8 @@ class PngDecoder : public ImageDecoder {
       png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, /*num_chunks=*/-1);
       png_read_info(png_, info_);
     });
-    return {.height = png_get_image_height(png_, info_), .width = png_get_image_width(png_, info_)};
-  }
-
-  void ReadPixels(RgbImage& image) override {
+    RgbImage image = make_image(
+        {.height = png_get_image_height(png_, info_), .width = png_get_image_width(png_, info_)});
     Call([&] {
       png_set_expand(png_);
       png_set_strip_16(png_);
@@ -50,6 +48,7 @@ class PngDecoder : public ImageDecoder {
       }
       png_read_end(png_, nullptr);
     });
+    return image;
   }
 
  private:
@@ -73,8 +72,8 @@ class PngDecoder : public ImageDecoder {
 
 }  // namespace
 
-std::unique_ptr<ImageDecoder> MakePngDecoder(std::FILE* file) {
-  return std::make_unique<PngDecoder>(file);
+RgbImage DecodePng(std::FILE* file, MakeImage make_image) {
+  return PngDecoder(file).Decode(make_image);
 }
 
 }  // namespace gradsum

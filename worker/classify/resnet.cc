@@ -1,5 +1,3 @@
-#include "worker/classify/resnet.h"
-
 #include <array>
 #include <map>
 #include <optional>
@@ -14,6 +12,7 @@
 #include <torch/nn/modules/linear.h>
 
 #include "worker/classify/classifier.h"
+#include "worker/classify/models.h"
 #include "worker/classify/rgb_image.h"
 
 namespace gradsum {

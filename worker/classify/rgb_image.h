@@ -14,6 +14,14 @@ struct Dimensions {
   bool operator==(const Dimensions&) const = default;
 };
 
+struct ImageShape {
+  int64_t height = 0;
+  int64_t width = 0;
+  int64_t channels = 1;
+
+  bool operator==(const ImageShape&) const = default;
+};
+
 struct RgbImage {
   static RgbImage Black(Dimensions size) {
     return {.size = size, .pixels = std::vector<uint8_t>(size.height * size.width * kRgbChannels)};

@@ -71,8 +71,9 @@ ParameterClient::~ParameterClient() {
 void ParameterClient::StartThread(std::function<absl::Status()> run) {
   threads_.emplace_back([this, run = std::move(run)] {
     KeepOperationsOnThisThread();
-    if (absl::Status status = Guard(run); !status.ok())
+    if (absl::Status status = Guard(run); !status.ok()) {
       options_.emit(ShardFault{std::move(status)});
+    }
   });
 }
 
@@ -83,8 +84,9 @@ void ParameterClient::NoteConnected() {
 int64_t ParameterClient::NetworkBytes(PullForm form) const {
   int64_t bytes = 0;
   for (const Peer& peer : peers_) {
-    if (peer.link->uses_network())
+    if (peer.link->uses_network()) {
       bytes += EncodedBytes(PulledFormat(options_.wire, form), peer.size);
+    }
   }
   return bytes;
 }

@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <utility>
-#include <vector>
 
 #include "common/layout/layout.h"
 #include "common/rpc/row_link.h"

@@ -1,13 +1,21 @@
 #include "worker/collective/host_collective.h"
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
+#include <climits>
 #include <cstdint>
 #include <stdexcept>
+#include <system_error>
 #include <utility>
+
+#include <absl/time/clock.h>
 
 #include "common/base/shared_memory.h"
 #include "common/tensor/wrap.h"
-#include "worker/collective/process_barrier.h"
 
 namespace gradsum {
 namespace {
@@ -15,6 +23,8 @@ namespace {
 // Larger tensors go through a rank's slot in pieces.
 constexpr int64_t kSlotBytes = 4 << 20;
 constexpr int64_t kHeaderBytes = 4096;
+// A device with no samples waits here for the whole of the others' step, compiling included.
+constexpr absl::Duration kDeadline = absl::Minutes(30);
 
 // Not ValueOrThrow, whose library brings Protobuf messages, which a GPU runtime must not hold
 // again.
@@ -24,6 +34,55 @@ T Checked(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// A barrier between processes, which lies in shared memory that starts as zeros. Unlike pthread's,
+// it has a deadline and can be broken.
+class ProcessBarrier {
+ public:
+  // Throws if the barrier is broken, or if the others miss the deadline. One thread at a time.
+  void ArriveAndWait(uint32_t processes) {
+    const uint32_t generation = generation_;
+    ThrowIfBroken();
+    if (++waiting_ == processes) {
+      waiting_ = 0;
+      Open();
+    }
+    const absl::Time deadline = absl::Now() + kDeadline;
+    while (generation_ == generation) {
+      const absl::Duration left = deadline - absl::Now();
+      if (left <= absl::ZeroDuration()) {
+        throw std::system_error(std::make_error_code(std::errc::timed_out),
+                                "waiting for the worker's other devices");
+      }
+      const timespec timeout = absl::ToTimespec(left);
+      syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, &timeout);
+    }
+    ThrowIfBroken();
+  }
+
+  // Releases the waiters in every process, for good.
+  void Break() {
+    broken_ = true;
+    Open();
+  }
+
+  void ThrowIfBroken() const {
+    if (!broken_) return;
+    throw std::system_error(std::make_error_code(std::errc::connection_aborted),
+                            "the worker's devices were disconnected");
+  }
+
+ private:
+  void Open() {
+    ++generation_;
+    syscall(SYS_futex, &generation_, FUTEX_WAKE, INT_MAX);
+  }
+
+  // Counts the openings of the barrier. Waiters sleep on it.
+  std::atomic<uint32_t> generation_;
+  std::atomic<uint32_t> waiting_;
+  std::atomic<bool> broken_;
+};
+
 // The shared memory holds a barrier, and then a slot for each rank.
 class HostCollective final : public Collective {
  public:
@@ -31,7 +90,7 @@ class HostCollective final : public Collective {
       : memory_(std::move(memory)),
         rank_(rank),
         ranks_(ranks),
-        barrier_(memory_->bytes().first(kHeaderBytes), ranks),
+        barrier_(*reinterpret_cast<ProcessBarrier*>(memory_->bytes().data())),
         slots_(WrapBytes(memory_->bytes().subspan(kHeaderBytes)).view({ranks, kSlotBytes})) {}
 
   void Sum(const at::Tensor& values, int root) override {
@@ -74,20 +133,20 @@ class HostCollective final : public Collective {
       if (rank_ >= senders.begin && rank_ < senders.end) {
         slot(rank_).copy_(input.view(-1).narrow(0, begin, size));
       }
-      barrier_.ArriveAndWait();
+      barrier_.ArriveAndWait(ranks_);
       if (output.defined()) {
         at::Tensor sum = slot(senders.begin);
         for (int rank = senders.begin + 1; rank < senders.end; ++rank) sum = sum.add(slot(rank));
         output.view(-1).narrow(0, begin, size).copy_(sum);
       }
-      barrier_.ArriveAndWait();
+      barrier_.ArriveAndWait(ranks_);
     }
   }
 
   const std::shared_ptr<SharedMemory> memory_;
   const int rank_;
   const int ranks_;
-  ProcessBarrier barrier_;
+  ProcessBarrier& barrier_;
   const at::Tensor slots_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "worker/devices/gpu_usage.h"
+#include "worker/devices/gpu_runtime.h"
 
 namespace gradsum {
 

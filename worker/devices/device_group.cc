@@ -1,12 +1,16 @@
 #include "worker/devices/device_group.h"
 
+#include <unistd.h>
+
+#include <fstream>
 #include <utility>
 
+#include "common/base/log.h"
 #include "common/codec/encoders.h"
 #include "common/tensor/guard.h"
 #include "common/tensor/wrap.h"
-#include "worker/devices/cpu_backend.h"
-#include "worker/devices/gpu_backend.h"
+#include "worker/collective/host_collective.h"
+#include "worker/devices/gpu_group.h"
 
 namespace gradsum {
 namespace {
@@ -46,11 +50,72 @@ class PlainGroup final : public DeviceGroup {
   const std::unique_ptr<WorkerEncoder> encoder_;
 };
 
+// CPU devices, which share one block of memory: the staged weights, then a gradient each. The
+// messages that tell the agent of a bucket are all the synchronization that it needs.
+class CpuBackend final : public Backend {
+ public:
+  c10::Device device() const override { return c10::kCPU; }
+
+  DeviceMemory ReadMemory() const override {
+    int64_t mapped = 0;
+    int64_t resident = 0;
+    std::ifstream("/proc/self/statm") >> mapped >> resident;
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    return {resident * page, sysconf(_SC_PHYS_PAGES) * page};
+  }
+
+  std::string MakeRendezvous() override {
+    file_ = ValueOrThrow(NewMemoryFile());
+    return PathOfMemoryFile(file_);
+  }
+
+  std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) override {
+    UniqueFd file =
+        ValueOrThrow(spec.devices == 1 ? NewMemoryFile() : OpenMemoryFile(spec.rendezvous));
+    return MakePlainGroup(StagingArrays({spec.size, spec.wire, spec.devices}, std::move(file)),
+                          spec.rank);
+  }
+
+ private:
+  UniqueFd file_;
+};
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(const GpuRuntime& runtime, const Devices& gpus, int rank)
+      : runtime_(runtime), device_(runtime.DeviceOf(gpus[rank])) {
+    runtime.Open(gpus[rank]);
+    if (gpus.size() == 1) return;
+    interconnect_ = runtime.InterconnectFor(gpus);
+    if (interconnect_) return;
+    interconnect_ = MakeHostInterconnect();
+    if (rank == 0) {
+      LogInfo("these GPUs are parts of a card, so they sum gradients through host memory");
+    }
+  }
+
+  c10::Device device() const override { return device_; }
+  DeviceMemory ReadMemory() const override { return runtime_.ReadMemory(); }
+  std::string MakeRendezvous() override { return interconnect_->MakeRendezvous(); }
+
+  std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) override {
+    return MakeGpuGroup(
+        spec, runtime_, device_,
+        interconnect_ ? interconnect_->Connect(spec.rendezvous, spec.rank, spec.devices) : nullptr);
+  }
+
+ private:
+  const GpuRuntime& runtime_;
+  const c10::Device device_;
+  // Null if the worker has one GPU.
+  std::unique_ptr<Interconnect> interconnect_;
+};
+
 }  // namespace
 
 std::unique_ptr<Backend> OpenBackend(const Devices& devices, int rank) {
-  if (devices[rank] == kCpu) return MakeCpuBackend();
-  return MakeGpuBackend(*ValueOrThrow(LoadGpuRuntime()), devices, rank);
+  if (devices[rank] == kCpu) return std::make_unique<CpuBackend>();
+  return std::make_unique<GpuBackend>(*ValueOrThrow(LoadGpuRuntime()), devices, rank);
 }
 
 std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, int rank) {

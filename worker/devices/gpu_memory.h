@@ -6,7 +6,7 @@
 #include <absl/status/statusor.h>
 
 #include "worker/devices/device_choice.h"
-#include "worker/devices/gpu_usage.h"
+#include "worker/devices/gpu_runtime.h"
 
 namespace gradsum {
 

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <utility>
 
 #include "common/protocol/timeline.h"
 #include "common/rpc/control_stream.h"

@@ -36,15 +36,13 @@ absl::StatusOr<std::unique_ptr<DevicePool>> DevicePool::Start(const Devices& dev
     }
     const UniqueFd theirs(ends[1]);
     auto child = std::make_unique<Child>();
-    child->stream = MakeStreamToDevice(UniqueFd(ends[0]));
+    child->stream = std::make_unique<StreamToDevice>(UniqueFd(ends[0]));
     GRADSUM_ASSIGN_OR_RETURN(child->process, ChildProcess::Start(command, theirs.get()));
     child->reader = std::jthread(&DevicePool::Listen, pool.get(), rank, std::ref(*child));
     pool->children_.push_back(std::move(child));
   }
   return pool;
 }
-
-DevicePool::~DevicePool() { Dismiss(); }
 
 void DevicePool::Listen(int rank, Child& child) {
   for (v1::DeviceEvent event; child.stream->Read(event);) inbox_.Push(FromDevice{rank, event});

@@ -9,6 +9,7 @@
 
 #include "common/base/blocking_queue.h"
 #include "common/base/child_process.h"
+#include "common/protocol/socket_stream.h"
 #include "worker/agent/events.h"
 #include "worker/devices/device_choice.h"
 #include "worker/devices/device_stream.h"
@@ -27,7 +28,7 @@ class DevicePool {
   // Call it on the main thread.
   static absl::StatusOr<std::unique_ptr<DevicePool>> Start(const Devices& devices,
                                                            std::vector<std::string> command);
-  ~DevicePool();
+  ~DevicePool() { Dismiss(); }
 
   int size() const { return static_cast<int>(devices_.size()); }
   const Devices& devices() const { return devices_; }
@@ -61,6 +62,7 @@ class DevicePool {
    private:
     AgentInbox& inbox_;
   };
+  using StreamToDevice = SocketStream<v1::DeviceEvent, v1::DeviceOrder>;
   struct Child {
     std::unique_ptr<ChildProcess> process;
     std::unique_ptr<StreamToDevice> stream;

@@ -1,32 +1,19 @@
 #include "worker/model/gradient_hooks.h"
 
-#include <cstdint>
+#include <memory>
 #include <unordered_set>
 #include <utility>
 
 #include <absl/strings/str_join.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace gradsum {
 namespace {
 
 namespace autograd = torch::autograd;
-
-class Hook final : public autograd::FunctionPostHook {
- public:
-  explicit Hook(std::function<void()> call) : call_(std::move(call)) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& outputs,
-                                     const autograd::variable_list& /*inputs*/) override {
-    call_();
-    return outputs;
-  }
-
- private:
-  const std::function<void()> call_;
-};
 
 // `visit` gets an edge to each node, and says whether to go on behind it.
 template <typename Visit>
@@ -67,8 +54,12 @@ GradientHooks::GradientHooks(const std::vector<at::Tensor>& parameters,
     const bool trains = parameters[i].requires_grad();
     hook.accumulator = autograd::impl::grad_accumulator(parameters[i].set_requires_grad(true));
     parameters[i].set_requires_grad(trains);
-    hook.key =
-        hook.accumulator->add_post_hook(std::make_unique<Hook>([this, i] { on_gradient_(i); }));
+    hook.key = hook.accumulator->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
+        [this, i](const autograd::variable_list& outputs,
+                  const autograd::variable_list& /*inputs*/) {
+          on_gradient_(i);
+          return outputs;
+        }));
   }
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
 
 #include "worker/task/output.h"
 
@@ -16,6 +19,7 @@ namespace gradsum {
 class Slopes {
  public:
   Slopes();
+  Slopes(const Slopes&) = delete;
   ~Slopes();
 
   void AddSource(const at::Tensor& value);
@@ -27,10 +31,30 @@ class Slopes {
   // Whether this thread's Slopes follows `tensor`.
   static bool Follows(const at::Tensor& tensor);
 
-  class Shadows;
-
  private:
-  std::unique_ptr<Shadows> shadows_;
+  // A shadow copies a tensor's whole memory, so that views and writes through them are followed
+  // too.
+  struct Memory {
+    // Keeps the storage's address from being used again.
+    c10::Storage original;
+    at::Tensor flat;
+  };
+
+  static std::unique_ptr<at::ObserverContext> OnStart(const at::RecordFunction& call);
+  static void OnEnd(const at::RecordFunction& call, at::ObserverContext* context);
+  void Repeat(const at::RecordFunction& call);
+  void FollowResults(const at::RecordFunction& call);
+  void Follow(const at::Tensor& tensor, const at::Tensor& shadow);
+  at::Tensor ShadowOf(const at::Tensor& tensor) const;
+  void Stop();
+
+  std::vector<at::Tensor> sources_;
+  std::map<const c10::StorageImpl*, Memory> memory_;
+  std::map<double, at::Tensor> items_;
+  std::optional<at::CallbackHandle> observer_;
+  // Operators call others, and only the outermost is repeated.
+  int depth_ = 0;
+  std::vector<c10::IValue> results_;
 };
 
 }  // namespace gradsum

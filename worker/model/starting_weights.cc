@@ -1,6 +1,5 @@
 #include "worker/model/starting_weights.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 #include <vector>
@@ -47,6 +46,7 @@ Misfits LoadInto(Workload& workload, const std::filesystem::path& path,
 // "FILE has 2 missing keys (a, b) and ...", or "" if there are none.
 std::string Describe(const std::filesystem::path& path, const Misfits& misfits) {
   std::vector<std::string> shapes;
+  shapes.reserve(misfits.other_shapes.size());
   for (const auto& [name, sentence] : misfits.other_shapes) shapes.push_back(sentence);
   std::vector<std::string> clauses;
   const auto add = [&](const char* noun, const std::vector<std::string>& names) {

@@ -21,6 +21,16 @@ NativeLoader::NativeLoader(Task& task, c10::Device device, int threads)
   }
 }
 
+DataSource::DatasetFacts NativeLoader::Describe(Split split) {
+  const Dataset* data = dataset(split);
+  return data != nullptr ? DatasetFacts{data->Size(), data->Fingerprint()} : DatasetFacts();
+}
+
+DataSource::Fields NativeLoader::ReadSample(Split split, int64_t index, uint64_t seed) {
+  const Sample sample = dataset(split)->Get(index, seed);
+  return {sample.begin(), sample.end()};
+}
+
 void NativeLoader::Prefetch(const std::vector<SampleRequest>& requests) {
   const auto earlier = std::exchange(pending_, {});
   for (const SampleRequest& request : requests) {
@@ -29,12 +39,12 @@ void NativeLoader::Prefetch(const std::vector<SampleRequest>& requests) {
   }
 }
 
-Batch NativeLoader::Take(const SampleRequest& request) {
+LoadedBatch NativeLoader::Take(const SampleRequest& request) {
   const auto same = std::ranges::find(pending_, request, [](const auto& p) { return p.first; });
-  if (same == pending_.end()) return Start(request).get();
-  const std::shared_future<Batch> batch = same->second;
-  pending_.erase(same);
-  return batch.get();
+  const std::shared_future<Batch> batch = same != pending_.end() ? same->second : Start(request);
+  if (same != pending_.end()) pending_.erase(same);
+  return {std::make_shared<NativeBatch>(NativeBatch{batch.get(), request.split}),
+          std::ssize(request.indices)};
 }
 
 template <typename Result>
@@ -50,7 +60,7 @@ std::shared_future<Batch> NativeLoader::Start(const SampleRequest& request) {
   const size_t size = request.indices.size();
   for (size_t i = 0, parts = std::min(threads_.size(), size); i < parts; ++i) {
     slices.push_back(Queue<std::vector<Sample>>(
-        [=, this] { return Fetch(request, i * size / parts, (i + 1) * size / parts); }));
+        [=, this] { return ReadSamples(request, i * size / parts, (i + 1) * size / parts); }));
   }
   // Collating is queued behind the slices, so it waits only for work that has begun.
   return Queue<Batch>([this, slices] {
@@ -67,8 +77,8 @@ std::shared_future<Batch> NativeLoader::Start(const SampleRequest& request) {
   });
 }
 
-std::vector<Sample> NativeLoader::Fetch(const SampleRequest& request, size_t begin,
-                                        size_t end) const {
+std::vector<Sample> NativeLoader::ReadSamples(const SampleRequest& request, size_t begin,
+                                              size_t end) const {
   std::vector<Sample> samples;
   for (size_t i = begin; i < end; ++i) {
     const absl::Status status = Guard([&] {

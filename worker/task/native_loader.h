@@ -15,25 +15,38 @@
 
 namespace gradsum {
 
+// What a LoadedBatch of a C++ task holds.
+struct NativeBatch {
+  Batch batch;
+  Split split;
+};
+
+inline const NativeBatch& Open(const LoadedBatch& batch) {
+  return *static_cast<const NativeBatch*>(batch.data.get());
+}
+
 // Loads a C++ task's batches on background threads, which divide each batch's samples. Throws.
-class NativeLoader {
+class NativeLoader final : public DataSource {
  public:
   // Opens the task's datasets. Batches for a GPU are put in pinned memory.
   NativeLoader(Task& task, c10::Device device, int threads);
-  ~NativeLoader() { queue_.Close(); }
+  ~NativeLoader() override { queue_.Close(); }
 
-  // Null if there is no such split.
-  const Dataset* dataset(Split split) const { return datasets_[static_cast<int>(split)].get(); }
-
-  // As in Workload.
-  void Prefetch(const std::vector<SampleRequest>& requests);
-  Batch Take(const SampleRequest& request);
+  DatasetFacts Describe(Split split) override;
+  Fields ReadSample(Split split, int64_t index, uint64_t seed) override;
+  void Prefetch(const std::vector<SampleRequest>& requests) override;
+  LoadedBatch Take(const SampleRequest& request) override;
+  std::optional<CountsByName> Counts(const LoadedBatch& batch) override {
+    return task_.Counts(Open(batch).batch);
+  }
 
  private:
+  // Null if there is no such split.
+  const Dataset* dataset(Split split) const { return datasets_[static_cast<int>(split)].get(); }
   template <typename Result>
   std::shared_future<Result> Queue(std::function<Result()> work);
   std::shared_future<Batch> Start(const SampleRequest& request);
-  std::vector<Sample> Fetch(const SampleRequest& request, size_t begin, size_t end) const;
+  std::vector<Sample> ReadSamples(const SampleRequest& request, size_t begin, size_t end) const;
 
   const Task& task_;
   const c10::Device device_;

@@ -1,6 +1,5 @@
 #include "worker/task/native_model.h"
 
-#include <algorithm>
 #include <utility>
 
 #include <torch/nn/modules/batchnorm.h>

@@ -68,44 +68,6 @@ auto Seeded(uint64_t seed, c10::Device device, Make make) {
   return make();
 }
 
-struct Loaded {
-  Batch batch;
-  Split split;
-};
-
-const Loaded& Open(const LoadedBatch& batch) {
-  return *static_cast<const Loaded*>(batch.data.get());
-}
-
-class NativeData final : public DataSource {
- public:
-  NativeData(Task& task, c10::Device device, int loaders)
-      : task_(task), loader_(task, device, loaders) {}
-
-  DatasetFacts Describe(Split split) override {
-    const Dataset* dataset = loader_.dataset(split);
-    return dataset != nullptr ? DatasetFacts{dataset->Size(), dataset->Fingerprint()}
-                              : DatasetFacts();
-  }
-  Fields ReadSample(Split split, int64_t index, uint64_t seed) override {
-    const Sample sample = loader_.dataset(split)->Get(index, seed);
-    return {sample.begin(), sample.end()};
-  }
-
-  void Prefetch(const std::vector<SampleRequest>& requests) override { loader_.Prefetch(requests); }
-  LoadedBatch Take(const SampleRequest& request) override {
-    return {std::make_shared<Loaded>(Loaded{loader_.Take(request), request.split}),
-            std::ssize(request.indices)};
-  }
-  std::optional<CountsByName> Counts(const LoadedBatch& batch) override {
-    return task_.Counts(Open(batch).batch);
-  }
-
- private:
-  Task& task_;
-  NativeLoader loader_;
-};
-
 class NativeWorkload final : public Workload {
  public:
   NativeWorkload(const v1::Job& job, const TaskRegistry::Factory& factory, c10::Device device,
@@ -119,16 +81,14 @@ class NativeWorkload final : public Workload {
   Attributes& attributes() override { return attributes_; }
 
   std::vector<Entry> State() override { return model_.State(); }
-  uint64_t SourceHash() override { return 0; }
   void SetMode(Mode mode) override { model_.SetMode(mode); }
   void Seed(uint64_t seed) override { SeedGenerators(seed, device_); }
 
   StepResult Step(const LoadedBatch& batch, bool preserve) override {
-    const Loaded& loaded = Open(batch);
     const Output output = task_->Step(model_.module(), OnDevice(batch, preserve));
     StepResult result{.losses = Expand(output.losses, batch.samples),
                       .metrics = Expand(output.metrics, batch.samples)};
-    if (loaded.split == Split::kTrain || output.predictions.empty()) return result;
+    if (Open(batch).split == Split::kTrain || output.predictions.empty()) return result;
     if (std::ssize(output.predictions) != batch.samples) {
       throw InputError(absl::StrCat("Step gave ", output.predictions.size(), " predictions for ",
                                     batch.samples, " samples; give one for each"));
@@ -167,7 +127,7 @@ class NativeWorkload final : public Workload {
 
   const c10::Device device_;
   const std::unique_ptr<Task> task_;
-  NativeData data_;
+  NativeLoader data_;
   Attributes attributes_;
   NativeModel model_;
 };

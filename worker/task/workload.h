@@ -115,7 +115,7 @@ class Workload {
   // The model's state_dict. A tied tensor appears under each of its names.
   virtual std::vector<Entry> State() = 0;
   // A hash of the task's source, or 0.
-  virtual uint64_t SourceHash() = 0;
+  virtual uint64_t SourceHash() { return 0; }
   virtual std::vector<SourceFile> Sources() { return {}; }
 
   virtual void SetMode(Mode mode) = 0;

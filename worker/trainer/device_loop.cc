@@ -6,7 +6,6 @@
 #include <ATen/Context.h>
 
 #include "common/base/process_setup.h"
-#include "common/base/status.h"
 #include "common/codec/wire_formats.h"
 #include "common/config/consistency.h"
 #include "common/protocol/protocol.h"
@@ -39,19 +38,8 @@ class Device {
     } else if (order.has_setup()) {
       SetUp(order.setup());
       answer.mutable_done();
-    } else if (order.has_upload()) {
-      trainer_->Upload(spec_.rank == 0);
-      answer.mutable_report();
-    } else if (order.has_work()) {
-      return trainer_->Work(order.work());
-    } else if (order.has_score()) {
-      *answer.mutable_report() = trainer_->Score();
     } else {
-      // A Drop may come after the attempt has ended.
-      if (order.has_changed_rows()) trainer_->Receive(order.changed_rows());
-      if (order.has_piece()) trainer_->Receive(order.piece());
-      if (order.has_predictions()) trainer_->Receive(order.predictions());
-      return;
+      return trainer_->Obey(order);
     }
     agent_.Write(answer);
   }
@@ -72,7 +60,7 @@ class Device {
     v1::DeviceEvent built;
     built.mutable_progress();
     agent_.Write(built);
-    trainer_ = std::make_unique<Trainer>(load.job(), std::move(workload), *backend_, agent_);
+    trainer_ = std::make_unique<Trainer>(load, std::move(workload), *backend_, agent_);
     v1::DeviceLoaded loaded;
     *loaded.mutable_description() = trainer_->Describe();
     if (spec_.rank == 0) {
@@ -84,18 +72,16 @@ class Device {
   }
 
   void SetUp(const v1::DeviceSetup& setup) {
-    const absl::StatusOr<Layout> layout = Layout::Create(setup.partition());
-    ThrowIfError(layout.status());
+    const Layout layout = ValueOrThrow(Layout::Create(setup.partition()));
     // A model may be all tables, but memory can't be shared or pinned if there is none.
-    spec_.size = std::max<int64_t>(layout->size(), 1);
-    spec_.buckets = layout->Buckets(setup.bucket_size());
+    spec_.size = std::max<int64_t>(layout.size(), 1);
+    spec_.buckets = layout.Buckets(setup.bucket_size());
     spec_.rendezvous = setup.rendezvous();
     const std::shared_ptr<DeviceGroup> group =
         setup.shard_on_device()
             ? MakePlainGroup(StagingArrays({spec_.size, spec_.wire}, backend_->device()))
             : backend_->Join(spec_);
-    trainer_->Attach(setup.partition(), *layout, spec_, group);
-    if (setup.trace()) trainer_->EnableTrace();
+    trainer_->Attach(setup, layout, group);
     ReuseLargeBlocks();
     if (on_staging_) on_staging_(group);
   }

@@ -7,6 +7,12 @@
 
 namespace gradsum {
 
+v1::DeviceOrder AwaitOrder(StreamToAgent& agent) {
+  v1::DeviceOrder order;
+  if (!agent.Read(order)) ThrowIfError(absl::AbortedError("the worker is stopping"));
+  return order;
+}
+
 Exchanger::Exchanger(StreamToAgent& agent, const v1::DeviceWork& work, Timeline& timeline)
     : agent_(agent),
       timeline_(timeline),
@@ -55,17 +61,11 @@ v1::Rows Exchanger::Fetch(v1::Rows wanted) {
   v1::DeviceEvent event;
   *event.mutable_wanted_rows() = std::move(wanted);
   agent_.Write(event);
-  v1::DeviceOrder order = Read();
-  while (!order.has_rows()) unread_.push_back(std::exchange(order, Read()));
+  v1::DeviceOrder order = AwaitOrder(agent_);
+  while (!order.has_rows()) unread_.push_back(std::exchange(order, AwaitOrder(agent_)));
   fetch_seconds_ += SecondsBetween(start, SteadyNanos());
   timeline_.Add("", "wait for rows", start);
   return std::move(*order.mutable_rows());
-}
-
-v1::DeviceOrder Exchanger::Read() {
-  v1::DeviceOrder order;
-  if (!agent_.Read(order)) ThrowIfError(absl::AbortedError("the worker is stopping"));
-  return order;
 }
 
 void Exchanger::Send(v1::Exchange exchange) {
@@ -80,7 +80,7 @@ std::optional<v1::Exchange> Exchanger::Receive() {
   if (dropped_) return std::nullopt;
   FaultPoint("exchange");
   const int64_t start = SteadyNanos();
-  if (unread_.empty()) unread_.push_back(Read());
+  if (unread_.empty()) unread_.push_back(AwaitOrder(agent_));
   v1::DeviceOrder order = std::move(unread_.front());
   unread_.pop_front();
   waited_ += SecondsBetween(start, SteadyNanos());

@@ -12,6 +12,9 @@
 
 namespace gradsum {
 
+// Throws if the agent has ended the stream.
+v1::DeviceOrder AwaitOrder(StreamToAgent& agent);
+
 // A device's exchanges with the other devices that have samples in one attempt. Throws.
 class Exchanger {
  public:
@@ -38,7 +41,6 @@ class Exchanger {
 
  private:
   void Send(v1::Exchange exchange);
-  v1::DeviceOrder Read();
   // Nothing once the attempt is dropped.
   std::optional<v1::Exchange> Receive();
 

@@ -8,7 +8,10 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/isin.h>
+#include <ATen/ops/searchsorted.h>
 
 #include "common/base/input_error.h"
 #include "common/config/parameter_groups.h"
@@ -39,6 +42,22 @@ at::Tensor AsMatrix(std::string values, int64_t rows, const TableLayout& table) 
 }
 
 }  // namespace
+
+at::Tensor RowCache::Read(const at::Tensor& ids, const RemoteTable::Source& source) {
+  if (!ids_.defined()) {
+    rows_ = source(ids);
+    ids_ = ids;
+    return rows_.detach();
+  }
+  const at::Tensor missing =
+      ids.masked_select(at::isin(ids, ids_, /*assume_unique=*/true, /*invert=*/true));
+  if (missing.numel() > 0) {
+    const auto [sorted, order] = at::cat({ids_, missing}).sort();
+    rows_ = at::cat({rows_, source(missing)}).index_select(0, order);
+    ids_ = sorted;
+  }
+  return rows_.index_select(0, at::searchsorted(ids_, ids));
+}
 
 Tables::Tables(const Replica& replica, const v1::Optimizer& optimizer, const Layout& layout,
                Fetch fetch)

@@ -6,9 +6,21 @@
 #include "common/layout/layout.h"
 #include "gradsum/v1/job.pb.h"
 #include "worker/model/replica.h"
-#include "worker/trainer/row_cache.h"
+#include "worker/task/remote_table.h"
 
 namespace gradsum {
+
+// Makes a table's rows stay as they were first read. Throws.
+class RowCache {
+ public:
+  // As `source` itself, which is asked only for the ids that are new.
+  at::Tensor Read(const at::Tensor& ids, const RemoteTable::Source& source);
+
+ private:
+  // Sorted.
+  at::Tensor ids_;
+  at::Tensor rows_;
+};
 
 // Connects a model's tables with the rows that travel, as Reducer does its other parameters.
 // Throws.

@@ -7,77 +7,73 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/functional/bind_front.h>
 #include <c10/core/StreamGuard.h>
-#include <xxhash.h>
 
 #include "common/base/fault_point.h"
 #include "common/base/input_error.h"
-#include "common/protocol/agreement.h"
 #include "common/protocol/protocol.h"
 #include "common/protocol/shares.h"
 #include "common/tensor/guard.h"
 #include "worker/devices/streams.h"
 #include "worker/model/passes.h"
-#include "worker/trainer/data_digest.h"
 #include "worker/trainer/training_step.h"
 #include "worker/verify/evaluation.h"
 
 namespace gradsum {
 
-Trainer::Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
-                 StreamToAgent& agent)
-    : device_(backend.device()),
-      memory_(backend),
+Trainer::Trainer(const v1::DeviceLoad& load, std::unique_ptr<Workload> workload,
+                 const Backend& backend, StreamToAgent& agent)
+    : rank_(load.rank()),
+      device_(backend.device()),
+      backend_(backend),
       agent_(agent),
       workload_(std::move(workload)),
-      runner_(job, *workload_, device_),
+      runner_(load.job(), *workload_, device_),
       loader_(runner_),
       study_(runner_),
       check_(runner_, study_, absl::bind_front(&Trainer::ReportProgress, this)) {}
 
-v1::Description Trainer::Describe() {
-  v1::Description description;
-  *description.mutable_train() = DescribeData(*workload_, Split::kTrain);
-  *description.mutable_eval() = DescribeData(*workload_, Split::kEval);
-  description.set_source_hash(workload_->SourceHash());
-  const Replica& replica = runner_.replica();
-  for (const at::Tensor& untrained : replica.untrained()) {
-    const std::string bytes = BytesOf(untrained);
-    description.add_untrained_hashes(XXH3_64bits(bytes.data(), bytes.size()));
-  }
-
-  const std::vector<int> order = study_.TryTraining();
-  study_.TryEvaluation();
-  description.set_evaluates_whole_batches(study_.evaluates_whole_batches());
-  // After the trials, which may have imported more.
-  for (const Workload::SourceFile& file : workload_->Sources()) {
-    v1::Source& source = *description.add_sources();
-    source.set_module(file.module);
-    source.set_path(file.path);
-    source.set_checksum(SourceChecksum(file.text));
-  }
-  v1::Schema& schema = *description.mutable_schema() = replica.schema();
-  schema.clear_parameters();
-  for (const int i : order) *schema.add_parameters() = replica.schema().parameters(i);
-  return description;
-}
-
-void Trainer::Attach(const v1::Partition& partition, const Layout& layout, const GroupSpec& spec,
+void Trainer::Attach(const v1::DeviceSetup& setup, const Layout& layout,
                      std::shared_ptr<DeviceGroup> group) {
-  runner_.replica().Reorder(partition.schema().parameters());
+  runner_.replica().Reorder(setup.partition().schema().parameters());
+  if (setup.trace()) timeline_.Enable(Timeline::Mode::kKeepApart);
   // The agent can then tell if another device waits for this one in an exchange.
   const auto end_exchanges = [this] {
     v1::DeviceEvent event;
     event.mutable_done();
     agent_.Write(event);
   };
-  reducer_ = std::make_unique<Reducer>(runner_.replica().parameters(), layout, spec.buckets,
-                                       std::move(group), end_exchanges);
+  reducer_ = std::make_unique<Reducer>(runner_.replica().parameters(), layout,
+                                       layout.Buckets(setup.bucket_size()), std::move(group),
+                                       end_exchanges);
   tables_ = std::make_unique<Tables>(runner_.replica(), runner_.job().optimizer(), layout,
                                      absl::bind_front(&Trainer::FetchRows, this));
 }
 
-void Trainer::Upload(bool first) {
-  if (!first) {
+void Trainer::Obey(const v1::DeviceOrder& order) {
+  // A Drop may come after the attempt has ended, and then calls for nothing.
+  v1::DeviceEvent answer;
+  if (order.has_work()) {
+    Work(order.work());
+  } else if (order.has_upload()) {
+    Upload();
+    answer.mutable_report();
+  } else if (order.has_changed_rows()) {
+    tables_->Receive(order.changed_rows());
+  } else if (order.has_piece()) {
+    runner_.state().Receive(order.piece());
+    // The task's dataset and collate may read its state, as for a curriculum.
+    if (order.piece().attribute().starts_with(kTasksOwnPrefix)) loader_.StopLoadingAhead();
+  } else if (order.has_predictions()) {
+    const auto& values = order.predictions().values();
+    predictions_.insert(predictions_.end(), values.begin(), values.end());
+  } else if (order.has_score()) {
+    *answer.mutable_report() = ScorePredictions(runner_, std::exchange(predictions_, {}));
+  }
+  if (answer.has_report()) agent_.Write(answer);
+}
+
+void Trainer::Upload() {
+  if (rank_ != 0) {
     reducer_->Backward(nullptr, BucketSender(0));
     return;
   }
@@ -87,9 +83,7 @@ void Trainer::Upload(bool first) {
   // One at a time, as tables and frozen weights may be larger than this host's free memory.
   const auto send = [&] {
     agent_.Write(event);
-    if (v1::DeviceOrder taken; !agent_.Read(taken)) {
-      ThrowIfError(absl::AbortedError("the worker is stopping"));
-    }
+    AwaitOrder(agent_);
   };
   tables_->Upload([&](v1::RowBlock block) {
     *event.mutable_row_block() = std::move(block);
@@ -146,7 +140,7 @@ void Trainer::Work(const v1::DeviceWork& work) {
       seconds.set_network(exchanger.fetch_seconds());
       seconds.set_compute(SecondsBetween(work.sent_at(), SteadyNanos()) - seconds.data() -
                           seconds.wait() - seconds.network());
-      *report.add_memory() = memory_.Read();
+      *report.add_memory() = ReadMemory();
       Answer(std::move(answer));
     });
   });
@@ -243,17 +237,16 @@ PendingReport Trainer::Evaluate(const v1::DeviceWork& work) {
   return [report] { return report; };
 }
 
-void Trainer::Receive(const v1::StatePiece& piece) {
-  runner_.state().Receive(piece);
-  // The task's dataset and collate may read its state, as for a curriculum.
-  if (piece.attribute().starts_with(kTasksOwnPrefix)) loader_.StopLoadingAhead();
+// At most once a second, so that short steps don't pay for it.
+const v1::DeviceMemory& Trainer::ReadMemory() {
+  const int64_t now = SteadyNanos();
+  if (memory_read_at_ != 0 && SecondsBetween(memory_read_at_, now) < 1) return memory_;
+  memory_read_at_ = now;
+  const DeviceMemory memory = backend_.ReadMemory();
+  memory_.set_used_bytes(memory.used_bytes);
+  memory_.set_total_bytes(memory.total_bytes);
+  return memory_;
 }
-
-void Trainer::Receive(const v1::Predictions& predictions) {
-  predictions_.insert(predictions_.end(), predictions.values().begin(), predictions.values().end());
-}
-
-v1::Report Trainer::Score() { return ScorePredictions(runner_, std::exchange(predictions_, {})); }
 
 v1::Rows Trainer::FetchRows(v1::Rows wanted) {
   if (exchanger_ == nullptr) {

@@ -6,13 +6,12 @@
 #include <vector>
 
 #include "common/protocol/timeline.h"
-#include "gradsum/v1/job.pb.h"
 #include "worker/devices/device_group.h"
 #include "worker/devices/device_stream.h"
 #include "worker/model/task_runner.h"
 #include "worker/model/terms.h"
+#include "worker/trainer/description.h"
 #include "worker/trainer/exchanger.h"
-#include "worker/trainer/memory_gauge.h"
 #include "worker/trainer/pass_loader.h"
 #include "worker/trainer/reducer.h"
 #include "worker/trainer/tables.h"
@@ -24,32 +23,22 @@ namespace gradsum {
 // Does one device's part of each attempt, and talks to the agent on the way. Throws.
 class Trainer {
  public:
-  Trainer(const v1::Job& job, std::unique_ptr<Workload> workload, const Backend& backend,
+  Trainer(const v1::DeviceLoad& load, std::unique_ptr<Workload> workload, const Backend& backend,
           StreamToAgent& agent);
 
-  // With the parameters in the order that a trial pass finishes them.
-  v1::Description Describe();
+  v1::Description Describe() { return DescribeTask(runner_, study_); }
 
-  // Must come before the calls below.
-  void Attach(const v1::Partition& partition, const Layout& layout, const GroupSpec& spec,
+  void Attach(const v1::DeviceSetup& setup, const Layout& layout,
               std::shared_ptr<DeviceGroup> group);
 
-  // The first device contributes its weights and sends its untrained tensors. The others add zeros.
-  void Upload(bool first);
-
-  void Receive(const v1::StatePiece& piece);
-  void Receive(const v1::Predictions& predictions);
-  void Receive(const v1::Rows& rows) { tables_->Receive(rows); }
-
-  // Sends a Report, or a Redo if the attempt can be tried again.
-  void Work(const v1::DeviceWork& work);
-
-  void EnableTrace() { timeline_.Enable(Timeline::Mode::kKeepApart); }
-
-  // The task's metrics on the predictions received.
-  v1::Report Score();
+  // Takes the orders that follow Attach, and answers those that call for it.
+  void Obey(const v1::DeviceOrder& order);
 
  private:
+  // The first device contributes its weights and sends its untrained tensors. The others add zeros.
+  void Upload();
+  // Sends a Report, or a Redo if the attempt can be tried again.
+  void Work(const v1::DeviceWork& work);
   void BeginAttempt(const v1::DeviceWork& work);
   // Calls `send_report`, and loads the next samples as soon as that doesn't hold it up.
   void ReportAndLoadAhead(const std::function<void()>& send_report);
@@ -59,12 +48,14 @@ class Trainer {
   Timeline::Scope Span(const char* name) { return {timeline_, "", name}; }
   void CheckShare(const v1::Assignment& assignment) const;
   void ReportProgress(std::string text);
+  const v1::DeviceMemory& ReadMemory();
   v1::Rows FetchRows(v1::Rows wanted);
   void SendRowGradients(double loss_scale);
   Reducer::OnBucket BucketSender(double lr_factor);
 
+  const int rank_;
   const c10::Device device_;
-  MemoryGauge memory_;
+  const Backend& backend_;
   StreamToAgent& agent_;
   const std::unique_ptr<Workload> workload_;
   TaskRunner runner_;
@@ -76,6 +67,8 @@ class Trainer {
   // Null outside an attempt.
   Exchanger* exchanger_ = nullptr;
   std::vector<std::string> predictions_;
+  v1::DeviceMemory memory_;
+  int64_t memory_read_at_ = 0;
 
   // The agent names its lane.
   Timeline timeline_;

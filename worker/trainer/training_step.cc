@@ -203,8 +203,9 @@ PendingReport TrainingStep::EndPass(const Pass& pass, const StepResult& result) 
   for (const std::string& name : runner_.state().unfrozen()) redo_.add_unfrozen(name);
   if (!redo_.unfrozen().empty()) redo_.set_cause(v1::Redo::CAUSE_UNFROZEN);
   const uint64_t seed = runner_.OptionsFor(Split::kTrain, pass.range).seed;
-  if (!must_redo() && !parts_.study.Recognizes(pass.request, seed, result))
+  if (!must_redo() && !parts_.study.Recognizes(pass.request, seed, result)) {
     redo_.set_cause(v1::Redo::CAUSE_RETRY);
+  }
   ThrowIfAborted();
 
   v1::Report report;
@@ -228,8 +229,9 @@ PendingReport TrainingStep::EndPass(const Pass& pass, const StepResult& result) 
       if (pass.counted) CheckCounts(*pass.counted, report, "an earlier call on the same samples");
     });
     call.other_divisors = divisors();
-    if (splits_ && !parts_.check.Recognizes(pass.request, call))
+    if (splits_ && !parts_.check.Recognizes(pass.request, call)) {
       redo_.set_cause(v1::Redo::CAUSE_RETRY);
+    }
     return std::move(report);
   };
 }

@@ -7,7 +7,6 @@
 #include <absl/strings/str_cat.h>
 
 #include "common/base/text.h"
-#include "worker/verify/input_shape.h"
 #include "worker/verify/weighted_mean.h"
 
 namespace gradsum {
@@ -132,13 +131,11 @@ std::optional<Cause> ExplainByRepeating(Probe& probe, const SampleRequest& batch
 template <typename Gap>
 bool IsDueToPadding(Probe& probe, const Parts& parts, const Gap& gap) {
   const SampleRequest all = Join(parts);
-  const auto shape_of = [&](const SampleRequest& samples) {
-    return WatchInputShape([&] { probe.Terms({samples}); });
+  const std::vector<int64_t> padded = probe.InputShape(all);
+  const auto has_that_shape = [&](const SampleRequest& part) {
+    return probe.InputShape(part) == padded;
   };
-  const std::vector<int64_t> padded = shape_of(all);
-  if (std::ranges::all_of(parts, [&](const auto& part) { return shape_of(part) == padded; })) {
-    return false;
-  }
+  if (std::ranges::all_of(parts, has_that_shape)) return false;
   const Parts two = parts.size() == 2 ? parts : CutEvenly(all, 2);
   const double before = gap(two);
   return std::isfinite(before) && gap({Join({two[0], all}), Join({two[1], all})}) < before / 100;

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "common/protocol/tally.h"
-#include "worker/verify/mean_sites.h"
 
 namespace gradsum {
 namespace {
@@ -96,7 +95,7 @@ class Comparer {
     }
     for (const Parts& parts : trial.splits) {
       Measurement split = probe_.Gradients(parts, options);
-      if (LearnMeanSites(probe_, trial.whole, split.mean_sites)) {
+      if (probe_.LearnMeanSites(trial.whole, split.mean_sites)) {
         split = probe_.Gradients(parts, options);
       }
       if (split.status.ok()) {
@@ -217,14 +216,6 @@ class Comparer {
 };
 
 }  // namespace
-
-bool Comparison::AnyTermDiffers() const {
-  return std::ranges::any_of(terms, [](const auto& term) { return term.second.beyond_rounding; });
-}
-
-bool Comparison::AnyGradientDiffers() const {
-  return std::ranges::any_of(gradients, [](const auto& one) { return one.second.beyond_rounding; });
-}
 
 Comparison Compare(Probe& probe, const std::vector<Trial>& trials,
                    const std::function<void(size_t)>& on_progress) {

@@ -38,9 +38,6 @@ struct Comparison {
     Measurement measured;
   };
 
-  bool AnyTermDiffers() const;
-  bool AnyGradientDiffers() const;
-
   std::map<TermName, Difference> terms;
   // By parameter, in the order of Replica::trained.
   std::vector<std::pair<std::string, Difference>> gradients;

@@ -1,12 +1,13 @@
 #include "worker/verify/evaluation.h"
 
-#include <algorithm>
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/base/input_error.h"
+#include "common/base/status.h"
+#include "common/config/best_value.h"
 #include "common/protocol/shares.h"
 #include "common/protocol/tally.h"
 #include "common/rpc/channel.h"
@@ -50,6 +51,14 @@ StepResult RunPass(TaskRunner& runner, TaskStudy& study, const SampleRequest& re
   StepResult nothing;
   if (runner.workload().Evaluates()) nothing.predictions.resize(request.indices.size());
   return nothing;
+}
+
+absl::Status CheckBestKey(const v1::BestRule& rule, const v1::Report& report) {
+  std::map<std::string, double> losses;
+  std::map<std::string, double> metrics;
+  for (const v1::Term& term : report.losses()) losses[term.name()] = 0;
+  for (const v1::Term& term : report.metrics()) metrics[term.name()] = 0;
+  return BestValue(rule, 0, losses, metrics).status();
 }
 
 }  // namespace
@@ -120,6 +129,37 @@ v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, 
   if (predictions.empty()) return report;
   report.mutable_metrics()->MergeFrom(ScorePredictions(runner, std::move(predictions)).metrics());
   return report;
+}
+
+void TryEvaluationEarly(TaskRunner& runner, TaskStudy& study, int64_t pass_size) {
+  const int64_t size = runner.size(Split::kEval);
+  const SampleRequest samples = SamplesAt(runner, Split::kEval, 0, pass_size);
+  if (size == 0) return;
+  const Measurement tried = Probe(runner, Workload::Mode::kTrain).Terms({samples});
+  if (absl::IsResourceExhausted(tried.status)) return;
+  if (!tried.status.ok()) {
+    const absl::Status failure = WithContext(
+        tried.status,
+        "evaluation, which is tried before the first step unless the job has `verify: false`");
+    // So that SplitCheck::Explain looks at these samples.
+    runner.NoteFailedSamples(samples);
+    ThrowIfError(failure);
+  }
+
+  const v1::Checkpointing& rules = runner.job().checkpoint();
+  if (!rules.enabled() || rules.best().key().empty() ||
+      CheckBestKey(rules.best(), tried.sum).ok()) {
+    return;
+  }
+  // The task's evaluate may fail on a few samples, or give fewer figures than on all.
+  absl::Status found;
+  for (const int64_t count : {SizeOf(samples), size}) {
+    v1::Report report;
+    if (!Guard([&] { report = EvaluateAlone(runner, study, count, pass_size); }).ok()) return;
+    found = CheckBestKey(rules.best(), report);
+    if (found.ok() || count == size) break;
+  }
+  ThrowIfError(found);
 }
 
 }  // namespace gradsum

@@ -28,4 +28,8 @@ v1::Report ScorePredictions(TaskRunner& runner, std::vector<std::string> predict
 // Evaluates and scores the first `samples` of the evaluation set on this device alone.
 v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, int64_t pass_size);
 
+// Throws what would otherwise show only after the first epoch: that the step fails on `pass_size`
+// evaluation samples, or that evaluation lacks the figure that the best checkpoint is chosen by.
+void TryEvaluationEarly(TaskRunner& runner, TaskStudy& study, int64_t pass_size);
+
 }  // namespace gradsum

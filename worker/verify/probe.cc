@@ -1,6 +1,10 @@
 #include "worker/verify/probe.h"
 
+#include <memory>
+#include <string_view>
 #include <utility>
+
+#include <absl/cleanup/cleanup.h>
 
 #include "common/base/random.h"
 #include "common/protocol/tally.h"
@@ -10,6 +14,28 @@
 
 namespace gradsum {
 namespace {
+
+using Observer = std::function<void(const at::RecordFunction&)>;
+
+// ATen's callbacks are plain functions, with no room for state. Null on autograd's threads.
+thread_local const Observer* observer = nullptr;
+
+std::unique_ptr<at::ObserverContext> OnOperator(const at::RecordFunction& call) {
+  if (observer != nullptr) (*observer)(call);
+  return nullptr;
+}
+
+// Runs `body`, and shows `observe` each operator that this thread calls meanwhile.
+void WatchOperators(const Observer& observe, const std::function<void()>& body) {
+  observer = &observe;
+  const at::CallbackHandle callback = at::addThreadLocalCallback(
+      at::RecordFunctionCallback(OnOperator).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  const absl::Cleanup stop = [callback] {
+    at::removeCallback(callback);
+    observer = nullptr;
+  };
+  body();
+}
 
 std::set<std::string> EmptyMeansOf(const Measurement& measured) {
   return MeanLosses::EmptyKeys({measured.sum.divisors().begin(), measured.sum.divisors().end()});
@@ -38,10 +64,15 @@ Probe::~Probe() {
 }
 
 Measurement Probe::Calibrate(const SampleRequest& samples, bool with_gradients) {
+  const auto keep_coarsest = [&](const at::RecordFunction& call) {
+    const Tolerance needed = ToleranceFor(call);
+    if (needed.loss > tolerance_.loss) tolerance_ = needed;
+  };
   Measurement measured;
   for (const v1::Precision precision : {v1::PRECISION_FP32, runner_.job().precision()}) {
     precision_ = precision;
-    tolerance_ = WatchPrecision([&] {
+    tolerance_ = {};
+    WatchOperators(keep_coarsest, [&] {
       measured = Terms({samples}, {.call = {.with_gradients = with_gradients, .is_part = false}});
     });
     if (measured.status.ok() || precision == runner_.job().precision()) break;
@@ -138,6 +169,46 @@ Measurement Probe::Gradients(const Parts& parts, ProbeOptions options) {
     measured.gradients.push_back(std::move(gradient));
   }
   return measured;
+}
+
+std::vector<int64_t> Probe::InputShape(const SampleRequest& samples) {
+  std::optional<std::vector<int64_t>> shape;
+  const auto keep_first = [&](const at::RecordFunction& call) {
+    const std::string_view op = call.name();
+    if (shape || (op != "aten::convolution" && op != "aten::linear" && op != "aten::embedding")) {
+      return;
+    }
+    const at::Tensor& input = call.inputs()[op == "aten::embedding" ? 1 : 0].toTensor();
+    if (input.dim() > 0 && !input.is_nested()) shape = input.sizes().slice(1).vec();
+  };
+  WatchOperators(keep_first, [&] { Terms({samples}); });
+  return shape.value_or(std::vector<int64_t>());
+}
+
+// A place in a loop over the samples is called twice as often when each sample is taken twice.
+bool Probe::LearnMeanSites(const SampleRequest& samples, const std::map<std::string, int>& seen) {
+  MeanSites& sites = runner_.mean_sites();
+  std::map<std::string, int> open = seen;
+  std::erase_if(open, [&](const auto& site) { return sites.known.contains(site.first); });
+  const size_t before = sites.per_sample.size();
+  const auto settle = [&](const std::string& site, bool per_sample) {
+    sites.known.insert(site);
+    if (per_sample) sites.per_sample.insert(site);
+  };
+  // In halves, so that twice the samples still fit in memory.
+  for (const SampleRequest& half : CutEvenly(samples, SizeOf(samples) > 2 ? 2 : 1)) {
+    if (open.empty()) break;
+    const ProbeOptions as_part = {.call = {.is_part = true}};
+    Measurement once = Terms({half}, as_part);
+    Measurement twice = Terms({Join({half, half})}, as_part);
+    if (absl::IsResourceExhausted(twice.status) && SizeOf(samples) > 2) ThrowIfError(twice.status);
+    if (!once.status.ok() || !twice.status.ok()) continue;
+    for (const auto& [site, calls] : once.mean_sites) {
+      if (open.erase(site) > 0) settle(site, twice.mean_sites[site] == 2 * calls);
+    }
+  }
+  for (const auto& [site, calls] : open) settle(site, calls > 1 && calls == SizeOf(samples));
+  return sites.per_sample.size() > before;
 }
 
 }  // namespace gradsum

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -47,6 +48,13 @@ class Probe {
                     const std::function<void(const StepResult&)>& backward = nullptr);
   // With the gradients of TaskRunner::replica().trained(), on the host. Evaluation has none.
   Measurement Gradients(const Parts& parts, ProbeOptions options = {});
+
+  // The shape of one sample in the input of the step's first convolution, linear layer or
+  // embedding. Empty if it has none.
+  std::vector<int64_t> InputShape(const SampleRequest& samples);
+  // Finds out which of the places in `seen`, where a step on `samples` called mean losses, do so
+  // once for each sample, and tells the runner. Returns whether it found a new such place. Throws.
+  bool LearnMeanSites(const SampleRequest& samples, const std::map<std::string, int>& seen);
 
   TaskRunner& runner() { return runner_; }
 

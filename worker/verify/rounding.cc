@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <memory>
 #include <string_view>
 
 #include <ATen/Context.h>
 #include <ATen/core/ivalue.h>
-#include <ATen/record_function.h>
-#include <absl/cleanup/cleanup.h>
 
 #include "common/tensor/guard.h"
 
@@ -18,9 +15,6 @@ namespace {
 
 constexpr Tolerance kTf32 = {.loss = 5e-3, .gradient = 0.1};
 constexpr Tolerance kHalf = {.loss = 4e-2, .gradient = 0.25};
-
-// ATen's observers are plain functions, with no room for state.
-thread_local Tolerance coarsest;
 
 bool IsProduct(std::string_view op) {
   return op == "aten::mm" || op == "aten::addmm" || op == "aten::bmm" || op == "aten::baddbmm" ||
@@ -35,20 +29,6 @@ at::Float32Precision PrecisionOf(std::string_view op, c10::Device device) {
   if (op == "aten::_cudnn_rnn" || op == "aten::mkldnn_rnn_layer") kind = at::Float32Op::RNN;
   return at::globalContext().float32Precision(
       device.is_cuda() ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN, kind);
-}
-
-std::unique_ptr<at::ObserverContext> Observe(const at::RecordFunction& call) {
-  if (!IsProduct(call.name()) || call.inputs().empty() || !call.inputs()[0].isTensor()) {
-    return nullptr;
-  }
-  const at::Tensor& input = call.inputs()[0].toTensor();
-  const at::Float32Precision precision = PrecisionOf(call.name(), input.device());
-  if (c10::isReducedFloatingType(input.scalar_type()) || precision == at::Float32Precision::BF16) {
-    coarsest = kHalf;
-  } else if (precision == at::Float32Precision::TF32 && coarsest.loss < kTf32.loss) {
-    coarsest = kTf32;
-  }
-  return nullptr;
 }
 
 }  // namespace
@@ -86,13 +66,14 @@ FullPrecision::~FullPrecision() {
   for (const auto& restore : restore_) restore();
 }
 
-Tolerance WatchPrecision(const std::function<void()>& step) {
-  coarsest = {};
-  const at::CallbackHandle observer = at::addThreadLocalCallback(
-      at::RecordFunctionCallback(Observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
-  const absl::Cleanup remove_observer = [observer] { at::removeCallback(observer); };
-  step();
-  return coarsest;
+Tolerance ToleranceFor(const at::RecordFunction& call) {
+  if (!IsProduct(call.name()) || call.inputs().empty() || !call.inputs()[0].isTensor()) return {};
+  const at::Tensor& input = call.inputs()[0].toTensor();
+  const at::Float32Precision precision = PrecisionOf(call.name(), input.device());
+  if (c10::isReducedFloatingType(input.scalar_type()) || precision == at::Float32Precision::BF16) {
+    return kHalf;
+  }
+  return precision == at::Float32Precision::TF32 ? kTf32 : Tolerance();
 }
 
 double LossDifference(double a, double b, double magnitude) {

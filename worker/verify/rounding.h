@@ -3,6 +3,8 @@
 #include <functional>
 #include <vector>
 
+#include <ATen/record_function.h>
+
 namespace gradsum {
 
 // The relative differences that rounding alone may cause. Gradients get more room, as rounding can
@@ -25,9 +27,9 @@ class FullPrecision {
   std::vector<std::function<void()>> restore_;
 };
 
-// Runs `step`, and returns the tolerance for the coarsest arithmetic that it used. A task can ask
-// for half precision or TF32 itself, whatever the job says.
-Tolerance WatchPrecision(const std::function<void()>& step);
+// The tolerance for the arithmetic of one operator's call. A task can ask for half precision or
+// TF32 itself, whatever the job says.
+Tolerance ToleranceFor(const at::RecordFunction& call);
 
 // The difference relative to the largest of `a`, `b` and `magnitude`, the size of their summands.
 // Infinite unless both are finite.

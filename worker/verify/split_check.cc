@@ -12,7 +12,7 @@
 #include "common/protocol/shares.h"
 #include "common/tensor/guard.h"
 #include "worker/verify/cause.h"
-#include "worker/verify/evaluation_trial.h"
+#include "worker/verify/evaluation.h"
 #include "worker/verify/verdict.h"
 
 namespace gradsum {
@@ -89,8 +89,9 @@ void SplitCheck::CheckAgain(const v1::Range& upcoming) {
   if (SizeOf(samples) > 1) {
     Probe probe(runner_, Workload::Mode::kTrainWithoutDropout);
     const Comparison comparison = CompareWithProgress(probe, {{samples, {CutUnevenly(samples)}}});
-    with_gradients = !comparison.AnyTermDiffers();
-    if (with_gradients && !comparison.AnyGradientDiffers()) return;
+    const auto differs = [](const auto& named) { return named.second.beyond_rounding; };
+    with_gradients = std::ranges::none_of(comparison.terms, differs);
+    if (with_gradients && std::ranges::none_of(comparison.gradients, differs)) return;
   }
   CompareBatches(Split::kTrain, 2, /*splits=*/true, with_gradients);
 }

@@ -9,7 +9,6 @@
 #include "common/tensor/guard.h"
 #include "worker/model/gradient_hooks.h"
 #include "worker/model/terms.h"
-#include "worker/verify/mean_sites.h"
 
 namespace gradsum {
 namespace {
@@ -116,7 +115,7 @@ void TaskStudy::CatchUp() {
 
 void TaskStudy::Answer(Probe& probe, const Question& question) {
   const SampleRequest& samples = question.samples;
-  LearnMeanSites(probe, samples, question.seen.mean_sites);
+  probe.LearnMeanSites(samples, question.seen.mean_sites);
   std::map<std::string, AttributeRole>& roles = RolesIn(samples.split);
   const auto is_new = [&](const std::string& name) {
     return !runner_.state().IsFlag(name) && !roles.contains(name);

@@ -1,8 +1,10 @@
 #include "worker/verify/verify.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
 
 #include "common/base/input_error.h"
@@ -15,17 +17,62 @@
 #include "worker/model/passes.h"
 #include "worker/model/terms.h"
 #include "worker/verify/cause.h"
-#include "worker/verify/evaluation_trial.h"
-#include "worker/verify/table.h"
+#include "worker/verify/evaluation.h"
 #include "worker/verify/verdict.h"
 
 namespace gradsum {
 namespace {
 
 using Fault = std::optional<std::string>;
+using Row = std::pair<std::string, Difference>;
 
 constexpr int64_t kBatches = 3;
 constexpr int64_t kPreferredSize = 32;
+constexpr size_t kMostGradients = 10;
+
+std::string Verdict(const Difference& difference) {
+  if (difference.beyond_rounding) return absl::StrFormat("%10.1e  DIFFERS", difference.largest);
+  if (difference.random) return "         -  random, no steady difference";
+  if (difference.largest < 0) return "         -  not finite, not judged";
+  return absl::StrFormat("%10.1e  ok", difference.largest);
+}
+
+std::vector<Row> Worst(std::vector<Row> gradients) {
+  if (gradients.size() <= kMostGradients) return gradients;
+  std::ranges::stable_sort(gradients, std::greater(), [](const Row& row) {
+    return std::tuple(row.second.beyond_rounding, row.second.largest < 0, row.second.largest);
+  });
+  gradients.resize(kMostGradients);
+  return gradients;
+}
+
+// Lines with the largest difference of each loss and metric, and of the worst gradients.
+std::string FormatTable(const Comparison& comparison) {
+  std::vector<std::pair<const char*, std::vector<Row>>> sections = {
+      {"loss", {}}, {"metric", {}}, {"gradient", Worst(comparison.gradients)}};
+  for (const auto& [name, term] : comparison.terms) {
+    sections[name.is_metric ? 1 : 0].second.emplace_back(name.name, term);
+  }
+  if (comparison.reference) {
+    sections[0].second.emplace_back("reference_loss", *comparison.reference);
+  }
+  int width = std::ssize("gradient");
+  for (const auto& [title, rows] : sections) {
+    for (const Row& row : rows) width = std::max(width, static_cast<int>(row.first.size()));
+  }
+  std::string text;
+  for (const auto& [title, rows] : sections) {
+    if (!rows.empty()) absl::StrAppendFormat(&text, "\n  %-*s  difference\n", width, title);
+    for (const auto& [name, difference] : rows) {
+      absl::StrAppendFormat(&text, "  %-*s  %s\n", width, Printable(name), Verdict(difference));
+    }
+  }
+  if (const int64_t more = std::ssize(comparison.gradients) - std::ssize(sections[2].second);
+      more > 0) {
+    absl::StrAppend(&text, "  and ", Counted(more, "other parameter"), ", none worse\n");
+  }
+  return text;
+}
 
 int64_t CallSize(const v1::Job& job) {
   return job.group_size() > 0 ? job.group_size() : job.batch_size();

@@ -6,14 +6,13 @@
 #include <cstring>
 #include <limits>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <gmock/gmock.h>
-
-#include "common/codec/kernels.h"
 
 namespace gradsum {
 namespace {
@@ -51,14 +50,14 @@ class CodecTest : public testing::TestWithParam<std::string> {
  public:
   static std::vector<std::string> Names() {
     std::vector<std::string> names = {"operators"};
-    for (const Kernels& set : SupportedKernels()) names.emplace_back(set.instruction_set);
+    for (const auto& codec : MakeVectorCodecs()) names.emplace_back(codec->name());
     return names;
   }
 
  protected:
   void SetUp() override {
-    for (const Kernels& set : SupportedKernels()) {
-      if (set.instruction_set == GetParam()) codec_ = MakeVectorCodec(set);
+    for (auto& codec : MakeVectorCodecs()) {
+      if (codec->name() == GetParam()) codec_ = std::move(codec);
     }
   }
 
@@ -143,7 +142,7 @@ TEST_P(CodecTest, AReceiverOfChangesHasTheSendersBitsAndNeverDrifts) {
 }
 
 TEST_P(CodecTest, GivesTheSameBitsAsThePortableLoops) {
-  const std::unique_ptr<Codec> portable = MakeVectorCodec(SupportedKernels().back());
+  const std::unique_ptr<Codec> portable = std::move(MakeVectorCodecs().back());
   for (const int64_t count : {1, 127, 128, 129, 65536 + 7}) {
     const auto everything_from = [&](const Codec& codec) {
       std::mt19937 random(count);

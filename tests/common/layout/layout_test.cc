@@ -64,8 +64,9 @@ TEST(PartitionEvenly, GivesEachShardNearlyTheSameLoad) {
   const Layout layout =
       *Layout::Create(*PartitionEvenly(FlatPartition({235000}, 1, 1).schema(), 3, 1 << 16));
   std::vector<int64_t> load(3);
-  for (int64_t c = 0; c < layout.chunks(); ++c)
+  for (int64_t c = 0; c < layout.chunks(); ++c) {
     load[layout.placement().ShardOf(c)] += layout.Chunk(c).size;
+  }
   EXPECT_LT(std::ranges::max(load) - std::ranges::min(load), 100);
 }
 

@@ -8,8 +8,8 @@
 #include <absl/strings/str_replace.h>
 
 #include "common/rpc/openssl.h"
-#include "common/rpc/token_certificate.h"
-#include "common/rpc/user_secret.h"
+#include "common/rpc/tls_settings.h"
+#include "common/rpc/token.h"
 #include "tests/common/rpc/credentials_fixture.h"
 
 namespace gradsum::test {

@@ -7,7 +7,6 @@
 #include <gmock/gmock.h>
 
 #include "common/protocol/shares.h"
-#include "server/coordinator/apportion.h"
 #include "tests/support/protos.h"
 
 namespace gradsum {

@@ -1,4 +1,4 @@
-#include "server/shard/change_log.h"
+#include "server/shard/table_slice.h"
 #include "tests/support/sgd_shard.h"
 #include "tests/support/status_matchers.h"
 

@@ -114,8 +114,9 @@ TEST_F(ShardTest, WithClippingItUpdatesOnceTheScaleIsKnown) {
   Push(2, 1, {3, 4});
   ASSERT_EQ(reports.size(), 1);
   EXPECT_EQ(reports[0].summed().squared_norm(), 25);
-  for (int i = 0; i < 2; ++i)
+  for (int i = 0; i < 2; ++i) {
     shard->Obey(test::Proto<v1::ServeResponse>("clip {attempt: 2 scale: 0.2}"));
+  }
   EXPECT_THAT(Pull(2), ElementsAre(FloatEq(10 - 0.6), FloatEq(20 - 0.8)));
 }
 

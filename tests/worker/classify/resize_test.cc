@@ -1,9 +1,9 @@
-#include "worker/classify/resize.h"
-
 #include <vector>
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+
+#include "worker/classify/views.h"
 
 namespace gradsum {
 namespace {

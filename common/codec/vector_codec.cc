@@ -1,12 +1,10 @@
-#include "common/codec/kernels.h"
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 
 #include "common/base/instruction_sets.h"
-#include "common/codec/format.h"
+#include "common/codec/codec.h"
 
 // Plain loops without branches, which the compiler vectorises once for each instruction set.
 
@@ -104,16 +102,44 @@ void DecodeInt8(const std::byte* encoded, int64_t count, bool add, float* values
   if (i < count) DecodeBlock(encoded, count - i, add, values + i);
 }
 
+float* Floats(const at::Tensor& tensor) { return tensor.data_ptr<float>(); }
+std::byte* Raw(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+template <typename Set>
+class VectorCodec final : public Codec {
+ public:
+  const char* name() const override { return Set::kName; }
+
+  void EncodeBfloat16(const at::Tensor& values, const at::Tensor& encoded) const override {
+    Set::template Run<gradsum::EncodeBfloat16>(Floats(values), values.numel(), Raw(encoded));
+  }
+  void EncodeGradient(const at::Tensor& gradient, const at::Tensor& residual,
+                      const at::Tensor& next_residual, const at::Tensor& encoded) const override {
+    Set::template Run<EncodeInt8<false>>(Floats(gradient), Floats(residual), gradient.numel(),
+                                         Floats(next_residual), Raw(encoded));
+  }
+  void EncodeChange(const at::Tensor& target, const at::Tensor& held, const at::Tensor& next_held,
+                    const at::Tensor& encoded) const override {
+    Set::template Run<EncodeInt8<true>>(Floats(target), Floats(held), target.numel(),
+                                        Floats(next_held), Raw(encoded));
+  }
+
+ private:
+  void DecodeLossy(Format format, const at::Tensor& encoded, bool add,
+                   const at::Tensor& values) const override {
+    if (format == Format::kInt8) {
+      Set::template Run<DecodeInt8>(Raw(encoded), values.numel(), add, Floats(values));
+    } else {
+      Set::template Run<DecodeBfloat16>(Raw(encoded), values.numel(), add, Floats(values));
+    }
+  }
+};
+
 }  // namespace
 
-std::vector<Kernels> SupportedKernels() {
-  return ForEachInstructionSet([]<typename Set>(Set /*set*/) {
-    return Kernels{Set::kName,
-                   Set::template Run<EncodeBfloat16>,
-                   Set::template Run<DecodeBfloat16>,
-                   Set::template Run<EncodeInt8<false>>,
-                   Set::template Run<EncodeInt8<true>>,
-                   Set::template Run<DecodeInt8>};
+std::vector<std::unique_ptr<Codec>> MakeVectorCodecs() {
+  return ForEachInstructionSet([]<typename Set>(Set /*set*/) -> std::unique_ptr<Codec> {
+    return std::make_unique<VectorCodec<Set>>();
   });
 }
 

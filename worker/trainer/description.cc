@@ -1,4 +1,4 @@
-#include "worker/trainer/data_digest.h"
+#include "worker/trainer/description.h"
 
 #include <algorithm>
 #include <cmath>
@@ -8,8 +8,10 @@
 #include <ATen/ops/arange.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <xxhash.h>
 
 #include "common/base/checksum.h"
+#include "common/protocol/agreement.h"
 #include "common/tensor/guard.h"
 
 namespace gradsum {
@@ -58,8 +60,7 @@ std::map<std::string, v1::FieldDigest> DigestSamples(Workload& workload, Split s
   return digests;
 }
 
-}  // namespace
-
+// The size of a data set, with its fingerprint or else a digest of a few samples.
 v1::DatasetSpec DescribeData(Workload& workload, Split split) {
   const DataSource::DatasetFacts facts = workload.data().Describe(split);
   v1::DatasetSpec spec;
@@ -73,6 +74,36 @@ v1::DatasetSpec DescribeData(Workload& workload, Split split) {
     if (repeats && spec.fields_size() < kMostFields) *spec.add_fields() = digest;
   }
   return spec;
+}
+
+}  // namespace
+
+v1::Description DescribeTask(TaskRunner& runner, TaskStudy& study) {
+  Workload& workload = runner.workload();
+  v1::Description description;
+  *description.mutable_train() = DescribeData(workload, Split::kTrain);
+  *description.mutable_eval() = DescribeData(workload, Split::kEval);
+  description.set_source_hash(workload.SourceHash());
+  const Replica& replica = runner.replica();
+  for (const at::Tensor& untrained : replica.untrained()) {
+    const std::string bytes = BytesOf(untrained);
+    description.add_untrained_hashes(XXH3_64bits(bytes.data(), bytes.size()));
+  }
+
+  const std::vector<int> order = study.TryTraining();
+  study.TryEvaluation();
+  description.set_evaluates_whole_batches(study.evaluates_whole_batches());
+  // After the trials, which may have imported more.
+  for (const Workload::SourceFile& file : workload.Sources()) {
+    v1::Source& source = *description.add_sources();
+    source.set_module(file.module);
+    source.set_path(file.path);
+    source.set_checksum(SourceChecksum(file.text));
+  }
+  v1::Schema& schema = *description.mutable_schema() = replica.schema();
+  schema.clear_parameters();
+  for (const int i : order) *schema.add_parameters() = replica.schema().parameters(i);
+  return description;
 }
 
 }  // namespace gradsum
