@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 #include <absl/synchronization/mutex.h>
+#include <absl/time/clock.h>
 
 // NOLINTBEGIN(bugprone-reserved-identifier): not every compiler ships <sanitizer/tsan_interface.h>.
 extern "C" void __tsan_acquire(void* address);
@@ -65,16 +66,32 @@ void absl::Mutex::Unlock() {
   real(this);
 }
 
+void absl::Mutex::ReaderLock() {
+  static const auto real = Real<void(Mutex*)>();
+  real(this);
+  __tsan_acquire(this);
+}
+
+void absl::Mutex::ReaderUnlock() {
+  static const auto real = Real<void(Mutex*)>();
+  __tsan_release(this);
+  real(this);
+}
+
 void absl::Mutex::LockWhen(const Condition& cond) {
   Lock();
   AwaitWithTimeout(cond, InfiniteDuration());
 }
 
 bool absl::Mutex::AwaitWithTimeout(const Condition& cond, Duration timeout) {
-  static const auto real = Real<bool(Mutex*, const Condition&, Duration)>();
+  return AwaitWithDeadline(cond, Now() + timeout);
+}
+
+bool absl::Mutex::AwaitWithDeadline(const Condition& cond, Time deadline) {
+  static const auto real = Real<bool(Mutex*, const Condition&, Time)>();
   LockedCondition locked = {this, &cond};
   const Waiting waiting(this);
-  return real(this, Condition(&LockedCondition::Eval, &locked), timeout);
+  return real(this, Condition(&LockedCondition::Eval, &locked), deadline);
 }
 
 void absl::CondVar::Wait(Mutex* mu) {
