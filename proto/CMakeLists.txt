@@ -17,7 +17,7 @@ function(generate sources suffix flags)
 endfunction()
 
 set(with_services gradsum/v1/coordinator gradsum/v1/shard gradsum/v1/status)
-set(others checkpoint device job model step tensorboard)
+set(others checkpoint device job model state step tensorboard)
 list(TRANSFORM others PREPEND gradsum/v1/)
 
 generate(messages pb --cpp_out=${generated} ${with_services} ${others} grpc/health/v1/health)

@@ -14,7 +14,14 @@ constexpr uint64_t Mix(uint64_t value) {
 }
 
 // Keeps apart the random streams that come from one job seed. The values decide users' results.
-enum class SeedUse : uint8_t { kOrder = 1, kTrainSample = 2, kEvalSample = 3, kPass = 4, kRow = 5 };
+enum class SeedUse : uint8_t {
+  kOrder = 1,
+  kTrainSample = 2,
+  kEvalSample = 3,
+  kPass = 4,
+  kRow = 5,
+  kHook = 6
+};
 
 // The same on every platform and in every release.
 constexpr uint64_t DeriveSeed(uint64_t seed, SeedUse use, std::initializer_list<int64_t> parts) {

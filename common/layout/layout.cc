@@ -43,8 +43,11 @@ absl::StatusOr<Layout> Layout::Create(const v1::Partition& partition) {
   Layout layout;
   layout.placement_ = Placement(partition.shards());
   layout.chunk_size_ = partition.chunk_size();
+  layout.sums_only_ = partition.sums_only();
+  layout.holds_doubles_ = partition.holds_doubles();
   for (const v1::TensorSpec& spec : partition.schema().parameters()) {
-    layout.offsets_.push_back(layout.size() + ElementCount(spec));
+    const int64_t numbers = ElementCount(spec) * (spec.dtype() == v1::DTYPE_C64 ? 2 : 1);
+    layout.offsets_.push_back(layout.size() + numbers * (partition.holds_doubles() ? 2 : 1));
   }
   for (const v1::Table& table : partition.schema().tables()) {
     const auto& shape = table.tensor().shape();
@@ -124,10 +127,13 @@ std::vector<v1::TensorSpec> ShardedTensors(const v1::Schema& schema) {
 }
 
 absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shards,
-                                              int64_t max_chunk_size, int64_t granule) {
+                                              int64_t max_chunk_size, int64_t granule,
+                                              bool holds_doubles) {
   v1::Partition partition;
   *partition.mutable_schema() = schema;
   partition.set_shards(shards);
+  partition.set_holds_doubles(holds_doubles);
+  if (holds_doubles) granule *= 2;
   partition.set_chunk_size(max_chunk_size);
   partition.set_block_size(max_chunk_size);
   GRADSUM_ASSIGN_OR_RETURN(const Layout coarse, Layout::Create(partition));

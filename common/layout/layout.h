@@ -24,7 +24,8 @@ struct Segment {
 // Parameters lie end to end in one flat array, in the schema's order. The array is cut into equal
 // chunks, whatever the tensors' bounds, so that a huge tensor can span all shards.
 //
-// Tables are not in that array. A "part" is a chunk or a block of a table.
+// A complex number takes two places. Tables are not in that array. A "part" is a chunk or a block
+// of a table.
 class Layout {
  public:
   static constexpr int64_t kMaxChunkSize = int64_t{1} << 23;
@@ -53,6 +54,12 @@ class Layout {
   bool HasRowsOn(int shard) const;
 
   int64_t parts() const { return tables_.empty() ? chunks() : tables_.back().end_block(); }
+  // The first part that the shards keep from step to step. The later ones are kept too.
+  int64_t first_stored_part() const { return sums_only_ ? chunks() : 0; }
+  // As in v1::Partition.
+  bool sums_only() const { return sums_only_; }
+  bool holds_doubles() const { return holds_doubles_; }
+
   // A table's block has one segment, whose `tensor` is an index into ShardedTensors.
   std::vector<Segment> SegmentsOf(int64_t part) const;
   // In floats.
@@ -71,6 +78,8 @@ class Layout {
   std::vector<TableLayout> tables_;
   int64_t chunk_size_ = 1;
   Placement placement_;
+  bool sums_only_ = false;
+  bool holds_doubles_ = false;
 };
 
 // The parameters, then the tables.
@@ -79,6 +88,7 @@ std::vector<v1::TensorSpec> ShardedTensors(const v1::Schema& schema);
 // Partitions `schema` into chunks of at most `max_chunk_size` that load the shards evenly. Their
 // size is then rounded up to a multiple of `granule`.
 absl::StatusOr<v1::Partition> PartitionEvenly(const v1::Schema& schema, int shards,
-                                              int64_t max_chunk_size, int64_t granule = 1);
+                                              int64_t max_chunk_size, int64_t granule = 1,
+                                              bool holds_doubles = false);
 
 }  // namespace gradsum

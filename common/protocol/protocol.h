@@ -12,7 +12,7 @@
 namespace gradsum {
 
 // Raised whenever processes of two builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 6;
+inline constexpr int kProtocolVersion = 7;
 
 inline v1::Outcome ToOutcome(const absl::Status& status) {
   v1::Outcome outcome;

@@ -6,13 +6,13 @@
 #include "common/base/durable_file.h"
 #include "common/base/fault_point.h"
 #include "common/base/status.h"
+#include "common/layout/stored_tensors.h"
 #include "common/layout/tensor_spec.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/guard.h"
 #include "common/tensor/wrap.h"
 #include "server/checkpoint/finite_weights.h"
 #include "server/checkpoint/safetensors_writer.h"
-#include "server/checkpoint/stored_tensors.h"
 
 namespace gradsum {
 namespace {

@@ -7,11 +7,11 @@
 
 #include "common/base/status.h"
 #include "common/layout/layout.h"
+#include "common/layout/stored_tensors.h"
 #include "common/layout/tensor_spec.h"
 #include "common/tensor/dtype.h"
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/safetensors_reader.h"
-#include "server/checkpoint/stored_tensors.h"
 
 namespace gradsum {
 namespace {

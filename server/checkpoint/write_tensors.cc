@@ -9,10 +9,10 @@
 #include "common/base/fault_point.h"
 #include "common/base/status.h"
 #include "common/layout/layout.h"
+#include "common/layout/stored_tensors.h"
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/finite_weights.h"
 #include "server/checkpoint/safetensors_writer.h"
-#include "server/checkpoint/stored_tensors.h"
 
 namespace gradsum {
 namespace {

@@ -9,8 +9,8 @@
 #include <absl/time/time.h>
 
 #include "common/protocol/loss_scale.h"
+#include "common/protocol/plan.h"
 #include "server/coordinator/model_state_store.h"
-#include "server/coordinator/plan.h"
 #include "server/coordinator/skipped_steps.h"
 
 namespace gradsum {
@@ -115,6 +115,10 @@ struct RunState {
   int64_t steps = 0;
   BatchLedger batches;
   bool evaluation_due = false;
+  // As in v1::Position.
+  v1::EarlyStopState early_stop;
+  bool stopped = false;
+  std::string record;
   SkippedSteps skipped;
   LossScale loss_scale;
   // The checkpoint is of the finished run, so only the final model is left to write.

@@ -16,9 +16,9 @@
 #include "common/base/status.h"
 #include "common/config/job_file.h"
 #include "common/layout/layout.h"
+#include "common/layout/stored_tensors.h"
 #include "common/layout/tensor_spec.h"
-#include "server/checkpoint/stored_tensors.h"
-#include "server/coordinator/plan.h"
+#include "common/protocol/plan.h"
 #include "server/run_folder/allowed_changes.h"
 
 namespace gradsum {

@@ -6,10 +6,10 @@
 #include <absl/strings/numbers.h>
 
 #include "common/base/status.h"
+#include "common/protocol/plan.h"
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/manifest.h"
 #include "server/checkpoint/safetensors_reader.h"
-#include "server/coordinator/plan.h"
 #include "server/metrics/metrics_log.h"
 
 namespace gradsum {

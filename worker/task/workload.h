@@ -12,8 +12,10 @@
 #include <ATen/core/Tensor.h>
 
 #include "worker/task/data.h"
+#include "worker/task/progress.h"
 #include "worker/task/remote_table.h"
 #include "worker/task/step_result.h"
+#include "worker/task/task_update.h"
 
 namespace gradsum {
 
@@ -27,6 +29,8 @@ struct SampleRequest {
   std::vector<uint64_t> seeds;
   // If unset, collate's seed follows from the first sample's seed.
   std::optional<uint64_t> collate_seed;
+  // What the data set, collate and counts see: the step that these samples are for.
+  TrainingProgress progress;
 
   bool operator==(const SampleRequest&) const = default;
 };
@@ -111,6 +115,10 @@ class Workload {
 
   virtual DataSource& data() = 0;
   virtual Attributes& attributes() = 0;
+  virtual TaskUpdate& update() = 0;
+
+  // What the task's methods see from now on, apart from those that load a request's samples.
+  virtual void SetProgress(const TrainingProgress& progress) = 0;
 
   // The model's state_dict. A tied tensor appears under each of its names.
   virtual std::vector<Entry> State() = 0;

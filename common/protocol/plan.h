@@ -29,6 +29,8 @@ class Plan {
   // origin it stands for a batch of the full size.
   v1::Range Batch(int64_t step) const;
 
+  int64_t steps_per_epoch() const { return steps_per_epoch_; }
+  int64_t EpochsDone(int64_t steps) const { return UnboundedBatch(steps).epoch(); }
   bool IsFull(int64_t step) const;
 
   // The epoch, from 1, that the last of that many steps is in.

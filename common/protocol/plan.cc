@@ -1,4 +1,4 @@
-#include "server/coordinator/plan.h"
+#include "common/protocol/plan.h"
 
 #include <limits>
 
@@ -79,6 +79,7 @@ v1::Range Plan::Batch(int64_t step) const {
 
 v1::Range Plan::UnboundedBatch(int64_t step) const {
   v1::Range batch;
+  batch.set_step(step);
   if (step >= origin_.steps()) {
     const int64_t later_epochs = StepsIntoEpochs(step) / steps_per_epoch_;
     batch.set_epoch(origin_.epoch() + later_epochs);

@@ -1,4 +1,4 @@
-#include "server/coordinator/plan.h"
+#include "common/protocol/plan.h"
 
 #include <random>
 

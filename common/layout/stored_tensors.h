@@ -10,7 +10,7 @@ namespace gradsum {
 
 // The shards' own values, which a narrower dtype would round.
 inline v1::TensorSpec WeightsOf(v1::TensorSpec parameter) {
-  parameter.set_dtype(v1::DTYPE_F32);
+  if (ElementBytes(parameter.dtype()) < 4) parameter.set_dtype(v1::DTYPE_F32);
   return parameter;
 }
 
