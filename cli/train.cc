@@ -20,7 +20,6 @@
 #include "common/base/text.h"
 #include "common/protocol/shares.h"
 #include "common/tensor/compute_threads.h"
-#include "server/consistency/choose_policy.h"
 #include "server/server_command.h"
 #include "worker/devices/gpu_memory.h"
 #include "worker/devices/gpu_runtime.h"
@@ -39,9 +38,6 @@ struct TrainFlags {
 };
 
 using Children = std::vector<std::unique_ptr<ChildProcess>>;
-
-// Large chunks: for a shard on a GPU, fewer kernel launches matter more than fitting a cache.
-constexpr int64_t kGpuChunkSize = int64_t{1} << 22;
 
 constexpr absl::Duration kTimeToExit = absl::Seconds(20);
 
@@ -102,15 +98,13 @@ void Supervise(JobServer& server, Children& shards, Children& workers) {
   }
 }
 
-absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices,
-                          const ServerOptions& server_options, JobServer& server,
+absl::Status RunOwnWorker(const TrainFlags& flags, const Devices& devices, JobServer& server,
                           const TaskRegistry& tasks,
                           const std::function<absl::Status(const absl::Status&)>& end_job) {
   WorkerOptions options{.server = server.address(),
                         .leaves_on_signal = false,
                         .link_to_own_shard = [&] { return server.LinkToOwnShard(); },
-                        .link_to_own_rows = [&] { return server.LinkToOwnRows(); },
-                        .shard_on_device = server_options.shard_gpu.has_value()};
+                        .link_to_own_rows = [&] { return server.LinkToOwnRows(); }};
   auto pool = flags.devices.StartDevices(devices, SelfCommand(tasks, "worker"), options);
   if (!pool.ok()) return end_job(pool.status());
   return RunWorker(
@@ -143,14 +137,7 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
   }
   options.coordinator.min_workers = std::max(static_cast<int>(worker_processes), 1);
   options.coordinator.others_may_join = false;
-  const bool shard_on_gpu = worker_processes == 0 && options.coordinator.shards == 1 &&
-                            devices.size() == 1 && devices[0] != kCpu &&
-                            ChooseConsistencyPolicy(options.job)->AllowsShardOnGpu();
-  if (shard_on_gpu) {
-    GRADSUM_ASSIGN_OR_RETURN(const GpuRuntime* runtime, LoadGpuRuntime());
-    options.shard_gpu = runtime->DeviceOf(devices[0]).str();
-    options.coordinator.max_chunk_size = flags.job.chunk_size.value_or(kGpuChunkSize);
-  }
+  options.coordinator.prefers_devices = devices[0] != kCpu;
   UseComputeThreads(1);
   GRADSUM_ASSIGN_OR_RETURN(const auto server, JobServer::Start(options));
 
@@ -186,7 +173,7 @@ absl::Status Train(const TrainFlags& flags, const TaskRegistry& tasks) {
     return conclude(status);
   };
   if (worker_processes > 0) return await_end();
-  return RunOwnWorker(flags, devices, options, *server, tasks, [&](const absl::Status& reason) {
+  return RunOwnWorker(flags, devices, *server, tasks, [&](const absl::Status& reason) {
     server->Abort(reason);
     return await_end();
   });

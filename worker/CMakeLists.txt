@@ -6,7 +6,7 @@ gradsum_library(gradsum_devices devices
   gradsum_codec gradsum_collective gradsum_layout ${CMAKE_DL_LIBS})
 gradsum_library(gradsum_model model gradsum_protocol gradsum_serialization gradsum_task)
 gradsum_library(gradsum_verify verify gradsum_model)
-gradsum_library(gradsum_trainer trainer gradsum_devices gradsum_verify)
+gradsum_library(gradsum_trainer trainer gradsum_devices gradsum_optim gradsum_verify)
 gradsum_library(gradsum_agent agent gradsum_protocol)
 gradsum_library(gradsum_client client gradsum_agent gradsum_rpc gradsum_tensor)
 gradsum_library(gradsum_host host gradsum_client gradsum_devices gradsum_optim)

@@ -19,13 +19,18 @@ namespace {
 // A device may be deep in a forward pass or a collective that nothing can interrupt, and the agent
 // may be waiting for that device or for a shard.
 constexpr absl::Duration kTimeToStop = absl::Seconds(5);
+// Devices that may hold the only copy of the run's state get to finish a long step.
+constexpr absl::Duration kTimeToRest = absl::Minutes(10);
 
-// Concludes the worker and exits, unless it is destroyed within kTimeToStop.
+// Concludes the worker and exits, unless it is destroyed in time.
 class StopDeadline {
  public:
   StopDeadline(const WorkerSequel& sequel, const WorkerEnding& ending)
       : thread_([this, &sequel, ending] {
-          if (met_.WaitForNotificationWithTimeout(kTimeToStop)) return;
+          const absl::Time end = absl::Now() + kTimeToRest;
+          do {
+            if (met_.WaitForNotificationWithTimeout(kTimeToStop)) return;
+          } while (ending.holds_state && StopSignal() == 0 && absl::Now() < end);
           std::_Exit(ReportExit(sequel.conclude(ending)));
         }) {}
   ~StopDeadline() { met_.Notify(); }
@@ -50,8 +55,8 @@ absl::Status RunWorker(const WorkerOptions& options, Attachment attachment,
       if (!sequel.reattach || StopSignal() != 0 || !host->Detach()) break;
       deadline.reset();
       next = sequel.reattach(ending);
-      if (!next) start_deadline(ending);
     }
+    if (std::exchange(ending.holds_state, false) || !deadline) start_deadline(ending);
     host->Stop();
   });
   RunDevice(pool->first_device(), tasks,

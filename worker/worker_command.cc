@@ -30,9 +30,6 @@ constexpr char kFinishingFlag[] = "--job-was-finishing";
 // Given once for each start in a row that failed before a step committed.
 constexpr char kFailedStartFlag[] = "--failed-start";
 
-// Each may hold up the other workers for as long as the peer timeout.
-constexpr int kMostFailedStarts = 8;
-
 struct WorkerFlags {
   std::optional<std::string> server;
   DeviceFlags devices;

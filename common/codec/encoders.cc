@@ -18,10 +18,9 @@ at::Tensor Part(const at::Tensor& floats, Extent extent) {
 // Room for both versions of a shard's chunks, in one format.
 class ChunkSlots {
  public:
-  ChunkSlots(Format format, int64_t chunks, int64_t chunk_size, c10::Device device)
+  ChunkSlots(Format format, int64_t chunks, int64_t chunk_size)
       : format_(format),
-        bytes_(at::zeros({2, chunks, EncodedBytes(format, chunk_size)},
-                         at::TensorOptions(device).dtype(at::kByte))) {}
+        bytes_(at::zeros({2, chunks, EncodedBytes(format, chunk_size)}, at::kByte)) {}
 
   at::Tensor At(int slot, int64_t index, const at::Tensor& weights) const {
     return bytes_[slot][index].narrow(0, 0, EncodedBytes(format_, weights.numel()));
@@ -45,6 +44,8 @@ class Bfloat16WorkerEncoder final : public WorkerEncoder {
                   Part(arrays_.weights(), extent));
   }
 
+  void AdoptSum(bool /*pushed*/) override { Arrived({0, arrays_.shape().size}); }
+
  private:
   const StagingArrays& arrays_;
   const Codec& codec_ = CodecFor(arrays_.weights().device());
@@ -52,8 +53,8 @@ class Bfloat16WorkerEncoder final : public WorkerEncoder {
 
 class Bfloat16ShardEncoder final : public ShardEncoder {
  public:
-  Bfloat16ShardEncoder(int64_t chunks, int64_t chunk_size, c10::Device device)
-      : encoded_(Format::kBfloat16, chunks, chunk_size, device) {}
+  Bfloat16ShardEncoder(int64_t chunks, int64_t chunk_size)
+      : encoded_(Format::kBfloat16, chunks, chunk_size) {}
 
   void Encode(int slot, int64_t index, const at::Tensor& weights, bool /*is_update*/) override {
     CodecFor(weights.device()).EncodeBfloat16(weights, encoded_.At(slot, index, weights));
@@ -84,16 +85,25 @@ class Int8WorkerEncoder final : public WorkerEncoder {
       return;
     }
     std::swap(residual_, next_residual_);
+    Decode(/*add=*/true);
+  }
+
+  void AdoptSum(bool pushed) override {
+    if (pushed) std::swap(residual_, next_residual_);
+    Decode(/*add=*/false);
+  }
+
+ private:
+  void Decode(bool add) const {
     // In pieces, which bounds what a GPU needs for temporaries.
     constexpr int64_t kPiece = 1 << 24;
     for (int64_t begin = 0, size = arrays_.shape().size; begin < size; begin += kPiece) {
       const Extent piece = {begin, std::min(kPiece, size - begin)};
-      codec_.Decode(Format::kInt8, arrays_.Incoming(piece, Format::kInt8), /*add=*/true,
+      codec_.Decode(Format::kInt8, arrays_.Incoming(piece, Format::kInt8), add,
                     Part(arrays_.weights(), piece));
     }
   }
 
- private:
   const StagingArrays& arrays_;
   const Codec& codec_ = CodecFor(arrays_.weights().device());
   at::Tensor residual_ = at::zeros_like(arrays_.weights());
@@ -104,9 +114,9 @@ class Int8WorkerEncoder final : public WorkerEncoder {
 // rounding loses is part of the next change, and so that a worker that joins gets the same bits.
 class Int8ShardEncoder final : public ShardEncoder {
  public:
-  Int8ShardEncoder(int64_t chunks, int64_t chunk_size, c10::Device device)
-      : changes_(Format::kInt8, chunks, chunk_size, device),
-        mirror_(Format::kFloat32, chunks, chunk_size, device) {}
+  Int8ShardEncoder(int64_t chunks, int64_t chunk_size)
+      : changes_(Format::kInt8, chunks, chunk_size),
+        mirror_(Format::kFloat32, chunks, chunk_size) {}
 
   void Encode(int slot, int64_t index, const at::Tensor& weights, bool is_update) override {
     const auto mirror = [&](int which) {
@@ -138,12 +148,11 @@ std::unique_ptr<WorkerEncoder> MakeWorkerEncoder(const StagingArrays& arrays) {
   return std::make_unique<WorkerEncoder>();
 }
 
-std::unique_ptr<ShardEncoder> MakeShardEncoder(Format wire, int64_t chunks, int64_t chunk_size,
-                                               c10::Device device) {
+std::unique_ptr<ShardEncoder> MakeShardEncoder(Format wire, int64_t chunks, int64_t chunk_size) {
   if (wire == Format::kBfloat16) {
-    return std::make_unique<Bfloat16ShardEncoder>(chunks, chunk_size, device);
+    return std::make_unique<Bfloat16ShardEncoder>(chunks, chunk_size);
   }
-  if (wire == Format::kInt8) return std::make_unique<Int8ShardEncoder>(chunks, chunk_size, device);
+  if (wire == Format::kInt8) return std::make_unique<Int8ShardEncoder>(chunks, chunk_size);
   return std::make_unique<ShardEncoder>();
 }
 

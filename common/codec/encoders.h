@@ -24,6 +24,9 @@ class WorkerEncoder {
   // As StagingArea's methods of the same names.
   virtual void Arrived(Extent /*extent*/) {}
   virtual void Adopt(bool /*as_update*/) {}
+  // Takes the place of those two where a sum comes back, and leaves it in the staged floats.
+  // `pushed` says whether this worker's last gradient is part of the sum.
+  virtual void AdoptSum(bool /*pushed*/) {}
 };
 
 // A shard's end. It has two slots, as the shard has two versions. `index` counts the shard's
@@ -44,7 +47,6 @@ class ShardEncoder {
 
 // `arrays` must outlive the encoder.
 std::unique_ptr<WorkerEncoder> MakeWorkerEncoder(const StagingArrays& arrays);
-std::unique_ptr<ShardEncoder> MakeShardEncoder(Format wire, int64_t chunks, int64_t chunk_size,
-                                               c10::Device device);
+std::unique_ptr<ShardEncoder> MakeShardEncoder(Format wire, int64_t chunks, int64_t chunk_size);
 
 }  // namespace gradsum

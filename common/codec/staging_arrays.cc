@@ -21,7 +21,8 @@ int64_t EncodedRoom(const StagingArrays::Shape& shape) {
 }
 
 int64_t TotalRoom(const StagingArrays::Shape& shape) {
-  return (1 + shape.gradients) * RoomFor(Format::kFloat32, shape.size) + 2 * EncodedRoom(shape);
+  return ((shape.in_place ? 0 : 1) + shape.gradients) * RoomFor(Format::kFloat32, shape.size) +
+         2 * EncodedRoom(shape);
 }
 
 at::Tensor Part(const at::Tensor& floats, Extent extent) {
@@ -51,10 +52,11 @@ void StagingArrays::Divide(const at::Tensor& block) {
   const auto take = [&](int64_t bytes) {
     return block.narrow(0, std::exchange(offset, offset + bytes), bytes);
   };
-  for (int i = 0; i <= shape_.gradients; ++i) {
+  for (int i = shape_.in_place ? 1 : 0; i <= shape_.gradients; ++i) {
     const at::Tensor room = take(RoomFor(Format::kFloat32, shape_.size)).view(at::kFloat);
     floats_.push_back(Part(room, {0, shape_.size}));
   }
+  if (shape_.in_place) floats_.insert(floats_.begin(), floats_.front());
   encoded_out_ = take(EncodedRoom(shape_));
   encoded_in_ = take(EncodedRoom(shape_));
 }

@@ -20,6 +20,8 @@ class StagingArrays {
     int64_t size = 0;
     Format wire = Format::kFloat32;
     int gradients = 1;
+    // What is pulled replaces the first gradient, so the staged weights take no room.
+    bool in_place = false;
   };
 
   StagingArrays(const Shape& shape, c10::Device device);

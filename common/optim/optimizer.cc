@@ -16,7 +16,8 @@ at::TensorList StateIf(bool wanted, const Slices& slices, const std::string& nam
 }
 
 std::vector<at::Tensor> StepTensors(int64_t step, const Slices& slices) {
-  return {slices.weights.size(), at::scalar_tensor(step, slices.weights[0].options())};
+  return {slices.weights.size(),
+          at::scalar_tensor(step, slices.weights[0].options().dtype(at::kFloat))};
 }
 
 void Adam(bool decoupled, const v1::Hyperparameters& s, double lr, int64_t step,

@@ -69,11 +69,26 @@ absl::Status CheckSharesAgree(const StateChanges& sum, const v1::Schema& schema)
   std::vector<std::string> names;
   for (const v1::StateChange& change : sum) {
     if (!change.differs() || change.may_differ()) continue;
+    if (change.is_parameter()) return SharesDifferOnParameter(change.attribute());
     names.push_back(change.attribute().empty()
                         ? absl::StrCat("\"", schema.untrained(change.tensor()).names(0), "\"")
                         : absl::StrCat("the attribute \"", change.attribute(), "\""));
   }
   return names.empty() ? absl::OkStatus() : SharesDifferOn(names);
+}
+
+std::string FirstParameterIn(const StateChanges& changes) {
+  const auto found = std::ranges::find_if(changes, &v1::StateChange::is_parameter);
+  return found == changes.end() ? "" : found->attribute();
+}
+
+absl::Status SharesDifferOnParameter(const std::string& name) {
+  return BadInput(
+      "the step changes the trained parameter \"", name,
+      "\" in a way that depends on the samples or on random draws, as an embedding's max_norm "
+      "does, so the parts of a batch disagree on the new value.\n"
+      "Fix: constrain the whole parameter in the task's after_update, as with "
+      "weight.renorm_(2, 0, max_norm). Initialize it from data in model()");
 }
 
 absl::Status SharesDifferOn(const std::vector<std::string>& names) {

@@ -19,6 +19,16 @@ inline std::pair<int, std::string> TargetOf(const v1::StateChange& change) {
   return {change.tensor(), change.attribute()};
 }
 
+inline bool IsAttribute(const v1::StateChange& change) {
+  return !change.attribute().empty() && !change.is_parameter();
+}
+
+// The first trained parameter among `changes`, or "".
+std::string FirstParameterIn(const StateChanges& changes);
+
+// The error for a trained parameter whose new value depends on the call.
+absl::Status SharesDifferOnParameter(const std::string& name);
+
 // Adds the next share's changes to those of the shares before it. Groups' running statistics are
 // summed. Any other change that the two don't both make, up to rounding, is marked as differing.
 void AddChanges(StateChanges& sum, const StateChanges& share);

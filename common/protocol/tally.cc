@@ -104,6 +104,8 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   sum.set_samples(sum.samples() + share.samples());
   AddChanges(*sum.mutable_changes(), share.changes());
   for (const auto& [key, divisor] : share.divisors()) (*sum.mutable_divisors())[key] += divisor;
+  sum.mutable_used()->resize(std::max(sum.used().size(), share.used().size()));
+  for (size_t i = 0; i < share.used().size(); ++i) (*sum.mutable_used())[i] |= share.used()[i];
   if (share.ran_uncompiled()) sum.set_ran_uncompiled(true);
   GRADSUM_RETURN_IF_ERROR(CheckStackable(sum.outline(), share.outline()));
   if (sum.outline().fields().empty() && share.has_outline()) {

@@ -23,9 +23,6 @@ class ChunkSink {
 };
 
 // The transport between a worker and one shard. One thread may push while another pulls.
-//
-// Values are in host memory, except that a shard in the worker's own process takes and gives them
-// on the shard's device.
 class ShardLink {
  public:
   virtual ~ShardLink() = default;

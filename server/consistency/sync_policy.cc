@@ -52,7 +52,7 @@ class SyncPolicy final : public ConsistencyPolicy {
     setup.set_clips(job.clip_grad_norm() > 0);
     return setup;
   }
-  bool AllowsShardOnGpu() const override { return true; }
+  bool AllowsUpdateOnDevices() const override { return true; }
 
   void Schedule(const Scheduling& parts, std::vector<MemberId> workers) override {
     Start(parts, workers, parts.run.steps, parts.run.plan.Batch(parts.run.steps + 1));

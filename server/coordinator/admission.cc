@@ -10,6 +10,7 @@
 #include "common/config/parameter_groups.h"
 #include "common/layout/layout.h"
 #include "common/protocol/agreement.h"
+#include "server/coordinator/update_site.h"
 
 namespace gradsum {
 namespace {
@@ -135,15 +136,27 @@ absl::Status Admission::Adopt(v1::Description description) {
                                           : Plan::Create(job, samples));
   if (run_.resume) checkpointer_.Reconcile(run_.resume->checkpoint, description);
   const v1::Schema& schema = description.schema();
+  GRADSUM_ASSIGN_OR_RETURN(const UpdateSite site, ChooseUpdateSite(run_.JobAsRun(), description,
+                                                                   policy_.AllowsUpdateOnDevices(),
+                                                                   run_.options.prefers_devices));
+  const Format wire = FormatOf(job.wire());
+  const bool holds_doubles =
+      wire == Format::kFloat32 &&
+      std::ranges::count(schema.parameters(), v1::DTYPE_F64, &v1::TensorSpec::dtype) > 0;
   GRADSUM_ASSIGN_OR_RETURN(run_.partition,
                            PartitionEvenly(schema, run_.options.shards, run_.options.max_chunk_size,
-                                           BlockSize(FormatOf(job.wire()))));
+                                           BlockSize(wire), holds_doubles));
+  run_.partition.set_sums_only(site.on_devices);
+  run_.update_reason = site.reason;
   GRADSUM_RETURN_IF_ERROR(CheckOptimizerFits(job, schema));
   run_.shards_in_use = Layout::Create(run_.partition)->ShardsInUse();
   run_.evaluation_size = description.eval().size();
   if (run_.evaluation_size == 0) {
     if (job.checkpoint().enabled() && !job.checkpoint().best().key().empty()) {
       return BadInput("checkpoint.best is set, but the task has no evaluation set");
+    }
+    if (job.has_early_stop()) {
+      return BadInput("early_stop is set, but the task has no evaluation set");
     }
     run_.evaluation_due = false;
   }

@@ -14,18 +14,29 @@
 namespace gradsum {
 
 void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
-                      const std::vector<MemberId>& workers, const v1::Position& position) {
+                      const std::vector<MemberId>& workers, const v1::Position& position,
+                      std::vector<std::string> records) {
   RunState& run = parts.run;
   const int shards = run.options.shards;
-  int64_t parameters = Layout::Create(run.partition)->size();
+  int64_t parameters = 0;
+  for (const v1::TensorSpec& spec : run.partition.schema().parameters()) {
+    parameters += ElementCount(spec);
+  }
   for (const v1::Table& table : run.partition.schema().tables()) {
     parameters += table.frozen() ? 0 : ElementCount(table.tensor());
   }
-  run.out.Say(absl::StrCat(
-      "training ", Counted(parameters, "parameter"), " for ",
-      Counted(run.plan.total_steps() - run.steps, run.steps > 0 ? "more step" : "step"), " on ",
-      Counted(std::ssize(parts.members.DevicesOf(workers)), "device"), " in ",
-      Counted(std::ssize(workers), "worker"), ", with ", Counted(shards, "shard")));
+  run.out.Say(absl::StrCat("training ", Counted(parameters, "parameter"), " for ",
+                           Counted(run.stopped ? 0 : run.plan.total_steps() - run.steps,
+                                   run.steps > 0 ? "more step" : "step"),
+                           " on ", Counted(std::ssize(parts.members.DevicesOf(workers)), "device"),
+                           " in ", Counted(std::ssize(workers), "worker"), ", with ",
+                           Counted(shards, "shard")));
+  run.out.Say(run.updates_on_devices()
+                  ? "the optimizer runs on the devices, because " + run.update_reason
+                  : "the optimizer runs on the shards");
+  if (run.stopped) {
+    run.out.Say("the job has stopped early. To train on, give --allow-change early_stop");
+  }
   std::set<std::string> hosts;
   for (const MemberId id : workers) hosts.insert(parts.members.workers.at(id).host);
   if (std::ssize(hosts) > shards) {
@@ -40,12 +51,14 @@ void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
         "device's, but not equal to it");
   }
   policy.Explain(parts, workers);
-  const Bottleneck::Facts facts = {.shards = shards,
-                                   .lossy_wire = lossy_wire,
-                                   .clips = policy.ShardSetup(run.job).clips(),
-                                   .local = HasLocalSteps(run.job)};
+  const Bottleneck::Facts facts = {
+      .shards = shards,
+      .lossy_wire = lossy_wire,
+      .clips = policy.ShardSetup(run.job).clips() && !run.updates_on_devices(),
+      .local = HasLocalSteps(run.job)};
   run.out.Add(TrainingBegins{run.plan.total_steps(), run.plan.total_epochs(), position, facts,
-                             run.model.value_or(v1::Description())});
+                             run.model.value_or(v1::Description()), run.lineage,
+                             std::move(records)});
 }
 
 void ExplainBatchNormCost(const v1::Report& total, Outbox& out) {

@@ -8,7 +8,8 @@ namespace gradsum {
 
 // Tells the user what is about to be trained and at what price, and the host that training begins.
 void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
-                      const std::vector<MemberId>& workers, const v1::Position& position);
+                      const std::vector<MemberId>& workers, const v1::Position& position,
+                      std::vector<std::string> records);
 
 // Says, once, what whole-batch BatchNorm cost in the step that `total` reports.
 void ExplainBatchNormCost(const v1::Report& total, Outbox& out);

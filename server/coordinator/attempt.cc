@@ -29,6 +29,14 @@ Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<
   for (const Share& share : shares_) ranks_.emplace(share.worker, static_cast<int>(ranks_.size()));
 }
 
+std::vector<MemberId> Attempt::Workers() const {
+  std::vector<MemberId> workers;
+  workers.reserve(shares_.size() + followers_.size());
+  for (const Share& share : shares_) workers.push_back(share.worker);
+  for (const auto& [worker, has_sum] : followers_) workers.push_back(worker);
+  return workers;
+}
+
 // A worker's devices send theirs in any order, but no sample has two.
 bool Attempt::Fits(const Share& share, const v1::Predictions& some) const {
   if (some.values().empty() || some.first() < share.begin ||
@@ -42,6 +50,12 @@ bool Attempt::Fits(const Share& share, const v1::Predictions& some) const {
 }
 
 absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) const {
+  if (followers_.contains(worker)) {
+    if (answer.exchange().attempt() != id_ && answer.predictions().attempt() != id_) {
+      return absl::OkStatus();
+    }
+    return absl::OutOfRangeError("it answered for samples that it wasn't given");
+  }
   const int rank = ranks_.at(worker);
   const Share& share = shares_[rank];
   if (answer.exchange().attempt() == id_ &&
@@ -84,6 +98,10 @@ std::optional<double> Attempt::Add(MemberId shard, const v1::Summed& summed) {
 }
 
 absl::Status Attempt::Add(MemberId worker, const v1::Report& report) {
+  if (followers_.contains(worker)) {
+    if (report.attempt() == id_) followers_[worker] = true;
+    return absl::OkStatus();
+  }
   Share& share = shares_[ranks_.at(worker)];
   if (report.attempt() != id_ || share.report) return absl::OkStatus();
   share.report = report;
@@ -104,6 +122,7 @@ void Attempt::Add(MemberId shard, const v1::Updated& updated) {
 bool Attempt::Complete() const {
   // A gradient that isn't finite is never clipped, so its shards never update.
   return reports_ == shares_.size() &&
+         std::ranges::all_of(followers_, [](const auto& one) { return one.second; }) &&
          (updated_.size() == shards_.size() ||
           (summed_.size() == shards_.size() && !std::isfinite(GradientNorm())));
 }
@@ -127,6 +146,10 @@ Attempt::Awaited Attempt::WhoIsAwaited() const {
     if (!(summing ? summed_ : updated_).contains(shard)) awaited.members.push_back(shard);
   }
   awaited.phase = kind_ == Kind::kTrain ? "in the push and update" : "in taking the weights";
+  if (!awaited.members.empty()) return awaited;
+  for (const auto& [worker, has_sum] : followers_) {
+    if (!has_sum) awaited.members.push_back(worker);
+  }
   return awaited;
 }
 
@@ -177,6 +200,7 @@ absl::StatusOr<std::vector<Record>> Attempt::Records() const {
 }
 
 double Attempt::GradientNorm() const {
+  if (inputs_.keeps_gradient) return shares_[0].report.value_or(v1::Report()).grad_norm();
   double squared = 0;
   for (const auto& [shard, part] : summed_.empty() ? updated_ : summed_) squared += part;
   return std::sqrt(squared);

@@ -45,6 +45,8 @@ class Attempt {
     int local_steps = 0;
     // The devices were given the counts, and so don't exchange them.
     bool assumes_counts = false;
+    // Its one worker pushes nothing.
+    bool keeps_gradient = false;
     // Set if other attempts may commit first: the tensors that this attempt's changes are based on.
     UntrainedBytes untrained;
   };
@@ -65,7 +67,14 @@ class Attempt {
   const Inputs& inputs() const { return inputs_; }
   Kind kind() const { return kind_; }
   const std::vector<Share>& shares() const { return shares_; }
-  bool Involves(MemberId worker) const { return ranks_.contains(worker); }
+  bool Involves(MemberId worker) const {
+    return ranks_.contains(worker) || followers_.contains(worker);
+  }
+
+  // A follower has no samples. It only pulls the sum, and reports once it has it.
+  void AddFollower(MemberId worker) { followers_[worker] = false; }
+  // Those with shares, and then the followers.
+  std::vector<MemberId> Workers() const;
 
   // The shards set a deferred attempt's gradient aside, while other attempts commit.
   bool deferred() const { return deferred_; }
@@ -111,6 +120,8 @@ class Attempt {
   Kind kind_;
   std::vector<Share> shares_;
   std::map<MemberId, int> ranks_;
+  // Whether each has reported.
+  std::map<MemberId, bool> followers_;
   std::vector<MemberId> shards_;
   ExchangeTable exchanges_;
   bool counts_exchanged_ = false;

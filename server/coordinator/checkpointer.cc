@@ -7,6 +7,7 @@
 #include "common/base/status.h"
 #include "common/config/best_value.h"
 #include "common/protocol/agreement.h"
+#include "server/coordinator/state_keeper.h"
 
 namespace gradsum {
 
@@ -29,6 +30,7 @@ void Checkpointer::Reconcile(const v1::Checkpoint& checkpoint, v1::Description& 
     if (key != "eval") continue;
     saved_.clear_best();
     best_.Clear();
+    run_.early_stop.Clear();
     if (run_.steps == run_.plan.total_steps()) run_.evaluation_due = true;
   }
   if (description.init_checksum().empty() && !run_.job.init().empty()) {
@@ -38,10 +40,14 @@ void Checkpointer::Reconcile(const v1::Checkpoint& checkpoint, v1::Description& 
   *description.mutable_schema() = saved.schema();
 }
 
-void Checkpointer::Restore(const StoredCheckpoint& stored, uint64_t version) {
-  run_.model_state = ModelStateStore(stored.checkpoint.model(), version);
-  run_.model_state.Restore(stored);
-  run_.out.Add<IoRequest>(RestoreShards{version, members_.WorkerSetup()});
+void Checkpointer::MoveTo(const v1::Position& position) {
+  // A best step whose checkpoint was never written can still get one only if it is the latest.
+  if (position.best().step() == position.steps()) best_ = position.best();
+}
+
+bool Checkpointer::HasLatest() const {
+  return run_.steps == saved_.steps() && (run_.evaluation_due == saved_.evaluation_due() ||
+                                          (run_.steps == 0 && run_.evaluation_due));
 }
 
 void Checkpointer::StartTimer() {
@@ -83,7 +89,7 @@ bool Checkpointer::IsDue(bool ending) const {
          (every > 0 && (steps % every == 0 || steps / every > begun_.steps() / every));
 }
 
-void Checkpointer::Begin(bool ending) {
+void Checkpointer::Begin(bool ending, StateKeeper& keeper) {
   begun_ = Position();
   begun_at_end_ = ending;
   failed_ = demanded_ = false;
@@ -91,25 +97,24 @@ void Checkpointer::Begin(bool ending) {
   // Until a later step commits, these weights may prove to have diverged, so this checkpoint never
   // becomes the only one. 0 keeps all.
   const int64_t keep = run_.skipped.in_a_row() > 0 ? 0 : std::max<int64_t>(rules_.keep(), 2);
-  WriteCheckpoint& write = open_.emplace(
-      WriteCheckpoint{run_.version, members_.WorkerSetup(), run_.model_state.Snapshot()});
-  write.options = {run_.model_state.Unchanged(), keep};
-  *write.checkpoint.mutable_job() = run_.JobWithUnfrozen();
+  WriteCheckpoint& write = open_.emplace(WriteCheckpoint{run_.version, members_.WorkerSetup()});
+  write.options.keep = keep;
+  *write.checkpoint.mutable_job() = run_.JobAsRun();
   *write.checkpoint.mutable_model() = run_.model.value_or(v1::Description());
   *write.checkpoint.mutable_position() = begun_;
-  run_.model_state.AddAttributesTo(write.checkpoint);
+  keeper.BeginCheckpoint(write);
   HoldOnShards(run_.version);
 }
 
-bool Checkpointer::Advance(bool finished) {
+bool Checkpointer::Advance(bool finished, StateKeeper& keeper) {
   const bool ending = finished || run_.stopping;
   const bool last_is_sound = finished || run_.steps - run_.skipped.in_a_row() > saved_steps();
   if (!open_ && last_is_sound && std::exchange(pruning_owed_, false)) {
     run_.out.Add<IoRequest>(PruneCheckpoints{saved_, rules_.keep()});
   }
-  if (!run_.skipped.diverged() && IsDue(ending)) {
-    if (open_) return false;
-    Begin(ending);
+  if (!run_.skipped.diverged() && !keeper.IsLost() && IsDue(ending)) {
+    if (open_ || !keeper.PrepareSave()) return false;
+    Begin(ending, keeper);
   }
   // A shard has room for two versions, so a step from a later version would overwrite this one.
   return !open_ || (!ending && (unconfirmed_.empty() || open_->version == run_.version));
@@ -159,6 +164,9 @@ v1::Position Checkpointer::Position() const {
   run_.batches.AddTo(position);
   position.set_evaluation_due(run_.evaluation_due);
   run_.skipped.AddTo(position);
+  if (run_.job.has_early_stop()) *position.mutable_early_stop() = run_.early_stop;
+  position.set_stopped(run_.stopped);
+  position.set_record(run_.record);
   if (run_.plan.origin().steps() > 0) *position.mutable_origin() = run_.plan.origin();
   *position.mutable_loss_scale() = run_.loss_scale.State();
   if (best_.step() > 0) *position.mutable_best() = best_;

@@ -9,7 +9,9 @@
 
 namespace gradsum {
 
-// Saves the run when the job's `checkpoint` settings call for it, and restores it. For a
+class StateKeeper;
+
+// Saves the run when the job's `checkpoint` settings call for it. For a
 // checkpoint, the shards are first asked to hold the committed version. Once all have confirmed
 // that, the host is told to write it.
 class Checkpointer {
@@ -18,7 +20,8 @@ class Checkpointer {
 
   // Makes a description that resumes from `checkpoint` fit it.
   void Reconcile(const v1::Checkpoint& checkpoint, v1::Description& description);
-  void Restore(const StoredCheckpoint& stored, uint64_t version);
+  // For a run that goes on from a later position than its checkpoint's.
+  void MoveTo(const v1::Position& position);
 
   void StartTimer();
   // kInvalidArgument, with the choices, if the record lacks the key that the best is chosen by.
@@ -27,10 +30,13 @@ class Checkpointer {
   void Demand() { demanded_ = true; }
 
   // Begins a checkpoint if one is due. Returns false if the next attempt has to wait for one.
-  bool Advance(bool finished);
+  bool Advance(bool finished, StateKeeper& keeper);
   void OnHeld(MemberId shard, int64_t number);
   void OnEnded(const absl::Status& status);
 
+  // A restart would lose nothing.
+  bool HasLatest() const;
+  bool is_pending() const { return demanded_ || open_; }
   bool last_failed() const { return failed_; }
   // Where a restart would resume.
   int64_t saved_steps() const { return saved_.steps(); }
@@ -40,7 +46,7 @@ class Checkpointer {
 
  private:
   bool IsDue(bool ending) const;
-  void Begin(bool ending);
+  void Begin(bool ending, StateKeeper& keeper);
   void HoldOnShards(uint64_t version);
 
   RunState& run_;

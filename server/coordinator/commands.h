@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "common/protocol/protocol.h"
+#include "common/protocol/state_changes.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "server/checkpoint/checkpoint_store.h"
+#include "server/coordinator/lineage.h"
 #include "server/metrics/bottleneck.h"
 #include "server/metrics/record.h"
 
@@ -50,6 +52,14 @@ struct TellShard {
   }
 };
 
+// The run folder takes part in the transfer of a snapshot as a worker would, under this name.
+inline constexpr MemberId kDisk = 0;
+
+// A transfer from or to the disk begins with its SnapshotRequest.
+struct TellDisk {
+  v1::WorkResponse message;
+};
+
 // A line for the user.
 struct Notice {
   std::string text;
@@ -63,6 +73,9 @@ struct TrainingBegins {
   v1::Position position;
   Bottleneck::Facts facts;
   v1::Description model;
+  Lineage lineage;
+  // The latest lines of metrics.jsonl up to `position`, of which the file may lack the last.
+  std::vector<std::string> records;
 };
 
 // Write the checkpoint that the job resumes from to the shards, as `version`.
@@ -71,7 +84,11 @@ struct RestoreShards {
   v1::WorkerSetup setup;
 };
 
-// The shards hold `version`. Write it while training goes on, then call OnCheckpointEnded.
+// Send that checkpoint as the snapshot that the disk is asked for.
+struct RestoreWorkers {};
+
+// The shards hold `version`. Write it while training goes on, then call OnCheckpointEnded. If they
+// only sum, all but the tables comes as a snapshot, which is on its way.
 struct WriteCheckpoint {
   uint64_t version = 0;
   v1::WorkerSetup setup;
@@ -86,7 +103,7 @@ struct PruneCheckpoints {
   int64_t keep = 0;
 };
 
-// Write the final model, then call End.
+// Write the final model, then call End. If the shards only sum, call RequestModel for a snapshot.
 struct SaveModel {
   uint64_t version = 0;
   v1::WorkerSetup setup;
@@ -94,19 +111,21 @@ struct SaveModel {
   int64_t steps = 0;
   // No checkpoint has these weights.
   bool is_only_copy = false;
+  // To be made to a snapshot's untrained tensors.
+  StateChanges changes;
 };
 
 // The same, from the checkpoint that the job resumes from.
 struct SaveModelFromCheckpoint {};
 
 // Reading and writing that takes long, and so is done on another thread than the coordinator's.
-using IoRequest = std::variant<RestoreShards, WriteCheckpoint, PruneCheckpoints, SaveModel,
-                               SaveModelFromCheckpoint>;
+using IoRequest = std::variant<RestoreShards, RestoreWorkers, WriteCheckpoint, PruneCheckpoints,
+                               SaveModel, SaveModelFromCheckpoint>;
 
 // The last command is a Termination, to be passed on to every member. With `rejoin`, a new
 // coordinator should take over from the last checkpoint.
-using Command =
-    std::variant<TellWorker, TellShard, Notice, TrainingBegins, Record, IoRequest, Termination>;
+using Command = std::variant<TellWorker, TellShard, TellDisk, Notice, TrainingBegins, Record,
+                             IoRequest, Termination>;
 using Commands = std::vector<Command>;
 
 // Collects the commands that the handling of one event leads to.

@@ -32,7 +32,8 @@ class ConsistencyPolicy {
 
   // The fields of the shards' setup that depend on the mode.
   virtual v1::ShardSetup ShardSetup(const v1::Job& /*job*/) const { return {}; }
-  virtual bool AllowsShardOnGpu() const { return false; }
+  // Whether every worker takes every step, and so could run the optimizer.
+  virtual bool AllowsUpdateOnDevices() const { return false; }
 
   // Tells the user what to expect, when training begins.
   virtual void Explain(const Scheduling& parts, const std::vector<MemberId>& workers) const;

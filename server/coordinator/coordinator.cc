@@ -9,6 +9,8 @@
 #include "common/protocol/state_changes.h"
 #include "common/serialization/name_list.h"
 #include "server/coordinator/announcements.h"
+#include "server/coordinator/update_site.h"
+#include "server/metrics/metrics_log.h"
 
 namespace gradsum {
 
@@ -21,9 +23,13 @@ Coordinator::Coordinator(v1::Job job, CoordinatorOptions options,
     : run_(std::move(job), std::move(options), std::move(resume)),
       policy_(std::move(policy)),
       members_(run_, policy_->ShardSetup(run_.job),
-               [this](MemberId worker) { dispatcher_.DropAttemptOf(worker); }),
-      dispatcher_(run_, members_,
-                  [this](const Attempt& attempt) { policy_->OnDropped(parts_, attempt); }) {}
+               [this](MemberId worker) {
+                 dispatcher_.DropAttemptOf(worker);
+                 if (keeper_) keeper_->OnWorkerRemoved(worker);
+               }),
+      dispatcher_(run_, members_, [this](const Attempt& attempt) {
+        if (attempt.kind() == Kind::kTrain) policy_->OnDropped(parts_, attempt);
+      }) {}
 
 Commands Coordinator::Flush() {
   while (run_.phase < Phase::kSaving && Advance()) {
@@ -36,23 +42,36 @@ bool Coordinator::Advance() {
   // again.
   if (run_.stopping) dispatcher_.DropAll();
   if (std::optional<Attempt> attempt = dispatcher_.TakeCompleted()) {
-    run_.StopOnError(Finish(*attempt));
+    if (attempt->kind() == Kind::kTrain) {
+      run_.StopOnError(FinishStep(*attempt));
+    } else {
+      run_.version = attempt->id();
+    }
     return true;
   }
-  members_.ReleaseLeavingWorkers([&](MemberId id) { return dispatcher_.AttemptOf(id) != nullptr; });
+  members_.ReleaseLeavingWorkers([&](MemberId id) {
+    return dispatcher_.AttemptOf(id) != nullptr || (keeper_ && keeper_->Needs(id));
+  });
   if (dispatcher_.Current() != nullptr) return false;
   if (run_.phase == Phase::kGathering && !Gather()) return false;
 
+  // Wait until the workers have made the last commit, and those that lack the state have got it.
+  if (!keeper_->Settle()) return false;
+  if (std::optional<Evaluator::Result> evaluation = evaluator_.Collect()) {
+    keeper_->CommitEvaluation(std::move(evaluation->record), evaluation->scored);
+    return true;
+  }
+
   // Decide whether the run goes on, and save it if that is due.
   const absl::Status skips = run_.skipped.Check();
-  const bool at_end = run_.steps == run_.plan.total_steps() && !run_.evaluation_due;
+  const bool at_end = run_.is_at_end() && !keeper_->IsLost();
   const bool needs_trial = (at_end || !skips.ok()) && run_.skipped.in_doubt();
   const bool finished = at_end && skips.ok() && !needs_trial && !run_.skipped.diverged();
   if (!needs_trial) run_.StopOnError(skips);
   if (run_.stopping) dispatcher_.DropAll();
-  if (!checkpointer_.Advance(finished)) return false;
+  if (!checkpointer_.Advance(finished, *keeper_)) return false;
   if (finished) {
-    SaveFinalModel();
+    if (keeper_->PrepareSave()) SaveFinalModel();
     return false;
   }
   if (run_.stopping) {
@@ -62,14 +81,17 @@ bool Coordinator::Advance() {
 
   // Give out the next work.
   std::vector<MemberId> workers = members_.ReadyWorkers();
-  std::erase_if(workers, [&](MemberId id) { return members_.workers.at(id).unanswered != 0; });
+  std::erase_if(workers, [&](MemberId id) {
+    const WorkerInfo& worker = members_.workers.at(id);
+    return worker.unanswered != 0 || !keeper_->CanWork(worker);
+  });
   if (needs_trial) {
     policy_->TryWeights(parts_, workers);
     if (!run_.skipped.in_doubt()) return true;
   } else if (!run_.evaluation_due) {
     policy_->Schedule(parts_, std::move(workers));
-  } else if (!workers.empty()) {
-    evaluator_.Start(workers);
+  } else {
+    evaluator_.Schedule(workers);
   }
   const Attempt* current = dispatcher_.Current();
   return run_.stopping || (current != nullptr && current->Complete());
@@ -92,36 +114,23 @@ bool Coordinator::Gather() {
     run_.out.Add<IoRequest>(SaveModelFromCheckpoint{});
     return false;
   }
-  if (run_.version == 0 && run_.resume && members_.ShardsReady()) {
-    checkpointer_.Restore(*run_.resume, dispatcher_.Open(Kind::kRestore).id());
-    return false;
+  if (!run_.model) return false;
+  if (!keeper_) {
+    keeper_ = run_.updates_on_devices() ? MakeWorkerKeeper(parts_, checkpointer_)
+                                        : MakeShardKeeper(parts_);
   }
   const std::vector<MemberId> workers = members_.ReadyWorkers();
-  if (workers.empty()) return false;
-  if (run_.version == 0) {
-    const uint64_t attempt = dispatcher_.Open(Kind::kUpload, {{.worker = workers[0]}}).id();
-    run_.model_state = ModelStateStore(members_.workers.at(workers[0]).description, attempt);
-    members_.ToWorker(workers[0]).mutable_upload()->set_attempt(attempt);
-    return false;
-  }
   // Some workers may have been lost since the start. But the same bits need the same layout.
   const bool fewer_will_do =
       (run_.resumes_at_end || (members_.restarted() && !run_.job.deterministic())) &&
       run_.now - run_.moved_at >= options.patience;
-  if (std::ssize(workers) < options.min_workers && !fewer_will_do) return false;
+  const bool enough = std::ssize(workers) >= (fewer_will_do ? 1 : options.min_workers);
+  if (!keeper_->Establish(workers, enough) || !enough) return false;
   run_.phase = Phase::kTraining;
   checkpointer_.StartTimer();
-  AnnounceTraining(parts_, *policy_, workers, checkpointer_.Position());
+  AnnounceTraining(parts_, *policy_, workers, checkpointer_.Position(),
+                   keeper_->RecoveredRecords());
   return true;
-}
-
-absl::Status Coordinator::Finish(Attempt& attempt) {
-  if (attempt.kind() == Kind::kTrain) return FinishStep(attempt);
-  if (attempt.kind() == Kind::kEvaluate || attempt.kind() == Kind::kScore) {
-    return evaluator_.Finish(attempt);
-  }
-  run_.version = attempt.id();
-  return absl::OkStatus();
 }
 
 absl::Status Coordinator::FinishStep(const Attempt& attempt) {
@@ -131,24 +140,26 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt) {
   if (verdict.steps.empty()) return absl::OkStatus();
   planner_.OnStep(attempt);
   int64_t batch = attempt.inputs().batch;
+  const bool has_own_optimizer = run_.model && run_.model->has_own_optimizer();
   for (Record& record : verdict.steps) {
     record.step = ++run_.steps;
     record.epoch = run_.plan.EpochOfLast(run_.steps);
-    record.lr *= run_.job.optimizer().defaults().lr();
+    record.lr =
+        has_own_optimizer ? total.own_lr() : record.lr * run_.job.optimizer().defaults().lr();
     record.skipped =
         !verdict.commits || !std::isfinite(record.loss) || !std::isfinite(record.grad_norm);
     run_.batches.NoteDone(batch++);
     run_.skipped.Note(record);
-    run_.out.Add(std::move(record));
     if (run_.skipped.in_a_row() != 1) continue;
     run_.out.Warn(absl::StrCat("skipped step ", run_.steps, ": ", run_.skipped.cause()));
   }
   run_.evaluation_due = run_.evaluation_size > 0 && run_.plan.EvaluatesAfter(run_.steps);
-  if (!verdict.commits) return absl::OkStatus();
+  run_.record = ToTimelessJson(verdict.steps.back());
 
-  // This is the commit. Shards and workers learn of it when the next attempt names it as its base.
-  run_.version = attempt.id();
-  run_.model_state.Commit(total, attempt.inputs().untrained);
+  // This is the commit.
+  keeper_->CommitSteps(attempt, total, std::move(verdict.steps), verdict.commits);
+  if (!verdict.commits) return absl::OkStatus();
+  if (!attempt.inputs().keeps_gradient) run_.version = attempt.id();
   for (const Attempt::Share& share : attempt.shares()) {
     members_.workers.at(share.worker).last_counted = attempt.assigned_id();
   }
@@ -158,44 +169,55 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt) {
 
 void Coordinator::SaveFinalModel() {
   run_.phase = Phase::kSaving;
-  for (const auto& [id, worker] : members_.workers) members_.ToWorker(id).mutable_finishing();
-  for (const auto* shards : {&members_.shards, &members_.spares}) {
-    for (const auto& [id, shard] : *shards) run_.out.ToShard(id).mutable_finishing();
+  SaveModel save = {.version = run_.version,
+                    .setup = members_.WorkerSetup(),
+                    .steps = run_.steps,
+                    .is_only_copy = checkpointer_.saved_steps() != run_.steps};
+  // Workers that hold the only copy must stay ready for a server that is started again.
+  if (!save.is_only_copy || !run_.updates_on_devices()) {
+    for (const auto& [id, worker] : members_.workers) members_.ToWorker(id).mutable_finishing();
+    for (const auto* shards : {&members_.shards, &members_.spares}) {
+      for (const auto& [id, shard] : *shards) run_.out.ToShard(id).mutable_finishing();
+    }
   }
-  const v1::Report& in_eval_mode = evaluator_.eval_mode_changes();
-  if (CheckSharesAgree(in_eval_mode.changes(), run_.partition.schema()).ok()) {
-    run_.model_state.Commit(in_eval_mode);
-  }
-  run_.out.Add<IoRequest>(SaveModel{run_.version, members_.WorkerSetup(),
-                                    run_.model_state.Snapshot(), run_.steps,
-                                    /*is_only_copy=*/checkpointer_.saved_steps() != run_.steps});
+  const StateChanges& in_eval_mode = evaluator_.eval_mode_changes().changes();
+  if (CheckSharesAgree(in_eval_mode, run_.partition.schema()).ok()) save.changes = in_eval_mode;
+  keeper_->BeginFinalSave(save);
+  run_.out.Add<IoRequest>(std::move(save));
 }
 
 void Coordinator::Terminate(Termination termination) {
   if (std::exchange(run_.phase, Phase::kEnded) == Phase::kEnded) return;
   if (run_.stopping && !run_.stopping->rejoin && termination.rejoin) termination = *run_.stopping;
-  if (termination.restart && checkpointer_.last_failed()) {
-    termination = {absl::InternalError("the job can't train more parameters without a checkpoint")};
+  if (termination.restart && (checkpointer_.last_failed() || keeper_->IsLost())) {
+    termination = {absl::InternalError(absl::StrCat(
+        termination.status.message(), ", but the job can't restart without a checkpoint"))};
   }
   if (absl::IsCancelled(termination.status)) {
     const int64_t saved = checkpointer_.saved_steps();
-    termination.status = absl::CancelledError(
-        absl::StrCat(termination.status.message(), "; ",
-                     saved > 0 ? absl::StrCat("the job resumes from its checkpoint at step ", saved)
-                               : "the job has no checkpoint, so it starts over"));
+    const bool lives_on = termination.rejoin && run_.options.others_may_join &&
+                          saved < run_.steps && run_.lineage.incarnation != 0 && keeper_ &&
+                          !keeper_->IsLost();
+    termination.status = absl::CancelledError(absl::StrCat(
+        termination.status.message(), "; ",
+        lives_on    ? "the job goes on from its workers' state"
+        : saved > 0 ? absl::StrCat("the job resumes from its checkpoint at step ", saved)
+                    : "the job has no checkpoint, so it starts over"));
   }
   run_.stopping = termination;
   run_.out.Add(std::move(termination));
 }
 
 Commands Coordinator::OnWorker(MemberId id, const v1::WorkRequest& request) {
-  if (run_.phase >= Phase::kSaving) return {};
+  if (run_.phase == Phase::kEnded) return {};
   if (!members_.workers.contains(id)) {
-    if (request.has_hello()) members_.AddWorker(id, request.hello());
+    if (request.has_hello() && run_.phase != Phase::kSaving)
+      members_.AddWorker(id, request.hello());
     return Flush();
   }
   WorkerInfo& worker = members_.workers.at(id);
   worker.active_at = run_.now;
+  if ((keeper_ && keeper_->OnMessage(id, request)) || run_.phase == Phase::kSaving) return Flush();
   if (worker.unanswered == std::max(request.report().attempt(), request.redo().attempt())) {
     worker.unanswered = 0;
   }
@@ -204,6 +226,8 @@ Commands Coordinator::OnWorker(MemberId id, const v1::WorkRequest& request) {
   } else if (request.has_loaded()) {
     admission_.OnLoaded(id, request.loaded());
   } else if (request.has_failure()) {
+    dispatcher_.DropAttemptOf(id);
+    if (keeper_) keeper_->OnWorkerFailed(id);
     members_.OnFailure(id, ToFailure(request.failure()));
   } else if (request.has_fault()) {
     members_.Dismiss(id, ToFailure(request.fault()));
@@ -224,17 +248,20 @@ Commands Coordinator::OnWorker(MemberId id, const v1::WorkRequest& request) {
 
 void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
   const WorkerInfo& worker = members_.workers.at(id);
-  if (!worker.state_versions || redo.device() < 0 || redo.device() >= std::ssize(worker.devices)) {
+  if ((!worker.state_versions && !run_.updates_on_devices()) || redo.device() < 0 ||
+      redo.device() >= std::ssize(worker.devices)) {
     return members_.Dismiss(id,
                             absl::OutOfRangeError("it asked to redo work that it wasn't given"));
   }
   const Attempt* attempt = dispatcher_.AttemptOf(id);
   if (attempt != nullptr && attempt->id() == redo.attempt()) dispatcher_.DropAttemptOf(id);
   if (redo.cause() == v1::Redo::CAUSE_UNFROZEN) return RestartToUnfreeze(id, redo);
+  if (redo.cause() == v1::Redo::CAUSE_CHANGED_PARAMETER) {
+    return RestartOnDevices(redo.message().substr(0, kMaxNameBytes));
+  }
   planner_.OnRedo(id, redo);
 }
 
-// The shards' layout is fixed for an incarnation, so a new one takes over from a checkpoint.
 void Coordinator::RestartToUnfreeze(MemberId id, const v1::Redo& redo) {
   if (run_.stopping) return;
   std::set<std::string> frozen;
@@ -248,7 +275,22 @@ void Coordinator::RestartToUnfreeze(MemberId id, const v1::Redo& redo) {
         id, absl::OutOfRangeError("it unfroze a parameter that the model doesn't have"));
   }
   run_.unfrozen.insert(names.begin(), names.end());
-  const std::string reason = "the task has unfrozen " + ListNames(names);
+  Restart("the task has unfrozen " + ListNames(names));
+}
+
+void Coordinator::RestartOnDevices(const std::string& changed_parameter) {
+  if (run_.stopping || !run_.model || run_.updates_on_devices()) return;
+  v1::Job job = run_.JobAsRun();
+  job.set_changed_parameter(Printable(changed_parameter));
+  const absl::StatusOr<UpdateSite> site =
+      ChooseUpdateSite(job, *run_.model, policy_->AllowsUpdateOnDevices(), false);
+  if (!site.ok()) return run_.StopOnError(site.status());
+  run_.changed_parameter = job.changed_parameter();
+  Restart(site->reason);
+}
+
+// What the shards hold is fixed for an incarnation, so a new one takes over from a checkpoint.
+void Coordinator::Restart(const std::string& reason) {
   run_.out.Say(reason + ", so the job saves a checkpoint and restarts from it");
   checkpointer_.Demand();
   run_.RequestStop({.status = absl::UnavailableError(reason), .rejoin = true, .restart = true});
@@ -286,11 +328,13 @@ Commands Coordinator::OnShard(MemberId id, const v1::ServeRequest& request) {
 }
 
 Commands Coordinator::OnDisconnect(MemberId id) {
-  // While the model is being saved, a lost shard shows there, if it matters.
-  if (run_.phase >= Phase::kSaving) return {};
+  if (run_.phase == Phase::kEnded) return {};
   if (members_.workers.contains(id)) {
-    if (!run_.stopping) run_.out.Warn("lost " + NameOf(id));
+    if (!run_.stopping && run_.phase != Phase::kSaving) run_.out.Warn("lost " + NameOf(id));
     members_.RemoveWorker(id);
+  } else if (run_.phase == Phase::kSaving) {
+    // While the model is being saved, a lost shard shows there, if it matters.
+    return {};
   } else if (members_.HoldsWeights(id)) {
     Terminate({absl::CancelledError("lost " + NameOf(id)), /*rejoin=*/true});
   } else {
@@ -301,15 +345,27 @@ Commands Coordinator::OnDisconnect(MemberId id) {
 
 Commands Coordinator::OnTick(absl::Duration now) {
   const bool is_first = std::exchange(run_.now, now) == absl::ZeroDuration();
-  if (run_.phase >= Phase::kSaving) return {};
+  if (run_.phase == Phase::kEnded) return {};
   if (is_first && run_.phase == Phase::kGathering) members_.SayWhoIsMissing();
-  watchdog_.ReportStall();
+  if (run_.phase != Phase::kSaving) watchdog_.ReportStall();
   if (std::optional<Termination> ending = watchdog_.DropStuckMembers()) Terminate(*ending);
   return Flush();
 }
 
 Commands Coordinator::OnCheckpointEnded(const absl::Status& status) {
-  if (run_.phase != Phase::kEnded) checkpointer_.OnEnded(status);
+  if (run_.phase == Phase::kEnded || !keeper_) return {};
+  checkpointer_.OnEnded(status);
+  keeper_->OnCheckpointEnded(status);
+  return Flush();
+}
+
+Commands Coordinator::OnDisk(const v1::WorkRequest& request) {
+  if (run_.phase != Phase::kEnded && keeper_) keeper_->OnMessage(kDisk, request);
+  return Flush();
+}
+
+Commands Coordinator::RequestModel() {
+  if (run_.phase == Phase::kSaving && keeper_) keeper_->SendModel();
   return Flush();
 }
 

@@ -8,6 +8,7 @@
 #include "server/coordinator/checkpointer.h"
 #include "server/coordinator/consistency_policy.h"
 #include "server/coordinator/evaluator.h"
+#include "server/coordinator/state_keeper.h"
 #include "server/coordinator/watchdog.h"
 
 namespace gradsum {
@@ -29,6 +30,10 @@ class Coordinator {
   Commands OnDisconnect(MemberId id);
   // `now` is the time since this was made. Call it every so often.
   Commands OnTick(absl::Duration now);
+  // The disk's part in the transfer of a snapshot.
+  Commands OnDisk(const v1::WorkRequest& request);
+  // Has a snapshot of the final model sent to the disk.
+  Commands RequestModel();
   Commands OnCheckpointEnded(const absl::Status& status);
 
   // Saves what has been committed in a checkpoint, and then ends.
@@ -45,15 +50,16 @@ class Coordinator {
   Commands Flush();
   // Does whatever can be done next. Returns true if it should be called again.
   bool Advance();
-  // Gets the members together and the weights onto the shards. Returns true once training begins.
+  // Gets the members together and the first state in place. Returns true once training begins.
   bool Gather();
-  absl::Status Finish(Attempt& attempt);
   absl::Status FinishStep(const Attempt& attempt);
   void SaveFinalModel();
   void Terminate(Termination termination);
 
   void OnRedo(MemberId id, const v1::Redo& redo);
   void RestartToUnfreeze(MemberId id, const v1::Redo& redo);
+  void RestartOnDevices(const std::string& changed_parameter);
+  void Restart(const std::string& reason);
   void OnCheckProgress(MemberId id, const v1::CheckProgress& progress);
 
   RunState run_;
@@ -63,7 +69,9 @@ class Coordinator {
   SharePlanner planner_{run_, members_};
   const Scheduling parts_{run_, members_, dispatcher_, planner_};
   Checkpointer checkpointer_{run_, members_};
-  Admission admission_{run_, members_, checkpointer_};
+  Admission admission_{run_, members_, checkpointer_, *policy_};
+  // Null until the model is known, which decides where the optimizer runs.
+  std::unique_ptr<StateKeeper> keeper_;
   Evaluator evaluator_{parts_, checkpointer_};
   Watchdog watchdog_{parts_, checkpointer_};
 };

@@ -17,10 +17,22 @@ Attempt& Dispatcher::Open(Kind kind, std::vector<Attempt::Share> shares, Attempt
   const auto usual = time_per_step_.find(kind);
   expected_time_ = usual != time_per_step_.end() ? usual->second * std::max(inputs.local_steps, 1)
                                                  : absl::Seconds(inputs.local_steps);
-  const bool changes_weights = kind != Kind::kEvaluate && kind != Kind::kScore;
-  return attempts_.emplace_back(++last_attempt_, kind, std::move(shares),
-                                changes_weights ? members_.ShardsInUse() : std::vector<MemberId>(),
+  std::vector<MemberId> shards = ShardsFor(kind, inputs);
+  return attempts_.emplace_back(++last_attempt_, kind, std::move(shares), std::move(shards),
                                 std::move(inputs));
+}
+
+std::vector<MemberId> Dispatcher::ShardsFor(Kind kind, const Attempt::Inputs& inputs) const {
+  if (kind == Kind::kEvaluate || kind == Kind::kScore || inputs.keeps_gradient) return {};
+  std::vector<MemberId> shards = members_.ShardsInUse();
+  if (kind == Kind::kTrain || !run_.updates_on_devices()) return shards;
+  // Shards that only sum have nothing to be given but rows.
+  const Layout layout = *Layout::Create(run_.partition);
+  std::vector<MemberId> with_rows;
+  for (int index = 0; index < std::ssize(shards); ++index) {
+    if (layout.HasRowsOn(index)) with_rows.push_back(shards[index]);
+  }
+  return with_rows;
 }
 
 Attempt& Dispatcher::Assign(const std::vector<MemberId>& workers, Work work, Extend extend) {
@@ -47,14 +59,25 @@ Attempt& Dispatcher::Assign(const std::vector<MemberId>& workers, Work work, Ext
     common.set_lr_factor(ScheduleFactor(run_.job.schedule(), work.batch, run_.plan.total_steps()));
     common.set_loss_scale(run_.job.precision() == v1::PRECISION_FP16 ? run_.loss_scale.value() : 1);
   }
+  *common.mutable_progress() = run_.Progress();
+  const bool sums = work.kind == Kind::kTrain && run_.updates_on_devices();
+  if (sums && workers.size() == 1 && members_.workers.at(workers[0]).sums_alone &&
+      run_.partition.schema().tables().empty()) {
+    common.set_keeps_gradient(true);
+    common.set_pulls_update(false);
+  }
+  const MemberId leader = members_.Leader();
   size_t first = 0;
   for (Attempt::Share& share : shares) {
     WorkerInfo& worker = members_.workers.at(share.worker);
     if (!worker.state_versions) {
       worker.state_versions = run_.model_state.VersionsOf(worker.description);
     }
-    run_.model_state.CatchUp(share.worker, *worker.state_versions, run_.out);
+    if (!run_.updates_on_devices()) {
+      run_.model_state.CatchUp(share.worker, *worker.state_versions, run_.out);
+    }
     v1::Assignment& assignment = *members_.ToWorker(share.worker).mutable_assignment() = common;
+    assignment.mutable_progress()->set_is_leader(share.worker == leader);
     assignment.set_last_counted(worker.last_counted);
     const auto own = absl::MakeConstSpan(work.shares).subspan(first, worker.devices.size());
     assignment.mutable_devices()->Assign(own.begin(), own.end());
@@ -62,6 +85,8 @@ Attempt& Dispatcher::Assign(const std::vector<MemberId>& workers, Work work, Ext
     first += own.size();
     common.set_rank(common.rank() + 1);
   }
+  const auto followers =
+      absl::MakeConstSpan(workers).subspan(sums ? shares.size() : workers.size());
   Attempt& attempt =
       Open(work.kind, std::move(shares),
            {.batch = work.batch,
@@ -70,15 +95,22 @@ Attempt& Dispatcher::Assign(const std::vector<MemberId>& workers, Work work, Ext
             .loss_scale = common.loss_scale(),
             .local_steps = work.local_steps,
             .assumes_counts = !common.assumed_counts().empty(),
-            .untrained = work.deferred ? run_.model_state.Snapshot() : UntrainedBytes()});
+            .keeps_gradient = common.keeps_gradient(),
+            .untrained = work.deferred && work.kind == Kind::kTrain ? run_.model_state.Snapshot()
+                                                                    : UntrainedBytes()});
   if (work.deferred) attempt.Defer();
+  for (const MemberId id : followers) {
+    attempt.AddFollower(id);
+    v1::Assignment& assignment = *members_.ToWorker(id).mutable_assignment() = common;
+    for (size_t n = members_.workers.at(id).devices.size(); n > 0; --n) assignment.add_devices();
+  }
   return attempt;
 }
 
 void Dispatcher::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
   Attempt* const attempt = AttemptOf(worker);
   if (attempt == nullptr) return;
-  const bool uploading = attempt->kind() == Kind::kUpload;
+  const bool uploading = attempt->kind() == Kind::kUpload && !run_.updates_on_devices();
   absl::Status fits = attempt->Check(worker, request);
   fits.Update(run_.model_state.Check(request.report()));
   if (uploading && request.has_piece()) fits.Update(run_.model_state.Append(request.piece()));
@@ -123,9 +155,9 @@ void Dispatcher::DropAll() {
 
 void Dispatcher::Drop(const Attempt& open) {
   const Attempt attempt = Remove(open);
-  for (const Attempt::Share& share : attempt.shares()) {
-    if (!members_.workers.contains(share.worker)) continue;
-    members_.ToWorker(share.worker).mutable_drop()->set_attempt(attempt.id());
+  for (const MemberId id : attempt.Workers()) {
+    if (!members_.workers.contains(id)) continue;
+    members_.ToWorker(id).mutable_drop()->set_attempt(attempt.id());
   }
   if (!attempt.deferred()) {
     for (const auto& [id, shard] : members_.shards) {
@@ -137,10 +169,15 @@ void Dispatcher::Drop(const Attempt& open) {
 
 std::optional<Attempt> Dispatcher::TakeCompleted() {
   const Attempt* current = Current();
-  if (current == nullptr || !current->Complete()) return std::nullopt;
-  time_per_step_[current->kind()] = (run_.now - std::exchange(run_.moved_at, run_.now)) /
-                                    std::max(current->inputs().local_steps, 1);
-  return Remove(*current);
+  return current == nullptr ? std::nullopt : TakeCompleted(current->id());
+}
+
+std::optional<Attempt> Dispatcher::TakeCompleted(uint64_t id) {
+  const auto found = std::ranges::find(attempts_, id, &Attempt::id);
+  if (found == attempts_.end() || !found->Complete()) return std::nullopt;
+  time_per_step_[found->kind()] = (run_.now - std::exchange(run_.moved_at, run_.now)) /
+                                  std::max(found->inputs().local_steps, 1);
+  return Remove(*found);
 }
 
 Attempt Dispatcher::Remove(const Attempt& attempt) {

@@ -38,7 +38,7 @@ class Dispatcher {
 
   Attempt& Open(Attempt::Kind kind, std::vector<Attempt::Share> shares = {},
                 Attempt::Inputs inputs = {});
-  // Workers whose devices have no samples are left out.
+  // Workers whose devices have no samples are left out, unless they must have the step's sum.
   Attempt& Assign(
       const std::vector<MemberId>& workers, Work work, Extend extend = [](auto&, auto&, size_t) {});
   // Makes a deferred attempt the current one.
@@ -51,6 +51,8 @@ class Dispatcher {
   void DropAll();
   // Removes the current attempt if all of its answers are in.
   std::optional<Attempt> TakeCompleted();
+  // The same for the attempt of that number, which may be deferred.
+  std::optional<Attempt> TakeCompleted(uint64_t id);
 
   // Oldest first.
   std::list<Attempt>& attempts() { return attempts_; }
@@ -63,6 +65,7 @@ class Dispatcher {
   absl::Duration expected_time() const { return expected_time_; }
 
  private:
+  std::vector<MemberId> ShardsFor(Attempt::Kind kind, const Attempt::Inputs& inputs) const;
   Attempt Remove(const Attempt& attempt);
   void Drop(const Attempt& open);
 

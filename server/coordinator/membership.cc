@@ -1,6 +1,7 @@
 #include "server/coordinator/membership.h"
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 #include <absl/strings/str_join.h>
@@ -32,10 +33,18 @@ absl::Status CheckHello(const v1::WorkerHello& hello, const v1::Job& job) {
 }
 
 // A worker that has trained no longer has the starting weights, and it wouldn't see changed files.
-bool MayKeepLoaded(v1::Job loaded, const v1::Job& job, const RunIdentity& identity) {
-  loaded.set_resumes(true);
-  return identity.allowed_changes.empty() &&
-         google::protobuf::util::MessageDifferencer::Equals(loaded, job);
+// Nor can a snapshot take back all that the steps of another lineage have done.
+bool MayKeepLoaded(const v1::WorkerHello& hello, const v1::Job& job, const RunState& run) {
+  const RunIdentity& identity = run.options.identity;
+  v1::Job loaded = hello.loaded_job();
+  loaded.set_resumes(!hello.has_state() || job.resumes());
+  if (!google::protobuf::util::MessageDifferencer::Equals(loaded, job)) return false;
+  if (!hello.has_state()) return identity.allowed_changes.empty();
+  const auto may_have_changed = [&](const char* file) {
+    return !identity.earlier && identity.allowed_changes.contains(file);
+  };
+  return run.lineage.Covers(hello.state().id()) &&
+         std::ranges::none_of(std::array{"task", "data", "eval", "init"}, may_have_changed);
 }
 
 bool IsServersOwn(const ShardInfo& shard) { return shard.endpoint.port() == 0; }
@@ -49,12 +58,13 @@ std::string NameOfShard(const v1::Endpoint& at) {
 }  // namespace
 
 void Membership::AddWorker(MemberId id, const v1::WorkerHello& hello) {
-  v1::Job job = run_.JobWithUnfrozen();
+  v1::Job job = run_.JobAsRun();
   job.set_resumes(run_.resume.has_value());
-  if (hello.has_loaded_job() && !MayKeepLoaded(hello.loaded_job(), job, run_.options.identity)) {
+  if (hello.has_loaded_job() && !MayKeepLoaded(hello, job, run_)) {
     v1::Rejoin& rejoin = *run_.out.Add(TellWorker{id}).message.mutable_rejoin();
-    rejoin.set_reason(run_.resume ? "the job has changed, so the task must be loaded again"
-                                  : "the task must be loaded again for its starting weights");
+    rejoin.set_reason(hello.has_state() ? "the job goes on from another state than this worker's"
+                      : run_.resume     ? "the job has changed, so the task must be loaded again"
+                                        : "the task must be loaded again for its starting weights");
     return rejoin.set_reload(true);
   }
   const std::string place = absl::StrCat(hello.host(), ": ", absl::StrJoin(hello.devices(), ", "));
@@ -67,6 +77,8 @@ void Membership::AddWorker(MemberId id, const v1::WorkerHello& hello) {
     return Dismiss(id, BadInput("a job can have at most ", kMaxMembers, " workers"));
   }
   worker.host = hello.host();
+  worker.sums_alone = hello.sums_alone();
+  if (hello.has_loaded_job() && hello.has_state()) worker.offer = hello.state();
   worker.has_other_root = !hello.root().empty() && hello.root() != job.folder();
   for (const std::string& name : hello.devices()) {
     worker.devices.push_back({.name = Printable(name), .max_samples = hello.max_samples()});
@@ -131,6 +143,9 @@ void Membership::SetUpShards() {
     v1::ShardSetup& setup = *run_.out.ToShard(id).mutable_setup() = shard_setup_;
     *setup.mutable_partition() = run_.partition;
     setup.set_index(index++);
+    // Devices that run the optimizer clip by themselves, all but the tables' rows.
+    if (run_.updates_on_devices() && run_.partition.schema().tables().empty())
+      setup.set_clips(false);
     *setup.mutable_optimizer() = ShardOptimizer(run_.job);
     setup.set_restores(run_.resume.has_value());
     setup.set_incarnation(run_.options.incarnation);
@@ -150,7 +165,10 @@ v1::WorkerSetup Membership::WorkerSetup() const {
 }
 
 void Membership::OnFailure(MemberId worker, const absl::Status& status) {
-  const bool is_ready = workers.at(worker).state == State::kReady;
+  WorkerInfo& info = workers.at(worker);
+  const bool is_ready = info.state == State::kReady;
+  if (!info.failure.ok()) return;
+  info.failure = status;
   // A worker that can't load may only lack a file on its host, so the job goes on if another
   // worker has loaded or still might. A failure on samples would recur wherever they went.
   const bool others_may_load = run_.model.has_value() || workers.size() > 1 ||
@@ -160,7 +178,7 @@ void Membership::OnFailure(MemberId worker, const absl::Status& status) {
   const bool another_can_try = run_.options.others_may_join || workers.size() > 1;
   if (is_ready && absl::IsAborted(status) && another_can_try &&
       std::exchange(host_blamed_at_, run_.steps) != run_.steps) {
-    return Dismiss(worker, status);
+    return info.holds_state ? NoteLeaving(worker) : Dismiss(worker, status);
   }
   run_.RequestStop({WithContext(status, workers.at(worker).name)});
 }
@@ -200,6 +218,10 @@ void Membership::ReleaseLeavingWorkers(absl::FunctionRef<bool(MemberId)> is_busy
       anyone_leaving_ = true;
       continue;
     }
+    if (!worker.failure.ok()) {
+      Dismiss(id, absl::Status(worker.failure));
+      continue;
+    }
     run_.out.Say(absl::StrCat(worker.name, " left"));
     ToWorker(id).mutable_stop();
     RemoveWorker(id);
@@ -222,6 +244,16 @@ std::vector<MemberId> Membership::ReadyWorkers() const {
   ids.reserve(ready.size());
   for (const auto& [devices, host, id] : ready) ids.push_back(id);
   return ids;
+}
+
+MemberId Membership::Leader() const {
+  for (const auto& [id, worker] : workers) {
+    const bool takes_steps = run_.updates_on_devices()
+                                 ? worker.holds_state
+                                 : worker.state == State::kReady && !worker.leaving;
+    if (takes_steps) return id;
+  }
+  return 0;
 }
 
 std::vector<DeviceStats*> Membership::DevicesOf(const std::vector<MemberId>& members) {
@@ -273,7 +305,9 @@ std::string Membership::WhoIsMissing() const {
 
 void Membership::SayWhoIsMissing() {
   // Until the first tick, the server itself is still starting.
-  if (run_.stopping || run_.now == absl::ZeroDuration()) return;
+  if (run_.stopping || run_.now == absl::ZeroDuration() || run_.phase >= RunState::Phase::kSaving) {
+    return;
+  }
   if (const std::string who = WhoIsMissing(); !who.empty()) run_.out.Say("waiting for " + who);
 }
 

@@ -39,6 +39,17 @@ struct WorkerInfo {
   uint64_t last_counted = 0;
   // If not 0, the worker gets no new work until it has answered this attempt, even a dropped one.
   uint64_t unanswered = 0;
+  // Why it is to be dismissed, once it has handed over the run's state.
+  absl::Status failure;
+
+  // The rest is for an optimizer on the devices.
+  bool sums_alone = false;
+  // The state that it came with, if that is one of this run's.
+  std::optional<v1::HeldState> offer;
+  // It has the latest state, or will once it has answered the commit that it was sent.
+  bool holds_state = false;
+  bool owes_update = false;
+  bool owes_snapshot = false;
 };
 
 struct ShardInfo {
@@ -76,6 +87,8 @@ class Membership {
 
   // The workers that can take work, in an order that doesn't depend on who joined first.
   std::vector<MemberId> ReadyWorkers() const;
+  // The longest-serving worker that takes part in steps, or 0.
+  MemberId Leader() const;
   std::vector<DeviceStats*> DevicesOf(const std::vector<MemberId>& members);
   bool HoldsWeights(MemberId shard) const { return shards_set_up_ && shards.contains(shard); }
   bool ShardsReady() const;

@@ -100,6 +100,7 @@ std::vector<bool> ModelStateStore::Unchanged() const {
 absl::Status ModelStateStore::Check(const v1::Report& report) const {
   std::map<std::string, size_t> attribute_sizes;
   for (const v1::StateChange& change : report.changes()) {
+    if (change.is_parameter() && !change.attribute().empty()) continue;
     if (!change.attribute().empty()) {
       attribute_sizes[change.attribute()] = change.data().size();
     } else if (change.tensor() < 0 || std::cmp_greater_equal(change.tensor(), tensors_.size()) ||

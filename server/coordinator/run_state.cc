@@ -9,23 +9,45 @@ RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
     : job(std::move(its_job)),
       options(std::move(its_options)),
       resume(std::move(stored)),
-      skipped(job.max_skipped(), resume ? resume->checkpoint.position() : v1::Position()) {
+      evaluation_due(job.evaluation().at_start()),
+      skipped(job.max_skipped(), {}) {
   if (!resume) return;
   const v1::Checkpoint& saved = resume->checkpoint;
   const bool has_changes = !options.identity.allowed_changes.empty();
   unfrozen.insert(saved.job().unfrozen().begin(), saved.job().unfrozen().end());
+  changed_parameter = saved.job().changed_parameter();
+  MoveTo(saved.position());
   if (has_changes) skipped.ForgiveIfTooMany();
-  steps = saved.position().steps();
-  batches = BatchLedger(saved.position());
-  evaluation_due = saved.position().evaluation_due();
-  loss_scale = LossScale(saved.position().loss_scale());
+  if (has_changes && std::exchange(stopped, false)) early_stop.clear_evaluations_since();
+  resumes_at_end = stopped && !evaluation_due && skipped.in_a_row() == 0;
   // Admission makes the run's own plan, since only a worker can tell if the data has changed size.
   const absl::StatusOr<Plan> resumed = Plan::Resume(job, saved.model().train().size(), saved);
   const absl::StatusOr<Plan> earlier = Plan::Of(saved);
-  if (!resumed.ok() || !earlier.ok() || steps != resumed->total_steps()) return;
+  if (!resumed.ok() || !earlier.ok() || stopped || steps != resumed->total_steps()) return;
   // The job may have been shortened to end here.
   if (saved.model().eval().size() > 0 && !earlier->EvaluatesAfter(steps)) evaluation_due = true;
   resumes_at_end = !evaluation_due && skipped.in_a_row() == 0 && !has_changes;
+}
+
+void RunState::MoveTo(const v1::Position& position) {
+  steps = position.steps();
+  batches = BatchLedger(position);
+  evaluation_due = position.evaluation_due();
+  early_stop = position.early_stop();
+  stopped = position.stopped();
+  record = position.record();
+  skipped = SkippedSteps(job.max_skipped(), position);
+  loss_scale = LossScale(position.loss_scale());
+}
+
+v1::TrainingProgress RunState::Progress() const {
+  v1::TrainingProgress progress;
+  progress.set_steps_done(steps);
+  progress.set_epochs_done(plan.EpochsDone(steps));
+  progress.set_steps_per_epoch(plan.steps_per_epoch());
+  progress.set_total_steps(plan.total_steps());
+  progress.set_record(record);
+  return progress;
 }
 
 void RunState::RequestStop(Termination termination) {
@@ -37,8 +59,9 @@ void RunState::StopOnError(absl::Status status) {
   if (!status.ok()) RequestStop({std::move(status)});
 }
 
-v1::Job RunState::JobWithUnfrozen() const {
+v1::Job RunState::JobAsRun() const {
   v1::Job result = job;
+  result.set_changed_parameter(changed_parameter);
   for (const std::string& name : unfrozen) result.add_unfrozen(name);
   return result;
 }

@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include <absl/time/clock.h>
 #include <absl/time/time.h>
 
 #include "common/protocol/loss_scale.h"
@@ -41,6 +42,13 @@ struct CoordinatorOptions {
   // Members are to send their spans.
   bool trace = false;
   RunIdentity identity;
+  // `update: auto` means the devices.
+  bool prefers_devices = false;
+  // What the run folder has from earlier incarnations.
+  Lineage lineage;
+  int64_t logged_steps = 0;
+  // Only for the records that workers are sent.
+  std::function<absl::Time()> wall_clock = absl::Now;
 };
 
 // Which of the plan's batches have been committed. Only async mode commits them out of order.
@@ -88,7 +96,12 @@ struct RunState {
   void RequestStop(Termination termination);
   void StopOnError(absl::Status status);
 
-  v1::Job JobWithUnfrozen() const;
+  // The job, with what the run has found out about the task.
+  v1::Job JobAsRun() const;
+  void MoveTo(const v1::Position& position);
+  v1::TrainingProgress Progress() const;
+  bool updates_on_devices() const { return partition.sums_only(); }
+  bool is_at_end() const { return (stopped || steps == plan.total_steps()) && !evaluation_due; }
 
   const v1::Job job;
   const CoordinatorOptions options;
@@ -105,6 +118,8 @@ struct RunState {
   std::optional<v1::Description> model;
   v1::Partition partition;
   int shards_in_use = 0;
+  // As in UpdateSite.
+  std::string update_reason;
   Plan plan;
   int64_t evaluation_size = 0;
 
@@ -112,6 +127,8 @@ struct RunState {
   uint64_t version = 0;
   ModelStateStore model_state;
   std::set<std::string> unfrozen;
+  std::string changed_parameter;
+  Lineage lineage = options.lineage;
   int64_t steps = 0;
   BatchLedger batches;
   bool evaluation_due = false;

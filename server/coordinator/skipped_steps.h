@@ -44,7 +44,7 @@ class SkippedSteps {
  private:
   bool too_many() const { return std::ssize(steps_) > most_; }
 
-  const int64_t most_;
+  int64_t most_;
   std::deque<int64_t> steps_;
   int in_a_row_ = 0;
   bool diverged_ = false;

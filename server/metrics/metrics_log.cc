@@ -14,6 +14,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/log.h"
+#include "common/base/status.h"
 
 namespace gradsum {
 namespace {
@@ -30,6 +31,36 @@ nlohmann::json Parse(const std::string& text) {
   return line.is_object() && line["step"].is_number_integer() ? std::move(line) : nullptr;
 }
 
+// Records are in the order of their steps, each with its evaluation after it.
+std::pair<int64_t, bool> PlaceOf(nlohmann::json& line) {
+  return {line["step"].get<int64_t>(), line["split"] == "eval"};
+}
+
+struct Tail {
+  std::pair<int64_t, bool> last = {0, false};
+  // Where the last whole line ends.
+  int64_t end = 0;
+};
+
+Tail ReadTail(const std::filesystem::path& path) {
+  constexpr int64_t kTailBytes = 16 << 20;
+  Tail tail;
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return tail;
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  tail.end = std::max<int64_t>(static_cast<int64_t>(file.tellg()) - kTailBytes, 0);
+  file.seekg(tail.end);
+  std::vector<std::string> lines;
+  for (std::string text; std::getline(file, text) && !file.eof();) {
+    tail.end += std::ssize(text) + 1;
+    lines.push_back(std::move(text));
+  }
+  for (; !lines.empty(); lines.pop_back()) {
+    if (nlohmann::json line = Parse(lines.back()); !line.is_null())
+      return {PlaceOf(line), tail.end};
+  }
+  return tail;
+}
+
 // Without O_NONBLOCK, a FIFO that nobody reads would hold up the job.
 UniqueFd OpenToAppend(const std::filesystem::path& path) {
   return UniqueFd(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_CLOEXEC, 0666));
@@ -44,7 +75,7 @@ Json ToJson(const Record& record, absl::Time now) {
     line["step"] = record.step;
     line["epoch"] = record.epoch;
   }
-  line["time"] = static_cast<double>(absl::ToUnixMicros(now)) / 1e6;
+  line["time"] = static_cast<double>(absl::ToUnixMicros(record.time.value_or(now))) / 1e6;
   line["samples"] = record.samples;
   line["workers"] = record.workers;
   if (!record.evaluation) {
@@ -81,6 +112,15 @@ std::string ToJsonLine(const Record& record, absl::Time now) {
          '\n';
 }
 
+std::string ToTimelessJson(const Record& record) {
+  Json line = ToJson(record, absl::UnixEpoch());
+  for (const char* key : {"bytes_sent", "seconds/wait", "seconds/network", "seconds/compute",
+                          "seconds/data", "time"}) {
+    line.erase(key);
+  }
+  return line.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
 MetricsLog::Cut MetricsLog::FindCut(const std::filesystem::path& path, int64_t steps,
                                     bool evaluation_due,
                                     const std::function<void(const nlohmann::json&)>& visit) {
@@ -102,16 +142,22 @@ MetricsLog::Cut MetricsLog::FindCut(const std::filesystem::path& path, int64_t s
   return cut;
 }
 
-int64_t MetricsLog::LastStep(const std::filesystem::path& path) {
-  constexpr int64_t kTailBytes = 1 << 20;
-  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return 0;
-  std::ifstream file(path, std::ios::binary | std::ios::ate);
-  file.seekg(std::max<int64_t>(static_cast<int64_t>(file.tellg()) - kTailBytes, 0));
-  int64_t step = 0;
-  for (std::string text; std::getline(file, text);) {
-    if (nlohmann::json line = Parse(text); !line.is_null()) step = line["step"].get<int64_t>();
+absl::Status MetricsLog::Complete(const std::filesystem::path& path,
+                                  const std::vector<std::string>& lines) {
+  if (lines.empty()) return absl::OkStatus();
+  const Tail tail = ReadTail(path);
+  GRADSUM_ASSIGN_OR_RETURN(MetricsLog log, Open(path, tail.end));
+  for (const std::string& text : lines) {
+    nlohmann::json line = Parse(text);
+    if (line.is_null() || PlaceOf(line) <= tail.last) continue;
+    // They come from a worker, so they are written afresh, each as one line.
+    log.unwritten_ += Json::parse(text).dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true) + '\n';
   }
-  return step;
+  return log.Flush();
+}
+
+int64_t MetricsLog::LastStep(const std::filesystem::path& path) {
+  return ReadTail(path).last.first;
 }
 
 absl::StatusOr<MetricsLog> MetricsLog::Open(const std::filesystem::path& path, int64_t kept_bytes) {

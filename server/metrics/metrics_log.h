@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
@@ -17,6 +18,8 @@ namespace gradsum {
 // A record's line of metrics.jsonl: as JSON, and as text with a newline.
 nlohmann::ordered_json ToJson(const Record& record, absl::Time now);
 std::string ToJsonLine(const Record& record, absl::Time now);
+// The same without what depends on the machine, for a task to read and a checkpoint to keep.
+std::string ToTimelessJson(const Record& record);
 
 // Writes metrics.jsonl. Not thread-safe.
 class MetricsLog {
@@ -33,6 +36,10 @@ class MetricsLog {
   // step's evaluation. Calls `visit` with each line up to there.
   static Cut FindCut(const std::filesystem::path& path, int64_t steps, bool evaluation_due,
                      const std::function<void(const nlohmann::json&)>& visit);
+
+  // Adds those of `lines`, which are consecutive, that come after the file's last whole record.
+  static absl::Status Complete(const std::filesystem::path& path,
+                               const std::vector<std::string>& lines);
 
   // 0 if the file has no steps.
   static int64_t LastStep(const std::filesystem::path& path);

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
+
+#include <absl/time/time.h>
 
 namespace gradsum {
 
@@ -51,6 +54,8 @@ struct Record {
   int64_t batch = 0;
   int64_t staleness = 0;
 
+  // Set if the task has been told a time, which the log must then have too.
+  std::optional<absl::Time> time;
   // A member that took part.
   int64_t member = 0;
   // In local mode a round's records come together. The last record has the earlier steps' seconds.

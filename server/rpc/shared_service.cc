@@ -27,7 +27,7 @@ class SharedMemoryServer final : private ChunkSink {
   SharedMemoryServer(const std::shared_ptr<Shard>& shard, MutableBytes memory,
                      HandoverSockets sockets)
       : shard_(*shard),
-        link_(MakeLocalShardLink(shard, /*pull_to_host=*/true)),
+        link_(MakeLocalShardLink(shard)),
         memory_(memory),
         pushes_(std::move(sockets.pushes)),
         pulls_(std::move(sockets.pulls)) {

@@ -27,6 +27,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kIdFile[] = ".id";
+constexpr char kLineageFile[] = ".lineage";
 
 bool HasContents(const fs::path& file) {
   std::error_code missing;
@@ -152,6 +153,23 @@ absl::Status RunFolder::WriteNames() const {
   return WriteDurably(path_ / "address", address_ + "\n");
 }
 
+Lineage RunFolder::ReadLineage() const {
+  Lineage lineage;
+  uint64_t incarnation = 0;
+  int64_t number = 0;
+  std::ifstream(path_ / kLineageFile) >> lineage.incarnation >> incarnation >> number;
+  lineage.adopted.set_incarnation(incarnation);
+  lineage.adopted.set_number(number);
+  return lineage;
+}
+
+absl::Status RunFolder::WriteLineage(const Lineage& lineage) const {
+  if (lineage.incarnation == 0 && !HasContents(path_ / kLineageFile)) return absl::OkStatus();
+  return WriteDurably(path_ / kLineageFile,
+                      absl::StrCat(lineage.incarnation, " ", lineage.adopted.incarnation(), " ",
+                                   lineage.adopted.number(), "\n"));
+}
+
 void RunFolder::Follow() {
   if (!claim_.Follow()) return;
   // If these writes fail, so does the caller's write that follows.
@@ -187,6 +205,9 @@ absl::Status RunFolder::TryOutputs(const TrainingBegins& begins, const v1::Job& 
 absl::StatusOr<RunLogs> RunFolder::RewindTo(const TrainingBegins& begins, const v1::Job& job) {
   if (!std::exchange(outputs_tried_, true)) GRADSUM_RETURN_IF_ERROR(TryOutputs(begins, job));
   const v1::Position& position = begins.position;
+  // First, so that no state from a step that is about to be cut from the log can count again.
+  GRADSUM_RETURN_IF_ERROR(WriteLineage(begins.lineage));
+  GRADSUM_RETURN_IF_ERROR(MetricsLog::Complete(metrics_path(), begins.records));
   // Written afresh from the log, so that no rollback or crash can make the two differ.
   EventFiles events(path_ / "tensorboard");
   const auto [kept_bytes, reached, unbroken] =

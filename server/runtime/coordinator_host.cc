@@ -43,6 +43,10 @@ CoordinatorHost::CoordinatorHost(std::unique_ptr<Coordinator> coordinator, LogOp
                                  std::shared_ptr<TraceFile> trace)
     : open_log_(std::move(open_log)),
       trace_(std::move(trace)),
+      disk_([this](const v1::WorkRequest& message) {
+        absl::MutexLock lock(&mutex_);
+        Execute(coordinator_->OnDisk(message));
+      }),
       coordinator_(std::move(coordinator)) {}
 
 void CoordinatorHost::ServeWorker(MessageStream<v1::WorkRequest, v1::WorkResponse>& stream) {
@@ -96,16 +100,21 @@ void CoordinatorHost::Execute(Commands commands) {
       Post(workers_.open, to_worker->worker, *to_worker);
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
       Post(shards_.open, to_shard->shard, *to_shard);
+    } else if (auto* to_disk = std::get_if<TellDisk>(&command)) {
+      disk_.Deliver(std::move(to_disk->message));
     } else if (const auto* notice = std::get_if<Notice>(&command)) {
       (notice->warning ? LogWarning : LogInfo)(notice->text);
     } else if (const auto* begins = std::get_if<TrainingBegins>(&command)) {
       status.Update(Begin(*begins));
+      // Workers must not be moved on by a coordinator that the run folder doesn't know of.
+      if (!status.ok()) break;
     } else if (auto* record = std::get_if<Record>(&command)) {
       Log(std::move(*record), now);
     } else if (auto* request = std::get_if<IoRequest>(&command)) {
       io_requests_.push_back(std::move(*request));
     } else {
       ending_ = std::get<Termination>(command);
+      disk_.Close();
       if (progress_) progress_->Clear();
       Show(screen_);
     }
@@ -246,6 +255,11 @@ void CoordinatorHost::Tick() {
   const int64_t last = std::exchange(ticked_at_, SteadyNanos());
   now_ += std::min(absl::Nanoseconds(ticked_at_ - last), absl::Seconds(1));
   Execute(coordinator_->OnTick(now_));
+}
+
+void CoordinatorHost::RequestModel() {
+  absl::MutexLock lock(&mutex_);
+  Execute(coordinator_->RequestModel());
 }
 
 void CoordinatorHost::OnCheckpointEnded(const absl::Status& status) {

@@ -18,6 +18,7 @@
 #include "server/metrics/progress.h"
 #include "server/metrics/run_logs.h"
 #include "server/metrics/trace_file.h"
+#include "server/runtime/disk_port.h"
 
 namespace gradsum {
 
@@ -50,8 +51,11 @@ class CoordinatorHost {
   // As RunLogs::FlushAll.
   absl::Status FlushLog();
 
+  DiskPort& disk() { return disk_; }
+
   // These call Coordinator's methods of the same names.
   void Tick();
+  void RequestModel();
   void OnCheckpointEnded(const absl::Status& status);
   void StopEarly(Termination termination);
   void End(Termination termination);
@@ -80,6 +84,7 @@ class CoordinatorHost {
   // Written in the background.
   const std::shared_ptr<TraceFile> trace_;
 
+  DiskPort disk_;
   absl::Mutex mutex_;
   const std::unique_ptr<Coordinator> coordinator_ ABSL_PT_GUARDED_BY(mutex_);
   // The coordinator's time, and when on the steady clock it last advanced.

@@ -12,16 +12,18 @@
 #include "common/rpc/grpc_shard_link.h"
 #include "common/tensor/compute_threads.h"
 #include "server/checkpoint/model_file.h"
+#include "server/checkpoint/stored_snapshot.h"
 #include "server/consistency/choose_policy.h"
 #include "server/shard/local_shard_link.h"
 
 namespace gradsum {
 namespace {
 
-// A shard that is gone is no reason to give up.
+// A member that is gone is no reason to give up.
 Termination TerminationFor(const absl::Status& status) {
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return {status};
-  return {absl::CancelledError(absl::StrCat("lost a shard: ", status.message())), /*rejoin=*/true};
+  return {absl::CancelledError(absl::StrCat("lost a shard or a worker: ", status.message())),
+          /*rejoin=*/true};
 }
 
 // Whether `status` is trouble with the disk, as opposed to a shard or the weights.
@@ -61,7 +63,6 @@ Incarnation::Incarnation(ServerOptions options, RunFolder& folder, std::shared_p
                                         ChooseConsistencyPolicy(options_.job), resume_),
           [this](const TrainingBegins& begins) { return folder_.RewindTo(begins, options_.job); },
           std::move(trace)),
-      shard_(options_.shard_gpu.value_or("cpu")),
       shard_thread_([this, stream = to_shard_.OtherEnd()]() mutable {
         shard_.Run(std::move(stream), v1::ShardHello());
       }),
@@ -92,6 +93,9 @@ Termination Incarnation::Run() {
       if (const absl::Status status = Restore(*restore); !status.ok()) {
         host_.End(TerminationFor(status));
       }
+    } else if (std::holds_alternative<RestoreWorkers>(request) && resume_) {
+      host_.disk().Send(
+          [&](auto known_hashes) { return OpenStoredSnapshot(*resume_, known_hashes); });
     } else if (const auto* prune = std::get_if<PruneCheckpoints>(&request)) {
       folder_.checkpoints().Prune(prune->position, prune->keep);
     } else {
@@ -162,27 +166,66 @@ absl::Status Incarnation::Write(const WriteCheckpoint& request) {
         links[Placement(request.setup.shards_size()).ShardOf(chunk)];
     return link ? link->Read(request.version, chunk) : shard()->ReadHeld(request.version, chunk);
   };
-  GRADSUM_ASSIGN_OR_RETURN(
-      const std::filesystem::path path,
-      folder_.checkpoints().Write(request.checkpoint, request.untrained,
-                                  ShardedState::Of(options_.job, request.setup.partition()), read,
-                                  request.options));
-  LogInfo(absl::StrCat("saved ", path.string()));
-  return absl::OkStatus();
+  const v1::Partition& partition = request.setup.partition();
+  const auto write = [&](const WriteCheckpoint& whole, SnapshotSource* snapshot) -> absl::Status {
+    GRADSUM_ASSIGN_OR_RETURN(const std::filesystem::path path,
+                             folder_.checkpoints().Write(whole.checkpoint, whole.untrained,
+                                                         ShardedState::Of(options_.job, partition),
+                                                         read, whole.options, snapshot));
+    LogInfo(absl::StrCat("saved ", path.string()));
+    return absl::OkStatus();
+  };
+  if (!partition.sums_only()) return write(request, nullptr);
+  return ReceiveSnapshot(partition.schema(), [&](UntrainedBytes untrained, SnapshotSource& rest) {
+    WriteCheckpoint whole = request;
+    whole.untrained = std::move(untrained);
+    for (const uint64_t hash : rest.header().untrained_hashes()) {
+      whole.options.unchanged.push_back(hash != 0);
+    }
+    *whole.checkpoint.mutable_attributes() = rest.header().attributes();
+    whole.checkpoint.set_task_state(rest.header().task_state());
+    return write(whole, &rest);
+  });
+}
+
+absl::Status Incarnation::ReceiveSnapshot(
+    const v1::Schema& schema,
+    const std::function<absl::Status(UntrainedBytes, SnapshotSource&)>& use) {
+  return host_.disk().Receive([&](SnapshotSource& snapshot) -> absl::Status {
+    GRADSUM_ASSIGN_OR_RETURN(UntrainedBytes untrained, untrained_.Read(schema, snapshot));
+    return use(std::move(untrained), snapshot);
+  });
 }
 
 absl::Status Incarnation::Save(const IoRequest& request) {
   if (std::holds_alternative<SaveModelFromCheckpoint>(request) && resume_) {
     return WriteModelFile(folder_.model_path(), *resume_);
   }
-  const auto& from_shards = std::get<SaveModel>(request);
-  return WriteModelFile(
-      folder_.model_path(), from_shards.setup.partition(),
-      [&](const Layout& layout, ChunkSink& sink) {
-        GRADSUM_RETURN_IF_ERROR(Pull(from_shards, layout, sink));
-        return FetchTables(from_shards, layout, sink);
-      },
-      from_shards.untrained, from_shards.steps);
+  const auto& save = std::get<SaveModel>(request);
+  const v1::Partition& partition = save.setup.partition();
+  const auto write = [&](const UntrainedBytes& untrained, SnapshotSource* snapshot) {
+    const auto from_shards = [&](const Layout& layout, ChunkSink& sink) {
+      if (snapshot == nullptr) GRADSUM_RETURN_IF_ERROR(Pull(save, layout, sink));
+      return FetchTables(save, layout, sink);
+    };
+    return WriteModelFile(folder_.model_path(), partition, from_shards, untrained, save.steps,
+                          snapshot);
+  };
+  if (!partition.sums_only()) return write(save.untrained, nullptr);
+  absl::Status status;
+  // Each try that is cancelled has cost the job a worker.
+  do {
+    host_.RequestModel();
+    status =
+        ReceiveSnapshot(partition.schema(), [&](UntrainedBytes untrained, SnapshotSource& rest) {
+          for (const v1::StateChange& change : save.changes) {
+            if (change.data().empty() || !change.attribute().empty()) continue;
+            untrained[change.tensor()] = std::make_shared<const std::string>(change.data());
+          }
+          return write(untrained, &rest);
+        });
+  } while (absl::IsCancelled(status));
+  return status;
 }
 
 absl::Status Incarnation::Pull(const SaveModel& request, const Layout& layout, ChunkSink& sink) {
@@ -190,7 +233,7 @@ absl::Status Incarnation::Pull(const SaveModel& request, const Layout& layout, C
     const v1::Endpoint& endpoint = request.setup.shards(index);
     const std::unique_ptr<ShardLink> link =
         endpoint.port() == 0
-            ? MakeLocalShardLink(shard(), /*pull_to_host=*/true)
+            ? MakeLocalShardLink(shard())
             : MakeGrpcShardLink(options_.ContactFor(endpoint, request.setup.incarnation()), layout,
                                 index, nullptr);
     GRADSUM_RETURN_IF_ERROR(link->Connect(options_.network.peer_timeout));

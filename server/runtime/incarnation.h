@@ -10,6 +10,7 @@
 #include "common/base/pipe.h"
 #include "common/rpc/shard_link.h"
 #include "common/rpc/state_link.h"
+#include "server/checkpoint/untrained_cache.h"
 #include "server/run_folder/run_folder.h"
 #include "server/runtime/coordinator_host.h"
 #include "server/runtime/shard_member.h"
@@ -28,8 +29,6 @@ struct ServerOptions {
   absl::Duration linger;
   Network network;
   CoordinatorOptions coordinator;
-  // The GPU for this process's shard, as in "cuda:0". Only this process can then reach the shard.
-  std::optional<std::string> shard_gpu;
 
   // How this process reaches a shard that has joined.
   ShardContact ContactFor(const v1::Endpoint& shard, uint64_t incarnation) const {
@@ -39,7 +38,7 @@ struct ServerOptions {
 };
 
 // A coordinator and the server's own shard, from their start or a checkpoint until the job ends or
-// a shard is lost. Moves the weights between the shards and the run folder.
+// a shard is lost. Moves the weights between the members and the run folder.
 class Incarnation {
  public:
   // `folder` must outlive the incarnation.
@@ -57,6 +56,10 @@ class Incarnation {
  private:
   absl::Status Restore(const RestoreShards& request);
   absl::Status Write(const WriteCheckpoint& request);
+  // Reads the untrained tensors of the snapshot that is on its way, and leaves `use` the rest.
+  absl::Status ReceiveSnapshot(
+      const v1::Schema& schema,
+      const std::function<absl::Status(UntrainedBytes, SnapshotSource&)>& use);
   absl::Status Finish(const IoRequest& request);
   absl::Status Save(const IoRequest& request);
   absl::Status Pull(const SaveModel& request, const Layout& layout, ChunkSink& sink);
@@ -67,6 +70,7 @@ class Incarnation {
   const ServerOptions options_;
   RunFolder& folder_;
   const std::optional<StoredCheckpoint> resume_;
+  UntrainedCache untrained_{resume_ ? resume_->untrained : UntrainedBytes()};
   CoordinatorHost host_;
   ShardMember shard_;
   PipeEnd<v1::ServeRequest, v1::ServeResponse> to_shard_;

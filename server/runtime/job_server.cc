@@ -43,8 +43,7 @@ absl::StatusOr<std::unique_ptr<JobServer>> JobServer::Start(ServerOptions option
       .introduce = [&self] { return self.Introduce(); },
       .worker = [&self](auto& stream) { self.current()->host().ServeWorker(stream); },
       .shard = [&self](auto& stream) { self.ServeShard(stream); }};
-  const ShardGate gate = {
-      credentials, [&self] { return self.options_.shard_gpu ? nullptr : self.current()->shard(); }};
+  const ShardGate gate = {credentials, [&self] { return self.current()->shard(); }};
   const auto status = [&self] { return self.Status(); };
   if (options.metrics_listen) {
     GRADSUM_ASSIGN_OR_RETURN(self.metrics_,
@@ -76,6 +75,8 @@ absl::Status JobServer::Incarnate() {
   options.coordinator.patience = options.network.peer_timeout;
   options.coordinator.trace = trace_ != nullptr;
   options.coordinator.restarted = identity_.has_value();
+  options.coordinator.lineage = folder_->ReadLineage();
+  options.coordinator.logged_steps = MetricsLog::LastStep(folder_->metrics_path());
   auto next =
       std::make_shared<Incarnation>(std::move(options), *folder_, trace_, std::move(resume));
   absl::MutexLock lock(&mutex_);
@@ -176,7 +177,7 @@ std::unique_ptr<WorkStream> JobServer::OpenLocalWorkStream() {
 }
 
 std::unique_ptr<ShardLink> JobServer::LinkToOwnShard() {
-  return MakeLocalShardLink(current()->shard(), /*pull_to_host=*/false);
+  return MakeLocalShardLink(current()->shard());
 }
 
 std::unique_ptr<RowLink> JobServer::LinkToOwnRows() { return MakeLocalRowLink(current()->shard()); }

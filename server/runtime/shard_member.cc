@@ -13,7 +13,7 @@ namespace {
 
 absl::StatusOr<Termination> ServeOnce(const JoinOptions& options,
                                       const CoordinatorContact& contact) {
-  ShardMember member("cpu");
+  ShardMember member;
   const Address listen = options.listen.value_or(
       Address{.host = contact.job.loopback_only() ? "127.0.0.1" : "0.0.0.0"});
   const ShardGate gate = {contact.network.credentials, [&] { return member.shard(); }};
@@ -96,7 +96,7 @@ Termination ShardMember::Serve(ServeStream& stream) {
 
 void ShardMember::SetUp(const v1::ShardSetup& setup) {
   KeepOperationsOnThisThread();
-  auto shard = Shard::Create(setup, device_, [this](const auto& report) { Send(report); });
+  auto shard = Shard::Create(setup, [this](const auto& report) { Send(report); });
   v1::ServeRequest answer;
   if (shard.ok()) {
     absl::MutexLock lock(&mutex_);

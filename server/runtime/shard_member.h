@@ -17,9 +17,6 @@ namespace gradsum {
 // A shard's side of the conversation with the coordinator. Thread-safe.
 class ShardMember {
  public:
-  // `device` is as for Shard::Create.
-  explicit ShardMember(std::string device) : device_(std::move(device)) {}
-
   // Joins an incarnation of the job and serves it to the end, then closes the shard. Call it once.
   Termination Run(std::unique_ptr<ServeStream> stream, v1::ShardHello hello);
 
@@ -34,7 +31,6 @@ class ShardMember {
   void SetUp(const v1::ShardSetup& setup);
   void Send(const v1::ServeRequest& request);
 
-  const std::string device_;
   absl::Mutex mutex_;
   std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
   // Null outside Run.

@@ -21,25 +21,23 @@ namespace {
 
 at::Tensor Allocate(at::IntArrayRef shape, const at::TensorOptions& options) {
   at::Tensor tensor = at::empty(shape, options);
-  if (tensor.is_cpu()) AskForHugePages(tensor.data_ptr(), tensor.nbytes());
+  AskForHugePages(tensor.data_ptr(), tensor.nbytes());
   return tensor;
 }
 
-at::Tensor AsFloats(Bytes bytes, c10::Device device) {
-  return Wrap(bytes.data(), bytes.size() / sizeof(float), at::kFloat, device);
+at::Tensor AsFloats(Bytes bytes) {
+  return Wrap(bytes.data(), bytes.size() / sizeof(float), at::kFloat, at::kCPU);
 }
 
 }  // namespace
 
-DenseWeights::DenseWeights(const v1::ShardSetup& setup, const Layout& layout, c10::Device device)
+DenseWeights::DenseWeights(const v1::ShardSetup& setup, const Layout& layout)
     : optimizer_(setup.optimizer()),
       state_names_(StateNames(optimizer_, setup.partition().schema())),
-      device_(device),
       wire_(FormatOf(setup.wire())),
-      codec_(CodecFor(device)),
-      encoder_(
-          MakeShardEncoder(wire_, layout.ChunksOn(setup.index()), layout.chunk_size(), device)) {
-  const at::TensorOptions options = at::TensorOptions(device).dtype(at::kFloat);
+      codec_(CodecFor(c10::kCPU)),
+      encoder_(MakeShardEncoder(wire_, layout.ChunksOn(setup.index()), layout.chunk_size())) {
+  const at::TensorOptions options = at::kFloat;
   const int64_t count = layout.ChunksOn(setup.index());
   const auto rows = static_cast<int64_t>(1 + state_names_.size());
   const at::Tensor blocks = Allocate({2, count, rows, layout.chunk_size()}, options);
@@ -56,9 +54,9 @@ DenseWeights::DenseWeights(const v1::ShardSetup& setup, const Layout& layout, c1
       chunk.rules.push_back(
           RuleFor(optimizer_, setup.partition().schema().parameters(segment.tensor)));
     }
-    chunk.one_pass = device.is_cpu() && std::ranges::all_of(chunk.rules, [&](const Rule& rule) {
-                       return HasOnePass(rule) && StateNames(rule) == state_names_;
-                     });
+    chunk.one_pass = std::ranges::all_of(chunk.rules, [&](const Rule& rule) {
+      return HasOnePass(rule) && StateNames(rule) == state_names_;
+    });
     for (int slot = 0; slot < 2; ++slot) {
       Version& version = chunk.versions[slot];
       version.block = blocks[slot][place].narrow(1, 0, extent.size);
@@ -73,7 +71,7 @@ DenseWeights::DenseWeights(const v1::ShardSetup& setup, const Layout& layout, c1
 
 void DenseWeights::Initialize(int slot, size_t index, Bytes weights) {
   Version& version = chunks_[index].versions[slot];
-  version.weights.copy_(AsFloats(weights, device_));
+  version.weights.copy_(AsFloats(weights));
   encoder_->Encode(slot, index, version.weights, /*is_update=*/false);
   version.steps.assign(version.views.size(), 0);
   for (size_t i = 0; i < version.views.size(); ++i) {
@@ -108,7 +106,7 @@ void DenseWeights::SetState(int slot, size_t index, const v1::ChunkState& state)
 }
 
 void DenseWeights::Accumulate(size_t index, Bytes values, bool first) {
-  codec_.Decode(wire_, WrapBytes(values, device_), /*add=*/!first, chunks_[index].gradient);
+  codec_.Decode(wire_, WrapBytes(values), /*add=*/!first, chunks_[index].gradient);
 }
 
 Bytes DenseWeights::Gradient(size_t index) const { return MemoryOf(chunks_[index].gradient); }
@@ -118,7 +116,7 @@ void DenseWeights::ScaleGradient(size_t index, double scale) {
 }
 
 void DenseWeights::Measure(size_t index, Bytes gradient) {
-  const at::Tensor values = AsFloats(gradient, device_);
+  const at::Tensor values = AsFloats(gradient);
   chunks_[index].squared_norm.copy_(at::dot(values, values));
 }
 
@@ -160,7 +158,7 @@ void DenseWeights::UpdateInOnePass(const Chunk& chunk, const Version& current, V
 void DenseWeights::CopyAndUpdate(const Chunk& chunk, const Version& current, Version& next,
                                  Bytes gradient, const std::string& used, double lr_factor) const {
   next.block.copy_(current.block);
-  const at::Tensor values = AsFloats(gradient, device_);
+  const at::Tensor values = AsFloats(gradient);
   std::map<std::pair<Rule, int64_t>, Slices> calls;
   for (size_t i = 0; i < chunk.segments.size(); ++i) {
     if (used[i] == 0) continue;
@@ -181,10 +179,6 @@ Bytes DenseWeights::Weights(int slot, size_t index, v1::PullRequest::Form form) 
   const at::Tensor& weights = chunks_[index].versions[slot].weights;
   if (form == v1::PullRequest::FORM_MASTER) return MemoryOf(weights);
   return MemoryOf(encoder_->Encoded(slot, index, weights, form == v1::PullRequest::FORM_UPDATE));
-}
-
-void DenseWeights::Copy(Bytes weights, MutableBytes destination, bool on_host) const {
-  WrapBytes(destination, on_host ? c10::kCPU : device_).copy_(WrapBytes(weights, device_));
 }
 
 }  // namespace gradsum

@@ -19,18 +19,18 @@
 namespace gradsum {
 
 // A shard's tensors: two slots of weights and optimizer state, and one gradient. They are allocated
-// once, as fp32 on one device, where all values passed in or out must lie too.
+// once, as fp32.
 //
 // `index` counts the shard's chunks. Calls for different chunks may run at the same time. Methods
 // throw as LibTorch does.
 class DenseWeights {
  public:
-  DenseWeights(const v1::ShardSetup& setup, const Layout& layout, c10::Device device);
+  DenseWeights(const v1::ShardSetup& setup, const Layout& layout);
 
   // Stores starting weights, with a fresh optimizer state.
   void Initialize(int slot, size_t index, Bytes weights);
 
-  // A chunk's weights and optimizer state, in host memory.
+  // A chunk's weights and optimizer state.
   v1::ChunkState State(int slot, size_t index) const;
   bool Fits(size_t index, const v1::ChunkState& state) const;
   void SetState(int slot, size_t index, const v1::ChunkState& state);
@@ -41,7 +41,7 @@ class DenseWeights {
   Bytes Gradient(size_t index) const;
   void ScaleGradient(size_t index, double scale);
 
-  // Notes a chunk's part of SquaredNorm, without waiting for the device.
+  // Notes a chunk's part of SquaredNorm.
   void Measure(size_t index, Bytes gradient);
   double SquaredNorm() const;
 
@@ -51,7 +51,6 @@ class DenseWeights {
 
   // What a pull in this form gets.
   Bytes Weights(int slot, size_t index, v1::PullRequest::Form form) const;
-  void Copy(Bytes weights, MutableBytes destination, bool on_host) const;
 
  private:
   struct Version {
@@ -79,7 +78,6 @@ class DenseWeights {
 
   const v1::Optimizer optimizer_;
   const std::vector<std::string> state_names_;
-  const c10::Device device_;
   const Format wire_;
   const Codec& codec_;
   const std::unique_ptr<ShardEncoder> encoder_;

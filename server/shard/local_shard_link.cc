@@ -1,5 +1,6 @@
 #include "server/shard/local_shard_link.h"
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <utility>
@@ -12,8 +13,7 @@ namespace {
 
 class LocalShardLink final : public ShardLink {
  public:
-  LocalShardLink(std::shared_ptr<Shard> shard, bool pull_to_host)
-      : shard_(std::move(shard)), pull_to_host_(pull_to_host) {}
+  explicit LocalShardLink(std::shared_ptr<Shard> shard) : shard_(std::move(shard)) {}
 
   absl::Status Connect(absl::Duration /*timeout*/) override { return absl::OkStatus(); }
 
@@ -28,7 +28,11 @@ class LocalShardLink final : public ShardLink {
       const std::optional<Bytes> weights =
           PullAndWait(*shard_, version, i, form, [&] { return closed_.load(); });
       if (!weights) return false;
-      GRADSUM_RETURN_IF_ERROR(shard_->Copy(*weights, sink.PlaceFor(chunk), pull_to_host_));
+      const MutableBytes place = sink.PlaceFor(chunk);
+      if (place.size() != weights->size()) {
+        return absl::OutOfRangeError("a pull asks for a form that this shard doesn't have");
+      }
+      std::ranges::copy(*weights, place.begin());
       GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));
     }
     return true;
@@ -40,7 +44,6 @@ class LocalShardLink final : public ShardLink {
 
  private:
   const std::shared_ptr<Shard> shard_;
-  const bool pull_to_host_;
   std::atomic<bool> closed_ = false;
 };
 
@@ -75,8 +78,8 @@ std::unique_ptr<RowLink> MakeLocalRowLink(std::shared_ptr<Shard> shard) {
   return std::make_unique<LocalRowLink>(std::move(shard));
 }
 
-std::unique_ptr<ShardLink> MakeLocalShardLink(std::shared_ptr<Shard> shard, bool pull_to_host) {
-  return std::make_unique<LocalShardLink>(std::move(shard), pull_to_host);
+std::unique_ptr<ShardLink> MakeLocalShardLink(std::shared_ptr<Shard> shard) {
+  return std::make_unique<LocalShardLink>(std::move(shard));
 }
 
 }  // namespace gradsum

@@ -10,7 +10,9 @@
 #include "common/codec/wire_formats.h"
 #include "common/protocol/protocol.h"
 #include "common/tensor/guard.h"
+#include "server/shard/dense_store.h"
 #include "server/shard/row_store.h"
+#include "server/shard/sum_store.h"
 
 namespace gradsum {
 namespace {
@@ -25,6 +27,12 @@ absl::Status CheckHeader(const v1::PushHeader& header, const v1::ShardSetup& set
     return absl::OutOfRangeError("a push has an impossible attempt, rank or learning rate");
   }
   return absl::OkStatus();
+}
+
+std::unique_ptr<ChunkStore> MakeChunkStore(const v1::ShardSetup& setup, const Layout& layout,
+                                           VersionLedger& ledger, Store::Observer& observer) {
+  if (layout.sums_only()) return MakeSumStore(setup, layout, ledger, observer);
+  return std::make_unique<DenseStore>(setup, layout, ledger, observer);
 }
 
 double SquaredNorm(const std::vector<Store*>& stores) {
@@ -43,23 +51,23 @@ v1::ServeRequest Summed(uint64_t attempt, double squared_norm) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::ShardSetup& setup,
-                                                     const std::string& device, Reporter reporter) {
+                                                     Reporter reporter) {
   GRADSUM_ASSIGN_OR_RETURN(Layout layout, Layout::Create(setup.partition()));
   if (setup.index() < 0 || setup.index() >= layout.shards()) {
     return absl::OutOfRangeError("the shard's index is out of range");
   }
   return Guard([&]() -> absl::StatusOr<std::shared_ptr<Shard>> {
-    return std::shared_ptr<Shard>(new Shard(setup, std::move(layout), device, std::move(reporter)));
+    return std::shared_ptr<Shard>(new Shard(setup, std::move(layout), std::move(reporter)));
   });
 }
 
-Shard::Shard(const v1::ShardSetup& setup, Layout layout, const std::string& device,
-             Reporter reporter)
+Shard::Shard(const v1::ShardSetup& setup, Layout layout, Reporter reporter)
     : setup_(setup),
       layout_(std::move(layout)),
-      threads_(device == "cpu" ? std::min(UsableCpus(), kMostThreads) : 1),
-      ledger_(layout_.ChunksOn(index()) + (layout_.HasRowsOn(index()) ? 1 : 0)),
-      dense_(setup, layout_, device, ledger_, *this),
+      threads_(std::min(UsableCpus(), kMostThreads)),
+      ledger_(layout_.ChunksOn(index()) + (layout_.HasRowsOn(index()) ? 1 : 0),
+              layout_.sums_only() ? layout_.ChunksOn(index()) : 0),
+      chunks_(MakeChunkStore(setup, layout_, ledger_, *this)),
       backlog_(layout_, index(), wire()),
       past_versions_(layout_.ChunksOn(index())),
       reporter_(std::move(reporter)) {
@@ -80,8 +88,11 @@ Store* Shard::StoreOf(int64_t part) const {
 }
 
 absl::StatusOr<size_t> Shard::PushedBytes(const v1::PushHeader& header) const {
-  if (StoreOf(header.chunk()) != &dense_) {
+  if (StoreOf(header.chunk()) != chunks_.get()) {
     return absl::OutOfRangeError("a push names another shard's chunk");
+  }
+  if (header.base() == 0 && layout_.sums_only()) {
+    return absl::OutOfRangeError("a push brings weights to a shard that only sums");
   }
   return EncodedBytes(PushedFormat(wire(), header), layout_.Chunk(header.chunk()).size);
 }
@@ -104,10 +115,10 @@ absl::Status Shard::Push(const v1::PushHeader& header, Bytes values,
     GRADSUM_ASSIGN_OR_RETURN(const std::optional<ShardAttempt> attempt,
                              ledger_.Admit(header, piece));
     if (!attempt) return absl::OkStatus();
-    // The store adds the share. After the chunk's last share it calls OnSummed, updates the chunk
-    // into the other slot, and calls OnUpdated, which answers the pulls that wait for the chunk.
+    // The store adds the share. After the chunk's last share it calls OnSummed, makes what a pull
+    // gets, and calls OnUpdated, which answers the pulls that wait for the chunk.
     const Timeline::Scope span(timeline_, "shard", "sum and update");
-    dense_.Add(*attempt, piece, {header.rank(), header.used(), values, std::move(owner)});
+    chunks_->Add(*attempt, piece, {header.rank(), header.used(), values, std::move(owner)});
     return absl::OkStatus();
   });
 }
@@ -122,7 +133,7 @@ bool Shard::OnSummed(const ShardAttempt& attempt) {
 void Shard::OnUpdated(const ShardAttempt& attempt, size_t piece) {
   if (setup_.defers() && std::cmp_less(piece, layout_.ChunksOn(index()))) {
     past_versions_.Store(attempt.id, piece,
-                         dense_.Weights(attempt.slot, piece, v1::PullRequest::FORM_FULL));
+                         chunks_->Pulled(attempt.slot, piece, v1::PullRequest::FORM_FULL));
   }
   if (!ledger_.NoteUpdated(attempt, piece)) return;
   v1::ServeRequest report;
@@ -137,12 +148,8 @@ void Shard::Pull(uint64_t version, int64_t index, v1::PullRequest::Form form, On
   }
   ledger_.WhenDecided(
       version, index, [this, index, form, on_chunk = std::move(on_chunk)](std::optional<int> slot) {
-        on_chunk(slot ? std::optional(dense_.Weights(*slot, index, form)) : std::nullopt);
+        on_chunk(slot ? std::optional(chunks_->Pulled(*slot, index, form)) : std::nullopt);
       });
-}
-
-absl::Status Shard::Copy(Bytes weights, MutableBytes destination, bool on_host) const {
-  return Guard([&] { dense_.Copy(weights, destination, on_host); });
 }
 
 absl::StatusOr<v1::ServeRowsResponse> Shard::ServeRows(v1::ServeRowsRequest request) {
@@ -185,7 +192,7 @@ void Shard::Obey(const v1::ServeResponse& order) {
     }
     if (order.has_drop()) {
       ledger_.Drop(order.drop().attempt());
-      dense_.ReleaseDropped();
+      chunks_->ReleaseDropped();
     }
     if (order.has_hold()) {
       for (Store* store : stores_) ThrowIfError(store->Hold(order.hold().version()));
@@ -222,7 +229,8 @@ void Shard::Apply(const v1::Apply& order) {
     if (order.scale() != 1) {
       for (float& value : values) value *= static_cast<float>(order.scale());
     }
-    dense_.Apply(*attempt, piece, BytesOf(values), gradient->used[piece]);
+    dynamic_cast<DenseStore&>(*chunks_).Apply(*attempt, piece, BytesOf(values),
+                                              gradient->used[piece]);
   }
 }
 
@@ -260,7 +268,7 @@ absl::Status Shard::Guarded(absl::FunctionRef<absl::Status()> body) {
 
 void Shard::Close() {
   ledger_.Close();
-  dense_.ReleaseDropped();
+  chunks_->ReleaseDropped();
   absl::MutexLock lock(&reporter_mutex_);
   reporter_ = nullptr;
 }

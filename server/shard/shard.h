@@ -12,7 +12,7 @@
 #include "common/codec/format.h"
 #include "common/protocol/timeline.h"
 #include "server/shard/backlog.h"
-#include "server/shard/dense_store.h"
+#include "server/shard/chunk_store.h"
 #include "server/shard/past_versions.h"
 
 namespace gradsum {
@@ -30,9 +30,7 @@ class Shard final : private Store::Observer {
   // once their version can no longer be the base of a step.
   using OnChunk = std::function<void(std::optional<Bytes>)>;
 
-  // `device` holds the tensors, and is named as in LibTorch: "cpu" or "cuda:0".
   static absl::StatusOr<std::shared_ptr<Shard>> Create(const v1::ShardSetup& setup,
-                                                       const std::string& device,
                                                        Reporter reporter);
   ~Shard();
 
@@ -49,7 +47,6 @@ class Shard final : private Store::Observer {
   absl::Status Push(const v1::PushHeader& header, Bytes values, std::shared_ptr<const void> owner);
   // Calls back once the shard's chunk of that index exists in `version`, or never will.
   void Pull(uint64_t version, int64_t index, v1::PullRequest::Form form, OnChunk on_chunk);
-  absl::Status Copy(Bytes weights, MutableBytes destination, bool on_host) const;
   absl::StatusOr<v1::ServeRowsResponse> ServeRows(v1::ServeRowsRequest request);
 
   // Takes a Clip, Apply, Keep, Drop or Hold from the coordinator.
@@ -63,7 +60,7 @@ class Shard final : private Store::Observer {
   void Close();
 
  private:
-  Shard(const v1::ShardSetup& setup, Layout layout, const std::string& device, Reporter reporter);
+  Shard(const v1::ShardSetup& setup, Layout layout, Reporter reporter);
 
   // Null if the part is another shard's.
   Store* StoreOf(int64_t part) const;
@@ -80,10 +77,10 @@ class Shard final : private Store::Observer {
   const int threads_;
   Timeline timeline_;
   VersionLedger ledger_;
-  DenseStore dense_;
+  const std::unique_ptr<ChunkStore> chunks_;
   // Null if the shard has no rows.
   std::unique_ptr<RowStore> rows_;
-  std::vector<Store*> stores_ = {&dense_};
+  std::vector<Store*> stores_ = {chunks_.get()};
   // Used only if attempts are deferred.
   Backlog backlog_;
   PastVersions past_versions_;

@@ -44,12 +44,15 @@ absl::Status VersionLedger::Begin(const v1::PushHeader& header) {
   if (header.base() == attempt_.id && updated_ == made_by_.size()) {
     current_ = attempt_.id;
     slot = 1 - slot;
+  } else if (current_ == 0 && stateless_ == made_by_.size()) {
+    current_ = header.base();
   } else if (header.base() != current_) {
     return absl::FailedPreconditionError("a push is based on a version that this shard lacks");
   }
   attempt_ = {header.attempt(), header.base(), header.shares(), header.lr_factor(), slot};
   pushed_.assign(header.shares() * made_by_.size(), false);
-  summed_ = updated_ = 0;
+  summed_ = 0;
+  updated_ = header.base() == 0 ? stateless_ : 0;
   return absl::OkStatus();
 }
 

@@ -38,7 +38,9 @@ class VersionLedger {
   // Gets the slot that has the piece, or nothing if the version is gone.
   using OnDecided = std::function<void(std::optional<int> slot)>;
 
-  explicit VersionLedger(size_t pieces) : made_by_(pieces), waiting_(pieces) {}
+  // The first `stateless` pieces keep nothing from step to step, so no upload brings them.
+  explicit VersionLedger(size_t pieces, size_t stateless = 0)
+      : stateless_(stateless), made_by_(pieces), waiting_(pieces) {}
 
   // The attempt that a push belongs to, or nothing if the push is to be ignored.
   absl::StatusOr<std::optional<ShardAttempt>> Admit(const v1::PushHeader& header, size_t piece);
@@ -69,6 +71,7 @@ class VersionLedger {
   // Takes the callbacks that can be answered, of the pieces in [begin, end).
   Answers TakeDecided(size_t begin, size_t end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const size_t stateless_;
   // Set under `mutex_`.
   std::atomic<uint64_t> dropped_ = 0;
 

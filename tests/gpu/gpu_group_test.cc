@@ -26,7 +26,7 @@ class GpuGroupTest : public testing::Test {
   }
 
   void Contribute(float value) {
-    group_->BeginGradient().fill_(value);
+    group_->BeginGradient(/*stays=*/false).fill_(value);
     group_->Contribute(0, DeviceGroup::Payload::kGradient);
   }
 

@@ -124,7 +124,7 @@ void Cluster::OfferActions() {
 
 void Cluster::Obey(ShardSide& side, const v1::ServeResponse& order) {
   if (order.has_setup()) {
-    side.shard = Shard::Create(order.setup(), "cpu", [&side](const v1::ServeRequest& report) {
+    side.shard = Shard::Create(order.setup(), [&side](const v1::ServeRequest& report) {
                    side.outbox.push_back(report);
                  }).value();
     side.outbox.emplace_back().mutable_done();

@@ -17,7 +17,7 @@ inline std::shared_ptr<Shard> MakeSgdShard(int64_t size, int64_t chunk_size,
   auto setup =
       Proto<v1::ShardSetup>("optimizer {algorithm: ALGORITHM_SGD defaults {lr: 1}} ", more);
   *setup.mutable_partition() = FlatPartition({size}, 1, chunk_size);
-  return *Shard::Create(setup, "cpu", std::move(reporter));
+  return *Shard::Create(setup, std::move(reporter));
 }
 
 inline v1::PushHeader Header(int attempt, int base, int64_t chunk, int rank = 0, int shares = 1) {

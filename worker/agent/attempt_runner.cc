@@ -10,13 +10,16 @@ namespace gradsum {
 
 using v1::PullRequest;
 
-AttemptRunner::AttemptRunner(WorkerIo& io, const v1::Job& job, const v1::Schema& schema,
-                             int devices, WorkerIo::Connection connection)
+AttemptRunner::AttemptRunner(WorkerIo& io, StateHolder& holder, const v1::Job& job,
+                             const v1::Partition& partition, int devices,
+                             WorkerIo::Connection connection)
     : io_(io),
+      holder_(holder),
       devices_(devices),
-      has_tables_(!schema.tables().empty()),
+      has_tables_(!partition.schema().tables().empty()),
+      pulls_sums_(partition.sums_only()),
       shards_(std::move(connection.shards)) {
-  if (connection.local) round_.emplace(io, job, schema, std::move(connection.local));
+  if (connection.local) round_.emplace(io, job, partition.schema(), std::move(connection.local));
 }
 
 absl::Status AttemptRunner::Begin(v1::Assignment assignment) {
@@ -33,12 +36,15 @@ absl::Status AttemptRunner::Begin(v1::Assignment assignment) {
   stage_began_ = io_.Now();
   // A new assignment means that the last attempt was committed or dropped.
   shards_->AbandonPushes();
-  network_bytes_ =
-      (assignment_.pulls_update() ? 2 : 1) * shards_->NetworkBytes(PullRequest::FORM_UPDATE);
+  had_samples_ = assignment_.rank() < assignment_.shares();
+  const bool pushes = had_samples_ && !assignment_.keeps_gradient();
+  network_bytes_ = ((pushes ? 1 : 0) + (assignment_.pulls_update() ? 1 : 0)) *
+                   shards_->NetworkBytes(PullRequest::FORM_UPDATE);
   if (loaded_ == header_.base()) return absl::OkStatus();
+  if (has_tables_) Request(CatchUpRows{header_.base()});
+  if (pulls_sums_) return absl::OkStatus();
   if (pulling_ != header_.base()) Pull(header_.base(), PullRequest::FORM_FULL);
   if (!pulling_update_) network_bytes_ += shards_->NetworkBytes(PullRequest::FORM_FULL);
-  if (has_tables_) Request(CatchUpRows{header_.base()});
   return absl::OkStatus();
 }
 
@@ -47,19 +53,7 @@ absl::Status AttemptRunner::Advance() {
   // Wait for the base version, unless the devices have it, and then set them to work.
   if (stage_ == Stage::kFetching) {
     v1::DeviceWork work;
-    if (loaded_ != header_.base()) {
-      if (pulled_.version != header_.base() || open_row_requests_ > 0) return absl::OkStatus();
-      // The shards have moved on, so this attempt was dropped long ago.
-      if (!pulled_.whole) {
-        GiveUp();
-        return absl::OkStatus();
-      }
-      shards_->Adopt(pulling_update_);
-      work.set_load_weights(true);
-      loaded_ = header_.base();
-      ++versions_loaded_;
-      seconds_fetching_ = io_.EndSpan("wait for weights", stage_began_);
-    }
+    if (!FetchBase(work)) return absl::OkStatus();
     if (round_ && !assignment_.evaluate()) {
       round_->Begin(assignment_);
       ContinueRound(*round_);
@@ -70,7 +64,13 @@ absl::Status AttemptRunner::Advance() {
       round_->optimizer().Reset();
       round_->Publish(work);
     }
-    Compute(std::move(work));
+    if (had_samples_) {
+      Compute(std::move(work));
+    } else {
+      stage_ = Stage::kAwaitingSum;
+      report_.Clear();
+      report_.set_attempt(header_.attempt());
+    }
     // No chunk of the update can arrive before every device has loaded the staged weights and
     // pushed.
     if (assignment_.pulls_update()) Pull(header_.attempt(), PullRequest::FORM_UPDATE);
@@ -103,9 +103,51 @@ absl::Status AttemptRunner::Advance() {
   // Report once the shards have the rows' gradients too.
   if (stage_ == Stage::kPushingRows && open_row_requests_ == 0) {
     if (pushes_rows) io_.EndSpan("push rows", stage_began_);
-    Report(std::exchange(report_, {}));
+    stage_ = Stage::kAwaitingSum;
+  }
+
+  // Devices that run the optimizer must have the whole sum before the step can commit.
+  if (stage_ == Stage::kAwaitingSum) {
+    const bool awaits = pulls_sums_ && assignment_.pulls_update();
+    if (awaits && pulled_.version != header_.attempt()) return absl::OkStatus();
+    awaits && !pulled_.whole ? GiveUp() : Report(std::exchange(report_, {}));
+  }
+
+  // They then update, once their copies of tables have had the step too.
+  if (stage_ == Stage::kCommitting && open_row_requests_ == 0) {
+    holder_.Commit(std::exchange(commit_, {}));
+    ++versions_loaded_;
+    BecomeIdle();
   }
   return absl::OkStatus();
+}
+
+bool AttemptRunner::FetchBase(v1::DeviceWork& work) {
+  if (loaded_ == header_.base()) return true;
+  if (open_row_requests_ > 0) return false;
+  if (!pulls_sums_) {
+    if (pulled_.version != header_.base()) return false;
+    // The shards have moved on, so this attempt was dropped long ago.
+    if (!pulled_.whole) {
+      GiveUp();
+      return false;
+    }
+    shards_->Adopt(pulling_update_);
+    work.set_load_weights(true);
+    ++versions_loaded_;
+  }
+  loaded_ = header_.base();
+  seconds_fetching_ = io_.EndSpan("wait for weights", stage_began_);
+  return true;
+}
+
+void AttemptRunner::BeginCommit(v1::Commit commit) {
+  stage_ = Stage::kCommitting;
+  commit_ = std::move(commit);
+  if (commit_.kind() != v1::Commit::KIND_STEP || commit_.keeps_gradient()) return;
+  shards_->Adopt(had_samples_);
+  loaded_ = commit_.attempt();
+  if (has_tables_) Request(CatchUpRows{loaded_});
 }
 
 void AttemptRunner::Compute(v1::DeviceWork work) {
@@ -185,6 +227,10 @@ absl::Status AttemptRunner::Obey(v1::WorkResponse order) {
   if (computation_) {
     order.has_drop() ? computation_->Drop()
                      : computation_->OnSum(std::move(*order.mutable_exchange()));
+  } else if (order.has_commit()) {
+    BeginCommit(std::move(*order.mutable_commit()));
+  } else if (order.has_snapshot_request() || order.has_snapshot_part()) {
+    holder_.Obey(std::move(order));
   } else if (order.has_upload()) {
     header_.set_attempt(order.upload().attempt());
     header_.set_shares(1);

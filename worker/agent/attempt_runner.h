@@ -6,6 +6,7 @@
 #include "worker/agent/computation.h"
 #include "worker/agent/events.h"
 #include "worker/agent/local_round.h"
+#include "worker/agent/state_holder.h"
 #include "worker/agent/worker_io.h"
 
 namespace gradsum {
@@ -14,9 +15,9 @@ namespace gradsum {
 // shows an attempt from top to bottom. kInvalidArgument from a method is a mistake in the task.
 class AttemptRunner {
  public:
-  // `job` and `schema` must outlive it.
-  AttemptRunner(WorkerIo& io, const v1::Job& job, const v1::Schema& schema, int devices,
-                WorkerIo::Connection connection);
+  // The references must outlive it.
+  AttemptRunner(WorkerIo& io, StateHolder& holder, const v1::Job& job,
+                const v1::Partition& partition, int devices, WorkerIo::Connection connection);
 
   // Orders must be obeyed in turn, so one that can't be taken yet holds up those behind it.
   bool CanTake(const v1::WorkResponse& order) const;
@@ -32,9 +33,19 @@ class AttemptRunner {
   int64_t versions_loaded() const { return versions_loaded_; }
 
  private:
-  enum class Stage : uint8_t { kIdle, kFetching, kComputing, kPushingRows };
+  enum class Stage : uint8_t {
+    kIdle,
+    kFetching,
+    kComputing,
+    kPushingRows,
+    kAwaitingSum,
+    kCommitting
+  };
 
   absl::Status Begin(v1::Assignment assignment);
+  // Returns false until the devices have the base version, or `work` tells them to load it.
+  bool FetchBase(v1::DeviceWork& work);
+  void BeginCommit(v1::Commit commit);
   void Compute(v1::DeviceWork work);
   void ContinueRound(LocalRound& round);
   void Pull(uint64_t version, v1::PullRequest::Form form);
@@ -45,8 +56,10 @@ class AttemptRunner {
   void BecomeIdle();
 
   WorkerIo& io_;
+  StateHolder& holder_;
   const int devices_;
   const bool has_tables_;
+  const bool pulls_sums_;
   std::optional<LocalRound> round_;
   const std::unique_ptr<ShardClient> shards_;
 
@@ -58,6 +71,8 @@ class AttemptRunner {
   bool pulling_update_ = false;
   PullEnded pulled_;
   int open_row_requests_ = 0;
+  // Whether this worker had samples in the last attempt.
+  bool had_samples_ = false;
 
   // The attempt under way. An upload or a scoring has no assignment.
   Stage stage_ = Stage::kIdle;
@@ -65,6 +80,7 @@ class AttemptRunner {
   v1::PushHeader header_;
   std::optional<Computation> computation_;
   v1::Report report_;
+  v1::Commit commit_;
   int64_t stage_began_ = 0;
   double seconds_fetching_ = 0;
   int64_t network_bytes_ = 0;

@@ -28,6 +28,7 @@ bool SameChunks(v1::Partition first, const v1::Partition& second) {
 void WorkerAgent::Join() {
   Disconnect();
   stage_ = Stage::kWaiting;
+  failed_starts_ = failed_before_commit() ? failed_starts_ + 1 : 0;
   has_failed_ = has_seen_commit_ = false;
   termination_.reset();
   v1::WorkRequest request;
@@ -35,13 +36,19 @@ void WorkerAgent::Join() {
   hello.set_protocol(kProtocolVersion);
   hello.set_rejoining(has_trained_);
   if (partition_) *hello.mutable_loaded_job() = job_;
+  if (const auto& held = holder_.held()) *hello.mutable_state() = *held;
   io_.ToCoordinator(std::move(request));
 }
 
 void WorkerAgent::Handle(AgentEvent event) {
   absl::Status status;
   if (auto* order = std::get_if<v1::WorkResponse>(&event)) {
-    if (stage_ != Stage::kStopped) orders_.push_back(std::move(*order));
+    // A snapshot goes out beside the attempts, so its acknowledgements don't wait their turn.
+    if (order->has_snapshot_taken() || (hands_over_ && order->has_snapshot_request())) {
+      holder_.Obey(std::move(*order));
+    } else if (stage_ != Stage::kStopped) {
+      orders_.push_back(std::move(*order));
+    }
   } else if (auto* from = std::get_if<FromDevice>(&event)) {
     status = OnDevice(from->rank, std::move(from->event));
   } else if (const auto* from_shards = std::get_if<ShardEvent>(&event)) {
@@ -51,13 +58,14 @@ void WorkerAgent::Handle(AgentEvent event) {
     StopWithFault(fault->status);
   } else if (auto* termination = std::get_if<Termination>(&event)) {
     termination_ = std::move(*termination);
+    holder_.ForgetTransfers();
     Stop({});
   } else {
     v1::WorkRequest request;
     request.mutable_leave();
     io_.ToCoordinator(std::move(request));
   }
-  if (status.ok() && (reusable_ || stage_ != Stage::kStopped)) status = Advance();
+  if (status.ok() && tends_devices()) status = Advance();
   if (status.ok()) return;
   reusable_ = false;
   const bool blames_task = stage_ == Stage::kReady && absl::IsInvalidArgument(status);
@@ -75,7 +83,7 @@ absl::Status WorkerAgent::OnDevice(int rank, v1::DeviceEvent event) {
   } else if (stage_ == Stage::kLoading || stage_ == Stage::kSettingUp) {
     answers_[rank] = std::move(event);
     if (--answers_awaited_ == 0) return stage_ == Stage::kLoading ? FinishLoading() : Connect();
-  } else if (runner_ && (reusable_ || stage_ != Stage::kStopped)) {
+  } else if (!holder_.OnDevice(rank, event) && runner_ && tends_devices()) {
     return runner_->OnDevice(rank, std::move(event));
   }
   return absl::OkStatus();
@@ -83,7 +91,7 @@ absl::Status WorkerAgent::OnDevice(int rank, v1::DeviceEvent event) {
 
 absl::Status WorkerAgent::OnShards(const ShardEvent& event) {
   // The links of an earlier incarnation may have left events behind.
-  if (!runner_ || stage_ == Stage::kStopped) return absl::OkStatus();
+  if (!runner_ || (stage_ == Stage::kStopped && !hands_over_)) return absl::OkStatus();
   if (const auto* fault = std::get_if<ShardFault>(&event)) {
     StopWithFault(fault->status);
     return absl::OkStatus();
@@ -183,7 +191,7 @@ absl::Status WorkerAgent::Connect() {
   // A device that waits for rows from a lost shard would never become idle.
   if (!schema.tables().empty()) reusable_ = false;
   GRADSUM_ASSIGN_OR_RETURN(WorkerIo::Connection connection, io_.Connect(job_, setup_));
-  runner_.emplace(io_, job_, schema, devices(), std::move(connection));
+  runner_.emplace(io_, holder_, job_, *partition_, devices(), std::move(connection));
   stage_ = Stage::kConnecting;
   return absl::OkStatus();
 }
@@ -191,7 +199,6 @@ absl::Status WorkerAgent::Connect() {
 // After a rollback the devices' state is too new. The coordinator corrects every tensor whose hash
 // is unknown, but nothing takes an attribute back to the value that the task was built with.
 void WorkerAgent::NoteStateChange(const v1::WorkResponse& order) {
-  has_predictions_ = order.has_predictions();
   if (!order.has_piece()) return;
   const int tensor = order.piece().tensor();
   if (!order.piece().attribute().empty()) {
@@ -204,10 +211,13 @@ void WorkerAgent::NoteStateChange(const v1::WorkResponse& order) {
 // The coordinator has the last word: the job may be over, which would explain a lost shard.
 void WorkerAgent::Stop(v1::WorkRequest report) {
   if (std::exchange(stage_, Stage::kStopped) == Stage::kStopped) return;
-  orders_.clear();
+  hands_over_ = report.has_failure() && holder_.held();
   has_failed_ = report.kind_case() != v1::WorkRequest::KIND_NOT_SET;
   if (has_failed_) io_.ToCoordinator(std::move(report));
-  if (runner_ && reusable_) runner_->Cancel();
+  if (runner_ && tends_devices()) runner_->Cancel();
+  for (v1::WorkResponse& order : std::exchange(orders_, {})) {
+    if (hands_over_ && order.has_snapshot_request()) holder_.Obey(std::move(order));
+  }
 }
 
 void WorkerAgent::StopWithFault(const absl::Status& status) {
@@ -219,9 +229,12 @@ void WorkerAgent::StopWithFault(const absl::Status& status) {
 std::optional<WorkerEnding> WorkerAgent::ending() const {
   if (!termination_) return std::nullopt;
   WorkerEnding ending = {*termination_, has_trained_, failed_before_commit()};
+  ending.holds_state = holds_state();
+  // A fresh start may mend what keeps failing, but it gives up the state.
+  const bool needs_fresh_start = ending.failed_before_commit &&
+                                 (!ending.holds_state || failed_starts_ + 1 >= kMostFailedStarts);
   ending.can_reattach = termination_->rejoin && !termination_->restart &&
-                        !termination_->finishing && !ending.failed_before_commit && reusable_ &&
-                        partition_ && !has_predictions_;
+                        !termination_->finishing && !needs_fresh_start && reusable_ && partition_;
   return ending;
 }
 

@@ -10,6 +10,9 @@
 
 namespace gradsum {
 
+// Each may hold up the other workers for as long as the peer timeout.
+inline constexpr int kMostFailedStarts = 8;
+
 // How a worker's part in an incarnation has ended.
 struct WorkerEnding {
   Termination termination;
@@ -18,6 +21,8 @@ struct WorkerEnding {
   bool failed_before_commit = false;
   // The devices can take part in another incarnation as they are, once they are idle.
   bool can_reattach = false;
+  // They hold the run's state, of which there may be no other copy.
+  bool holds_state = false;
 };
 
 // The worker's side of the protocol: it makes a worker's devices one member of the job. Events go
@@ -42,7 +47,10 @@ class WorkerAgent {
   std::optional<WorkerEnding> ending() const;
   bool has_trained() const { return has_trained_; }
   bool failed_before_commit() const { return has_failed_ && !has_seen_commit_; }
-  bool devices_are_busy() const { return runner_ && runner_->devices_are_busy(); }
+  bool devices_are_busy() const {
+    return holder_.devices_are_busy() || (runner_ && runner_->devices_are_busy());
+  }
+  bool holds_state() const { return reusable_ && holder_.held(); }
   // Closes the links to the shards.
   void Disconnect() { runner_.reset(); }
 
@@ -62,6 +70,8 @@ class WorkerAgent {
   // Stops taking orders. Tells the coordinator why, if `report` is set.
   void Stop(v1::WorkRequest report);
   void StopWithFault(const absl::Status& status);
+  // Even after Stop, devices that are still of use must be brought to rest.
+  bool tends_devices() const { return stage_ != Stage::kStopped || reusable_ || hands_over_; }
   int devices() const { return options_.hello.devices_size(); }
 
   const Options options_;
@@ -74,7 +84,9 @@ class WorkerAgent {
   std::optional<v1::Partition> partition_;
   // False once the devices are in a state that another incarnation couldn't correct.
   bool reusable_ = true;
-  bool has_predictions_ = false;
+  StateHolder holder_{io_, devices(), description_};
+  // How many incarnations in a row it has failed in before a commit.
+  int failed_starts_ = 0;
   bool has_trained_ = options_.hello.rejoining();
 
   // One incarnation.
@@ -86,6 +98,8 @@ class WorkerAgent {
   v1::WorkerSetup setup_;
   std::optional<AttemptRunner> runner_;
   bool has_failed_ = false;
+  // The task has failed, but the coordinator may yet ask for the state from before.
+  bool hands_over_ = false;
   bool has_seen_commit_ = false;
   std::optional<Termination> termination_;
 };

@@ -5,6 +5,11 @@
 #include <fstream>
 #include <utility>
 
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <absl/strings/str_cat.h>
+#include <torch/version.h>
+
 #include "common/base/log.h"
 #include "common/codec/encoders.h"
 #include "common/tensor/guard.h"
@@ -15,24 +20,28 @@
 namespace gradsum {
 namespace {
 
-// On a GPU, the shard's kernels go on the same default stream as the model's, which orders them.
 class PlainGroup final : public DeviceGroup {
  public:
-  PlainGroup(StagingArrays arrays, int rank)
+  PlainGroup(StagingArrays arrays, GroupSpec spec)
       : arrays_(std::move(arrays)),
-        rank_(rank),
-        encoder_(rank == 0 ? MakeWorkerEncoder(arrays_) : nullptr) {}
+        spec_(std::move(spec)),
+        encoder_(spec_.rank == 0 ? MakeWorkerEncoder(arrays_) : nullptr) {}
 
-  at::Tensor BeginGradient() override { return arrays_.gradient(rank_); }
+  at::Tensor BeginGradient(bool /*stays*/) override { return arrays_.gradient(spec_.rank); }
   void LoadWeights(const std::function<void(const at::Tensor&)>& load) override {
     load(arrays_.weights());
+  }
+
+  at::Tensor LoadSum(bool pulled) override {
+    const at::Tensor& own = arrays_.gradient(spec_.rank);
+    return pulled ? own.copy_(arrays_.weights()) : own;
   }
 
   std::shared_ptr<SharedMemory> memory() const override { return arrays_.memory(); }
 
   Bytes Outgoing(int /*bucket*/, Extent chunk, Format format) override {
     const auto part = [&](int rank) {
-      return arrays_.gradient(rank).narrow(0, chunk.begin, chunk.size);
+      return arrays_.gradient(rank).narrow(0, chunk.begin, chunk.size).view(spec_.type());
     };
     for (int rank = 1; rank < arrays_.shape().gradients; ++rank) part(0).add_(part(rank));
     if (format != Format::kFloat32) encoder_->EncodeGradient(chunk);
@@ -41,12 +50,16 @@ class PlainGroup final : public DeviceGroup {
   MutableBytes Incoming(Extent chunk, Format format) override {
     return MemoryOf(arrays_.Incoming(chunk, format));
   }
-  void Arrived(Extent chunk, Format /*format*/) override { encoder_->Arrived(chunk); }
-  void Adopt(bool as_update) override { encoder_->Adopt(as_update); }
+  void Arrived(Extent chunk, Format /*format*/) override {
+    if (!spec_.sums_only) encoder_->Arrived(chunk);
+  }
+  void Adopt(bool as_update) override {
+    spec_.sums_only ? encoder_->AdoptSum(as_update) : encoder_->Adopt(as_update);
+  }
 
  private:
   const StagingArrays arrays_;
-  const int rank_;
+  const GroupSpec spec_;
   const std::unique_ptr<WorkerEncoder> encoder_;
 };
 
@@ -64,6 +77,14 @@ class CpuBackend final : public Backend {
     return {resident * page, sysconf(_SC_PHYS_PAGES) * page};
   }
 
+  std::string Kind() const override {
+    std::ifstream facts("/proc/cpuinfo");
+    std::string model;
+    while (std::getline(facts, model) && !model.starts_with("model name")) {
+    }
+    return absl::StrCat(model, at::get_cpu_capability(), at::get_num_threads(), TORCH_VERSION);
+  }
+
   std::string MakeRendezvous() override {
     file_ = ValueOrThrow(NewMemoryFile());
     return PathOfMemoryFile(file_);
@@ -73,7 +94,7 @@ class CpuBackend final : public Backend {
     UniqueFd file =
         ValueOrThrow(spec.devices == 1 ? NewMemoryFile() : OpenMemoryFile(spec.rendezvous));
     return MakePlainGroup(StagingArrays({spec.size, spec.wire, spec.devices}, std::move(file)),
-                          spec.rank);
+                          spec);
   }
 
  private:
@@ -83,7 +104,7 @@ class CpuBackend final : public Backend {
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const GpuRuntime& runtime, const Devices& gpus, int rank)
-      : runtime_(runtime), device_(runtime.DeviceOf(gpus[rank])) {
+      : runtime_(runtime), gpu_(gpus[rank]), device_(runtime.DeviceOf(gpus[rank])) {
     runtime.Open(gpus[rank]);
     if (gpus.size() == 1) return;
     interconnect_ = runtime.InterconnectFor(gpus);
@@ -96,6 +117,11 @@ class GpuBackend final : public Backend {
 
   c10::Device device() const override { return device_; }
   DeviceMemory ReadMemory() const override { return runtime_.ReadMemory(); }
+  // The memory tells the parts of a card apart, and cards whose name the driver won't give.
+  std::string Kind() const override {
+    return absl::StrCat(runtime_.QueryUsage(gpu_).value_or(GpuUsage()).name,
+                        ReadMemory().total_bytes, TORCH_VERSION);
+  }
   std::string MakeRendezvous() override { return interconnect_->MakeRendezvous(); }
 
   std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) override {
@@ -106,6 +132,7 @@ class GpuBackend final : public Backend {
 
  private:
   const GpuRuntime& runtime_;
+  const int gpu_;
   const c10::Device device_;
   // Null if the worker has one GPU.
   std::unique_ptr<Interconnect> interconnect_;
@@ -118,8 +145,8 @@ std::unique_ptr<Backend> OpenBackend(const Devices& devices, int rank) {
   return std::make_unique<GpuBackend>(*ValueOrThrow(LoadGpuRuntime()), devices, rank);
 }
 
-std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, int rank) {
-  return std::make_shared<PlainGroup>(std::move(arrays), rank);
+std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, const GroupSpec& spec) {
+  return std::make_shared<PlainGroup>(std::move(arrays), spec);
 }
 
 }  // namespace gradsum

@@ -22,8 +22,9 @@ class DeviceGroup : public StagingArea {
   // kNothing is for an attempt that has failed, and allocates no memory.
   enum class Payload : uint8_t { kGradient, kWeights, kNothing };
 
-  // This device's flat gradient, free to be overwritten. Call it once per attempt.
-  virtual at::Tensor BeginGradient() = 0;
+  // This device's flat gradient, free to be overwritten. Call it once per attempt. With `stays`,
+  // the sum goes to every device of the group, and not to the shards.
+  virtual at::Tensor BeginGradient(bool stays) = 0;
 
   // Whether Contribute and LoadWeights, or any later use of the device, may block until the other
   // devices have made the same call. They must then not be waiting for this device in an exchange.
@@ -35,6 +36,10 @@ class DeviceGroup : public StagingArea {
 
   // Gives `load` the staged weights, flat and on this device, for the length of the call.
   virtual void LoadWeights(const std::function<void(const at::Tensor&)>& load) = 0;
+
+  // Returns this device's flat gradient, which now holds a sum and is the caller's to change: the
+  // sum that was pulled, or else the one that stayed.
+  virtual at::Tensor LoadSum(bool pulled) = 0;
 };
 
 struct GroupSpec {
@@ -46,6 +51,11 @@ struct GroupSpec {
   int devices = 1;
   // The first device's Backend::MakeRendezvous.
   std::string rendezvous;
+  // As in v1::Partition.
+  bool sums_only = false;
+  bool holds_doubles = false;
+
+  at::ScalarType type() const { return holds_doubles ? at::kDouble : at::kFloat; }
 };
 
 // One kind of device.
@@ -56,6 +66,8 @@ class Backend {
   virtual c10::Device device() const = 0;
 
   virtual DeviceMemory ReadMemory() const = 0;
+  // The same text for devices that round alike.
+  virtual std::string Kind() const = 0;
 
   // What several devices need to find each other. Valid for as long as this object lives.
   virtual std::string MakeRendezvous() = 0;
@@ -68,6 +80,7 @@ class Backend {
 std::unique_ptr<Backend> OpenBackend(const Devices& devices, int rank);
 
 // A group whose staging area is `arrays`, shared by all its devices, with a gradient for each.
-std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, int rank = 0);
+// A sum can stay in it only if it has one device.
+std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, const GroupSpec& spec = {});
 
 }  // namespace gradsum

@@ -30,31 +30,40 @@ class HostArrays : public StagingArrays {
   const std::shared_ptr<void> pinned_;
 };
 
+// What a group holds on its GPU.
+struct DeviceArrays : StagingArrays {
+  DeviceArrays(const GroupSpec& spec, c10::Device device)
+      : StagingArrays({spec.size, spec.rank == 0 ? spec.wire : Format::kFloat32, 1, spec.sums_only},
+                      device) {}
+
+  const std::unique_ptr<WorkerEncoder> encoder = MakeWorkerEncoder(*this);
+};
+
 class GpuGroup final : public DeviceGroup {
  public:
   GpuGroup(const GroupSpec& spec, const GpuRuntime& runtime, c10::Device device,
            std::unique_ptr<Collective> collective)
-      : device_(device),
-        buckets_(spec.buckets),
-        arrays_({spec.size, spec.rank == 0 ? spec.wire : Format::kFloat32}, device),
-        gradient_(arrays_.gradient(0)),
-        weights_(arrays_.weights()),
-        encoder_(MakeWorkerEncoder(arrays_)),
-        host_(spec.rank == 0 ? std::make_unique<HostArrays>(arrays_.shape(), runtime) : nullptr),
+      : spec_(spec),
+        device_(device),
+        host_(spec.rank == 0 ? std::make_unique<HostArrays>(
+                                   StagingArrays::Shape{spec.size, spec.wire}, runtime)
+                             : nullptr),
         collectives_(SideStream(device, /*high_priority=*/true)),
         to_host_(SideStream(device)),
         to_device_(SideStream(device)),
         collective_(std::move(collective)) {
-    for (size_t i = 0; i < buckets_.size(); ++i) on_host_.emplace_back(device.type());
-    // The allocator may have reused blocks that the compute stream is still working on.
-    Follow(collectives_, Compute());
-    if (collective_) {
-      // NCCL connects on first use, in a call that blocks and can't be aborted. Here every device
-      // is sure to make that call.
-      const c10::StreamGuard guard(collectives_);
-      collective_->Sum(gradient_.narrow(0, 0, buckets_.empty() ? 1 : buckets_[0].size), 0);
-      collective_->Broadcast(weights_, 0);
-    }
+    for (size_t i = 0; i < spec.buckets.size(); ++i) on_host_.emplace_back(device.type());
+    // A GPU that runs the optimizer and stays alone in its job never needs the arrays.
+    if (collective_ || !spec.sums_only) Allocate();
+    if (!collective_) return;
+    // NCCL connects on first use, in a call that blocks and can't be aborted. Here every device is
+    // sure to make that call.
+    const c10::StreamGuard guard(collectives_);
+    const at::Tensor first =
+        Gradient(spec.buckets.empty() ? Extent{0, spec.size} : spec.buckets[0]);
+    collective_->Sum(first, 0);
+    if (spec.sums_only) collective_->Sum(first, Collective::kEveryRank);
+    collective_->Broadcast(arrays_->weights(), 0);
     Follow(to_device_, collectives_);
   }
 
@@ -63,43 +72,58 @@ class GpuGroup final : public DeviceGroup {
     for (const c10::Stream& side : {collectives_, to_host_, to_device_}) Follow(Compute(), side);
   }
 
-  at::Tensor BeginGradient() override {
+  at::Tensor BeginGradient(bool stays) override {
+    Allocate();
     // A dropped attempt's buckets may still be on their way.
     Follow(Compute(), collectives_);
     Follow(Compute(), to_host_);
     summed_ = 0;
-    return gradient_;
+    stays_ = stays;
+    return arrays_->gradient(0);
   }
 
   bool MayWaitForOtherDevices() const override { return collective_ != nullptr; }
 
   void Contribute(int bucket, Payload payload) override {
-    const Extent extent = buckets_[bucket];
+    const Extent extent = spec_.buckets[bucket];
     const c10::DeviceGuard guard(device_);
     Follow(collectives_, Compute());
     if (collective_ && std::exchange(summed_, bucket + 1) == bucket) {
       const c10::StreamGuard summing(collectives_);
-      collective_->Sum(gradient_.narrow(0, extent.begin, extent.size), 0);
+      collective_->Sum(Gradient(extent), stays_ ? Collective::kEveryRank : 0);
     }
-    if (!host_ || payload == Payload::kNothing) return;
+    if (!host_ || stays_ || payload == Payload::kNothing) return;
     Follow(to_host_, collectives_);
     const c10::StreamGuard encoding(to_host_);
-    const Format format = payload == Payload::kWeights ? Format::kFloat32 : arrays_.shape().wire;
-    if (format != Format::kFloat32) encoder_->EncodeGradient(extent);
-    host_->Outgoing(extent, format).copy_(arrays_.Outgoing(extent, format), /*non_blocking=*/true);
+    const Format format = payload == Payload::kWeights ? Format::kFloat32 : spec_.wire;
+    if (format != Format::kFloat32) arrays_->encoder->EncodeGradient(extent);
+    host_->Outgoing(extent, format).copy_(arrays_->Outgoing(extent, format), /*non_blocking=*/true);
     on_host_[bucket].record(to_host_);
   }
 
   void LoadWeights(const std::function<void(const at::Tensor&)>& load) override {
-    Follow(collectives_, to_device_);
-    if (collective_) {
-      const c10::StreamGuard guard(collectives_);
-      collective_->Broadcast(weights_, 0);
-    }
-    Follow(Compute(), collectives_);
-    load(weights_);
-    // The next weights must not arrive, by a copy or a collective, while `weights_` is being read.
+    Broadcast();
+    load(arrays_->weights());
+    // The next weights must not arrive, by a copy or a collective, while these are being read.
     Follow(to_device_, Compute());
+  }
+
+  // The sum replaces the gradient, so it stays on the host until its step has committed: the pull
+  // of a dropped attempt may still be arriving during the next backward.
+  at::Tensor LoadSum(bool pulled) override {
+    Allocate();
+    Drain();
+    if (!pulled) return arrays_->gradient(0);
+    Follow(to_device_, Compute());
+    if (host_) {
+      const c10::StreamGuard guard(to_device_);
+      const Extent all = {0, spec_.size};
+      // It blocks, so that the next pull may overwrite the host's copy.
+      arrays_->Incoming(all, spec_.wire).copy_(host_->Incoming(all, spec_.wire));
+      arrays_->encoder->AdoptSum(pushed_);
+    }
+    Broadcast();
+    return arrays_->gradient(0);
   }
 
   std::shared_ptr<SharedMemory> memory() const override { return host_->memory(); }
@@ -123,16 +147,19 @@ class GpuGroup final : public DeviceGroup {
   }
 
   void Arrived(Extent chunk, Format format) override {
+    if (spec_.sums_only) return;
     const c10::StreamGuard guard(to_device_);
-    arrays_.Incoming(chunk, format).copy_(host_->Incoming(chunk, format), /*non_blocking=*/true);
-    encoder_->Arrived(chunk);
+    arrays_->Incoming(chunk, format).copy_(host_->Incoming(chunk, format), /*non_blocking=*/true);
+    arrays_->encoder->Arrived(chunk);
   }
 
   void Adopt(bool as_update) override {
+    pushed_ = as_update;
+    if (spec_.sums_only) return;
     const c10::StreamGuard guard(to_device_);
     // The residual may still be in use for a dropped attempt.
     Follow(to_device_, to_host_);
-    encoder_->Adopt(as_update);
+    arrays_->encoder->Adopt(as_update);
   }
 
   void Abort() override {
@@ -142,12 +169,30 @@ class GpuGroup final : public DeviceGroup {
  private:
   c10::Stream Compute() const { return CurrentStream(device_); }
 
+  at::Tensor Gradient(Extent extent) const {
+    return arrays_->gradient(0).narrow(0, extent.begin, extent.size).view(spec_.type());
+  }
+
+  void Allocate() {
+    if (arrays_) return;
+    arrays_ = std::make_unique<DeviceArrays>(spec_, device_);
+    // The allocator may have reused blocks that the compute stream is still working on.
+    for (const c10::Stream& side : {collectives_, to_device_}) Follow(side, Compute());
+  }
+
+  // Makes what has arrived on the first device ready for the compute stream of each.
+  void Broadcast() {
+    Follow(collectives_, to_device_);
+    if (collective_) {
+      const c10::StreamGuard guard(collectives_);
+      collective_->Broadcast(arrays_->weights(), 0);
+    }
+    Follow(Compute(), collectives_);
+  }
+
+  const GroupSpec spec_;
   const c10::Device device_;
-  const std::vector<Extent> buckets_;
-  const StagingArrays arrays_;
-  const at::Tensor gradient_;
-  const at::Tensor weights_;
-  const std::unique_ptr<WorkerEncoder> encoder_;
+  std::unique_ptr<const DeviceArrays> arrays_;
   // Null on all but the first device.
   const std::unique_ptr<HostArrays> host_;
   const c10::Stream collectives_;
@@ -158,6 +203,9 @@ class GpuGroup final : public DeviceGroup {
   const std::unique_ptr<Collective> collective_;
   // How many of this attempt's buckets the collective has been given.
   int summed_ = 0;
+  bool stays_ = false;
+  // What Adopt was last told.
+  bool pushed_ = false;
 };
 
 }  // namespace

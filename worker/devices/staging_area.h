@@ -15,7 +15,7 @@ class StagingArea {
  public:
   virtual ~StagingArea() = default;
 
-  // The memory that Outgoing and Incoming point into. Null if their bytes are on a GPU.
+  // The memory that Outgoing and Incoming point into.
   virtual std::shared_ptr<SharedMemory> memory() const = 0;
 
   // A chunk of the gradient, summed over the devices. Call it once per attempt and chunk, after
@@ -28,6 +28,7 @@ class StagingArea {
 
   // Says that the version which has arrived is committed, before the devices load it. With
   // `as_update`, the version results from the last gradient to go out, and came as a FORM_UPDATE.
+  // Where the shards only sum, the sum takes the place of the weights in all of these.
   virtual void Adopt(bool as_update) = 0;
 
   // Releases whatever waits for another device, for good.

@@ -28,7 +28,7 @@ WorkerAgent::Options AgentOptions(const WorkerOptions& worker, const DevicePool&
   options.load.set_threads(worker.threads);
   options.load.set_loaders(worker.loaders);
   options.setup.set_bucket_size(worker.bucket_size);
-  options.setup.set_shard_on_device(worker.shard_on_device);
+  options.hello.set_sums_alone(pool.size() == 1 || pool.devices()[0] != kCpu);
   return options;
 }
 
@@ -60,7 +60,8 @@ WorkerEnding AgentHost::Serve(Attachment attachment,
   agent_.Join();
   const std::jthread reader([&] {
     const Termination termination = ReadOrders();
-    on_termination({termination, has_trained_, failed_before_commit_});
+    on_termination(
+        {termination, has_trained_, failed_before_commit_, /*can_reattach=*/false, holds_state_});
     pool_.inbox().Push(termination);
   });
   const Periodic watch([this, asked = !options_.leaves_on_signal]() mutable {
@@ -118,6 +119,7 @@ void AgentHost::HandleNextEvent() {
   }
   has_trained_ = agent_.has_trained();
   failed_before_commit_ = agent_.failed_before_commit();
+  holds_state_ = agent_.holds_state();
 }
 
 void AgentHost::ToCoordinator(v1::WorkRequest request) {

@@ -32,8 +32,6 @@ struct WorkerOptions {
   // Set where the server is in this process: links to its shard.
   std::function<std::unique_ptr<ShardLink>()> link_to_own_shard;
   std::function<std::unique_ptr<RowLink>()> link_to_own_rows;
-  // That shard is the only one, and is on the worker's only device.
-  bool shard_on_device = false;
 };
 
 // A worker's way into one incarnation of the job.
@@ -79,6 +77,7 @@ class AgentHost final : private WorkerIo {
   // What `on_termination` needs of the agent's state.
   std::atomic<bool> has_trained_ = false;
   std::atomic<bool> failed_before_commit_ = false;
+  std::atomic<bool> holds_state_ = false;
   WorkerAgent agent_;
 };
 

@@ -41,6 +41,28 @@ std::string WithChange(const at::Tensor& like, std::string bytes, const v1::Stat
           .to(like.scalar_type()));
 }
 
+void SetStart(WatchedTensor& watched, std::string bytes) {
+  if (bytes.size() != watched.tensor().nbytes()) {
+    throw std::out_of_range("the server sent a change that doesn't fit its tensor");
+  }
+  watched.SetStart(std::move(bytes));
+}
+
+std::string Resized(const char* who, const std::string& name) {
+  return absl::StrCat(who, " changes the shape or type of \"", name,
+                      "\", which checkpoints hold at a fixed size.\n"
+                      "Fix: register a cache with persistent=False. Calibrate a quantization "
+                      "observer in model(), and then disable it");
+}
+
+void CheckUndoable(const WatchedTensor& watched, const std::string& name) {
+  if (watched.WasResized()) throw InputError(Resized("the step", name));
+  if (watched.start() || watched.WasMoved()) return;
+  throw InputError(absl::StrCat("compiled code changes the parameter \"", name,
+                                "\" in some steps only, which gradsum can't undo.\n"
+                                "Fix: make it a buffer, or change it outside torch.compile"));
+}
+
 }  // namespace
 
 ModelState::ModelState(Workload& workload, const Replica& replica, bool averages_statistics)
@@ -65,8 +87,10 @@ ModelState::ModelState(Workload& workload, const Replica& replica, bool averages
     if (!untrained.is_buffer) add_flag(untrained.name, tensor, /*frozen=*/true);
   }
   for (const at::Tensor& parameter : replica.trained()) {
-    trained_.emplace_back(parameter);
-    add_flag(trained_names_.emplace_back(replica.NameOf(parameter)), parameter, /*frozen=*/false);
+    Trained& trained = trained_.emplace_back(parameter);
+    trained.name = replica.NameOf(parameter);
+    trained.is_table = trained_.size() > replica.parameters().size();
+    add_flag(trained.name, parameter, /*frozen=*/false);
   }
   for (const Workload::Entry& table : replica.tables()) {
     if (!table.tensor.requires_grad()) add_flag(table.name, table.tensor, /*frozen=*/true);
@@ -119,6 +143,60 @@ void ModelState::RunAhead(const StateChanges& changes) {
   ApplyAttributes();
 }
 
+void ModelState::Commit(const StateChanges& changes, int64_t samples) {
+  for (v1::StateChange change : changes) {
+    if (change.differs() && change.may_differ()) continue;
+    if (change.is_parameter()) {
+      const auto trained = std::ranges::find(trained_, change.attribute(), &Trained::name);
+      if (trained == trained_.end()) throw std::out_of_range("the server named no known parameter");
+      trained->watched.Accept();
+      SetStart(trained->watched, change.data());
+      trained->watched.Undo();
+    } else if (!change.attribute().empty()) {
+      committed_attributes_[change.attribute()] = change.data();
+      outdated_attributes_.insert(change.attribute());
+    } else {
+      Untrained& untrained = untrained_.at(change.tensor());
+      WatchedTensor& watched = untrained.watched;
+      untrained.is_live = true;
+      watched.KeepStart();
+      for (double& value : *change.mutable_weighted_change()) value /= static_cast<double>(samples);
+      SetStart(watched, WithChange(watched.tensor(), watched.start().value_or(""), change));
+    }
+  }
+  ApplyAttributes();
+  UndoTensors();
+}
+
+std::vector<int> ModelState::Keep(absl::FunctionRef<void()> change) {
+  for (Trained& trained : trained_) trained.watched.Accept();
+  {
+    const WatchedTensor::Scope noticing(/*copies=*/false);
+    change();
+  }
+  for (const Trained& trained : trained_) {
+    if (trained.watched.WasResized()) throw InputError(Resized("a hook", trained.name));
+    if (!trained.is_table || !trained.watched.WasWritten()) continue;
+    throw InputError("a hook changes the table \"" + trained.name +
+                     "\", which only the shards can change.\nFix: give its embedding sparse=False");
+  }
+  std::vector<int> written;
+  for (int i = 0; i < std::ssize(untrained_); ++i) {
+    Untrained& untrained = untrained_[i];
+    if (!untrained.watched.WasWritten()) continue;
+    if (untrained.watched.WasResized()) throw InputError(Resized("a hook", untrained.name));
+    written.push_back(i);
+    untrained.watched.Accept();
+    if (untrained.is_buffer) untrained.watched.KeepStart();
+  }
+  for (auto& [name, flag] : flags_) {
+    const bool on = flag.parameter.requires_grad();
+    if (std::exchange(flag.committed, on) != on)
+      committed_attributes_[name] = on ? "true" : "false";
+  }
+  return written;
+}
+
 void ModelState::Begin(Mode mode, const std::optional<Carry>& carry) {
   if (carry && attributes_marked_) {
     std::set<std::string> carried = carry->attributes;
@@ -134,7 +212,10 @@ void ModelState::Begin(Mode mode, const std::optional<Carry>& carry) {
     attributes_marked_ = true;
   }
   // The trained parameters have been given new weights since the last call.
-  for (WatchedTensor& parameter : trained_) parameter.Accept();
+  for (Trained& trained : trained_) {
+    trained.watched.Accept();
+    if (trained.is_live) trained.watched.Suspect();
+  }
   SwitchTo(mode);
   for (Untrained& untrained : untrained_) {
     if (untrained.is_live && mode != Mode::kEval) untrained.watched.Suspect();
@@ -152,7 +233,8 @@ void ModelState::SwitchTo(Mode mode) {
     eval_mode_attributes_.insert(change.name);
   }
   eval_mode_changes_state_ =
-      !eval_mode_attributes_.empty() || std::ranges::any_of(trained_, &WatchedTensor::WasWritten);
+      !eval_mode_attributes_.empty() ||
+      std::ranges::any_of(trained_, [](Trained& one) { return one.watched.Changed(); });
   std::vector<int> written;
   size_t bytes = 0;
   for (int i = 0; i < std::ssize(untrained_); ++i) {
@@ -183,6 +265,7 @@ void ModelState::ApplyAttributes() {
 std::vector<AttributeChange> ModelState::End() {
   std::vector<AttributeChange> changes = workload_.attributes().Changes();
   unfrozen_.clear();
+  parameter_changes_.Clear();
   if (mode_ == Mode::kEval) {
     std::erase_if(changes,
                   [&](const auto& one) { return eval_mode_attributes_.contains(one.name); });
@@ -194,31 +277,26 @@ std::vector<AttributeChange> ModelState::End() {
 }
 
 void ModelState::CheckWrites() {
-  for (size_t i = 0; i < trained_.size(); ++i) {
-    if (!trained_[i].Changed()) continue;
-    throw InputError(absl::StrCat(
-        "the step changes the trained parameter \"", trained_names_[i],
-        "\" in place, as a clamp or an embedding's max_norm does, but only the optimizer on the "
-        "servers can change it.\n"
-        "Fix: compute the constrained value under another name, as in F.linear(x, "
-        "weight.clamp(-c, c)). Initialize it in model(), and if it is not meant to be trained, "
-        "call requires_grad_(False) on it there"));
+  for (Trained& trained : trained_) {
+    if (!trained.watched.Changed()) continue;
+    if (trained.is_table) {
+      throw InputError(absl::StrCat(
+          "the step changes the table \"", trained.name,
+          "\" in place, as a clamp or an embedding's max_norm does, but only the shards can change "
+          "it.\nFix: constrain the rows that were looked up, under another name"));
+    }
+    CheckUndoable(trained.watched, trained.name);
+    trained.is_live = true;
+    v1::StateChange& change = *parameter_changes_.Add();
+    change.set_is_parameter(true);
+    change.set_attribute(trained.name);
+    change.set_dtype(ToDtype(trained.watched.tensor().scalar_type()));
+    change.set_data(BytesOf(trained.watched.tensor()));
   }
   for (Untrained& untrained : untrained_) {
     WatchedTensor& watched = untrained.watched;
     if (!watched.WasWritten()) continue;
-    if (watched.WasResized()) {
-      throw InputError(absl::StrCat(
-          "the step changes the shape or type of \"", untrained.name,
-          "\", which checkpoints hold at a fixed size.\n"
-          "Fix: register a cache with persistent=False. Calibrate a quantization observer in "
-          "model(), and then disable it"));
-    }
-    if (!watched.start() && !watched.WasMoved()) {
-      throw InputError(absl::StrCat("compiled code changes the frozen parameter \"", untrained.name,
-                                    "\" in some steps only, which gradsum can't undo.\n"
-                                    "Fix: make it a buffer, or change it outside torch.compile"));
-    }
+    CheckUndoable(watched, untrained.name);
     watched.Suspect();
     untrained.is_live = true;
   }
@@ -249,8 +327,8 @@ void ModelState::UndoAttributes() {
       flag.parameter.set_requires_grad(flag.committed);
     }
   }
-  for (WatchedTensor& parameter : trained_) {
-    if (parameter.Changed()) parameter.Undo();
+  for (Trained& trained : trained_) {
+    if (trained.watched.Changed()) trained.watched.Undo();
   }
 }
 
@@ -275,6 +353,9 @@ void ModelState::AddTensorChanges(v1::Report& report, int64_t samples, bool thor
     if (untrained_[i].is_live || (thorough && untrained_[i].is_buffer)) written.push_back(i);
   }
   ReadChanges(written, samples, *report.mutable_changes());
+  for (v1::StateChange& change : std::exchange(parameter_changes_, {})) {
+    *report.add_changes() = std::move(change);
+  }
   for (const v1::StateChange& change : report.changes()) {
     if (change.attribute().empty()) untrained_[change.tensor()].is_live = true;
   }
@@ -318,7 +399,7 @@ void ModelState::CheckSize(const v1::Report& report) const {
   std::map<std::string, size_t> attributes;
   for (const auto& [name, value] : committed_attributes_) attributes[name] = value.size();
   for (const v1::StateChange& change : report.changes()) {
-    if (!change.attribute().empty()) attributes[change.attribute()] = change.data().size();
+    if (IsAttribute(change)) attributes[change.attribute()] = change.data().size();
   }
   size_t bytes = 0;
   for (const auto& [name, size] : attributes) bytes += size;
@@ -333,12 +414,12 @@ void ModelState::CheckSize(const v1::Report& report) const {
   bytes = report.ByteSizeLong();
   const auto largest =
       std::ranges::max_element(report.changes(), {}, &v1::StateChange::ByteSizeLong);
-  if (bytes <= kMostChangedBytes || !largest->attribute().empty()) return;
-  throw InputError(absl::StrCat("the step changes buffers or frozen parameters that take ",
-                                bytes >> 20, " MiB to send, but the limit is ",
-                                kMostChangedBytes >> 20, " MiB a step. The largest is \"",
-                                untrained_[largest->tensor()].name,
-                                "\"; make it smaller, or update a part of them in each step"));
+  if (bytes <= kMostChangedBytes || IsAttribute(*largest)) return;
+  throw InputError(absl::StrCat(
+      "the step changes buffers or parameters that take ", bytes >> 20,
+      " MiB to send, but the limit is ", kMostChangedBytes >> 20, " MiB a step. The largest is \"",
+      largest->is_parameter() ? largest->attribute() : untrained_[largest->tensor()].name,
+      "\"; make the change in the task's after_update, which sends nothing"));
 }
 
 }  // namespace gradsum

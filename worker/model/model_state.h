@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
+
 #include "common/protocol/state_changes.h"
 #include "gradsum/v1/step.pb.h"
 #include "worker/model/replica.h"
@@ -38,6 +40,12 @@ class ModelState {
   // `changes` count as committed.
   void RunAhead(const StateChanges& changes);
 
+  // Where the optimizer runs on the devices: commits the sum of the changes of `samples` samples.
+  void Commit(const StateChanges& changes, int64_t samples);
+  // Commits whatever `change` does to tensors and flags. Returns which untrained tensors it wrote.
+  std::vector<int> Keep(absl::FunctionRef<void()> change);
+  const std::map<std::string, std::string>& attributes() const { return committed_attributes_; }
+
   // A call of the step lies between Begin and End, under a WatchedTensor::Scope. End throws for a
   // change that can never commit.
   void Begin(Mode mode, const std::optional<Carry>& carry = std::nullopt);
@@ -48,7 +56,7 @@ class ModelState {
   // Undoes all changes, and puts the model back in training mode. Call it before loading weights.
   void Rest();
 
-  // Adds how the last call left the untrained tensors, as a call on `samples` samples. With
+  // Adds how the last call left the tensors, as a call on `samples` samples. With
   // `thorough`, every buffer is read, since code outside LibTorch may write to one. Calls nothing
   // of the task's.
   void AddTensorChanges(v1::Report& report, int64_t samples, bool thorough = false);
@@ -80,6 +88,16 @@ class ModelState {
     // The committed bytes. Set only while RunAhead has moved the watched tensor's start past them.
     std::optional<std::string> committed;
   };
+  struct Trained {
+    explicit Trained(at::Tensor tensor) : watched(std::move(tensor)) {}
+
+    WatchedTensor watched;
+    std::string name;
+    bool is_table = false;
+    // As for an untrained tensor.
+    bool is_live = false;
+  };
+
   struct Flag {
     at::Tensor parameter;
     bool at_first = false;
@@ -97,8 +115,9 @@ class ModelState {
 
   Workload& workload_;
   std::deque<Untrained> untrained_;
-  std::deque<WatchedTensor> trained_;
-  std::vector<std::string> trained_names_;
+  std::deque<Trained> trained_;
+  // Read at once, since UndoAttributes undoes them.
+  StateChanges parameter_changes_;
   std::map<std::string, Flag> flags_;
   std::string arriving_;
 

@@ -21,9 +21,10 @@ v1::TensorSpec SpecOf(const Workload::Entry& entry) {
   const at::Tensor& tensor = entry.tensor;
   const v1::Dtype dtype = ToDtype(tensor.scalar_type());
   if (dtype == v1::DTYPE_UNSPECIFIED || tensor.layout() != at::kStrided) {
-    throw InputError("the model's \"" + entry.name + "\" is a " + tensor.toString() +
-                     ", which checkpoints can't hold. If it is a constant, make it a buffer with "
-                     "persistent=False. Otherwise make it dense, and float32 or complex64");
+    throw InputError(
+        "the model's \"" + entry.name + "\" is a " + tensor.toString() +
+        ", which checkpoints can't hold. If it is a constant, make it a buffer with "
+        "persistent=False. Otherwise make it dense, and float32, float64 or complex64");
   }
   v1::TensorSpec spec;
   spec.add_names(entry.name);
@@ -32,19 +33,10 @@ v1::TensorSpec SpecOf(const Workload::Entry& entry) {
   return spec;
 }
 
-void CheckTrainable(const Workload::Entry& entry) {
-  if (entry.tensor.is_complex()) {
-    throw InputError("the parameter \"" + entry.name +
-                     "\" is complex, but the servers train real "
-                     "numbers. Keep torch.view_as_real of it as the parameter, and take "
-                     "torch.view_as_complex in forward");
-  }
-  if (entry.tensor.scalar_type() == at::kDouble) {
-    throw InputError("the parameter \"" + entry.name +
-                     "\" is float64, but the servers train in "
-                     "float32. Make it float32, and call .double() on it in forward if the "
-                     "arithmetic needs that. Keep a large constant offset in a buffer");
-  }
+void CheckTableType(const Workload::Entry& entry) {
+  if (!entry.tensor.is_complex() && entry.tensor.scalar_type() != at::kDouble) return;
+  throw InputError("the table \"" + entry.name + "\" is a " + entry.tensor.toString() +
+                   ", but the shards train tables in float32. Give its embedding sparse=False");
 }
 
 // Lists a tensor. If the tensor is listed already, adds only the entry's name.
@@ -124,9 +116,9 @@ Replica::Replica(const std::vector<Workload::Entry>& state, const v1::Job& job) 
     names_.emplace(entry.tensor.unsafeGetTensorImpl(), entry.name);
     if (entry.is_buffer) continue;
     const bool trained = entry.tensor.requires_grad();
-    if (trained || unfrozen.contains(NameOf(entry.tensor))) CheckTrainable(entry);
     if (entry.remote ||
         (trained && entry.is_sparse && !HasLocalSteps(job) && entry.tensor.numel() > 0)) {
+      if (trained) CheckTableType(entry);
       ListTable(entry);
     } else if (trained || unfrozen.contains(NameOf(entry.tensor))) {
       List(entry, *schema_.mutable_parameters(), parameters_);

@@ -12,6 +12,7 @@
 #include "common/base/status.h"
 #include "common/config/consistency.h"
 #include "common/config/sample_order.h"
+#include "common/protocol/plan.h"
 #include "common/tensor/guard.h"
 #include "worker/model/mean_losses.h"
 #include "worker/task/generators.h"
@@ -71,12 +72,32 @@ TaskRunner::TaskRunner(const v1::Job& job, Workload& workload, c10::Device devic
       device_(device),
       train_size_(workload.data().Describe(Split::kTrain).size),
       eval_size_(workload.data().Describe(Split::kEval).size),
+      update_traits_(ConfigureUpdate()),
       replica_(workload.State(), job),
       state_(workload, replica_, job.group_size() > 0 || HasLocalSteps(job)) {}
+
+TaskUpdate::Traits TaskRunner::ConfigureUpdate() {
+  if (const absl::StatusOr<Plan> plan = Plan::Create(job_, train_size_); plan.ok()) {
+    progress_.steps_per_epoch = plan->steps_per_epoch();
+    progress_.total_steps = plan->total_steps();
+  }
+  workload_.SetProgress(progress_);
+  workload_.Seed(DeriveSeed(job_.seed(), SeedUse::kHook, {}));
+  return workload_.update().Configure();
+}
+
+void TaskRunner::SetProgress(const v1::TrainingProgress& progress) {
+  progress_ = {progress.steps_done(),  progress.epochs_done(), progress.steps_per_epoch(),
+               progress.total_steps(), progress.record(),      progress.is_leader()};
+  workload_.SetProgress(progress_);
+}
 
 SampleRequest TaskRunner::RequestFor(Split split, const v1::Range& range) const {
   const bool train = split == Split::kTrain;
   SampleRequest request{.split = split};
+  request.progress = {train ? range.step() : progress_.steps_done,
+                      train ? range.epoch() : progress_.epochs_done, progress_.steps_per_epoch,
+                      progress_.total_steps};
   for (int64_t position = range.begin(); position < range.end(); ++position) {
     const int64_t index = train ? SampleAt(job_, train_size_, range.epoch(), position) : position;
     request.indices.push_back(index);

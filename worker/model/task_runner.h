@@ -64,6 +64,10 @@ class TaskRunner {
   // Returns and forgets the samples that NoteFailedSamples, or a failure in OnSamples, last noted.
   std::optional<SampleRequest> TakeFailedSamples() { return std::exchange(failed_, std::nullopt); }
 
+  // What the task sees in gradsum.progress() from now on.
+  void SetProgress(const v1::TrainingProgress& progress);
+
+  const TaskUpdate::Traits& update_traits() const { return update_traits_; }
   const v1::Job& job() const { return job_; }
   c10::Device device() const { return device_; }
   int64_t size(Split split) const { return split == Split::kTrain ? train_size_ : eval_size_; }
@@ -73,6 +77,7 @@ class TaskRunner {
   MeanSites& mean_sites() { return mean_sites_; }
 
  private:
+  TaskUpdate::Traits ConfigureUpdate();
   StepResult Forward(const LoadedBatch& batch, const CallOptions& options);
 
   const v1::Job job_;
@@ -80,6 +85,9 @@ class TaskRunner {
   const c10::Device device_;
   const int64_t train_size_;
   const int64_t eval_size_;
+  TrainingProgress progress_;
+  // Before the replica, since the task may freeze parameters as it makes its optimizers.
+  const TaskUpdate::Traits update_traits_;
   Replica replica_;
   ModelState state_;
   MeanSites mean_sites_;

@@ -25,6 +25,8 @@ Registry& TheRegistry() {
   return *registry;
 }
 
+thread_local bool copies_before_writes = true;
+
 int64_t VersionOf(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
 }
@@ -100,7 +102,10 @@ std::string BytesOf(const at::Tensor& tensor) {
   return {static_cast<const char*>(on_host.const_data_ptr()), on_host.nbytes()};
 }
 
-WatchedTensor::Scope::Scope() : guard_(WritesKey()) {}
+WatchedTensor::Scope::Scope(bool copies)
+    : guard_(WritesKey()), copied_before_(std::exchange(copies_before_writes, copies)) {}
+
+WatchedTensor::Scope::~Scope() { copies_before_writes = copied_before_; }
 
 WatchedTensor::WatchedTensor(at::Tensor tensor) : tensor_(std::move(tensor)) { Register(); }
 
@@ -131,7 +136,7 @@ void WatchedTensor::SetStart(std::string bytes) {
 }
 
 void WatchedTensor::Suspect() {
-  KeepStart();
+  if (copies_before_writes) KeepStart();
   written_ = true;
 }
 

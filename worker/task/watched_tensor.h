@@ -23,10 +23,15 @@ class WatchedTensor {
   // Watches the operators that this thread calls while it lives.
   class Scope {
    public:
-    Scope();
+    // Without `copies`, writes are only noticed, and so can't be undone.
+    explicit Scope(bool copies = true);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
 
    private:
     c10::impl::IncludeDispatchKeyGuard guard_;
+    const bool copied_before_;
   };
 
   explicit WatchedTensor(at::Tensor tensor);

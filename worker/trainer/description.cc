@@ -11,6 +11,8 @@
 #include <xxhash.h>
 
 #include "common/base/checksum.h"
+#include "common/base/input_error.h"
+#include "common/layout/tensor_spec.h"
 #include "common/protocol/agreement.h"
 #include "common/tensor/guard.h"
 
@@ -76,6 +78,26 @@ v1::DatasetSpec DescribeData(Workload& workload, Split split) {
   return spec;
 }
 
+std::string WhyOnDevices(TaskRunner& runner, const TaskStudy& study) {
+  const TaskUpdate::Traits& traits = runner.update_traits();
+  const v1::Schema& schema = runner.replica().schema();
+  for (const v1::Table& table : schema.tables()) {
+    if (!traits.has_before_update || table.frozen()) continue;
+    throw InputError("the task has before_update, but the gradient of \"" +
+                     table.tensor().names(0) +
+                     "\" goes to the shards, where the hook can't see it.\nFix: to clip, set "
+                     "clip_grad_norm in the job instead. Or use an nn.Embedding with sparse=False");
+  }
+  if (!traits.first_member.empty()) return "the task has " + traits.first_member;
+  for (const v1::TensorSpec& spec : schema.parameters()) {
+    if (ElementBytes(spec.dtype()) <= 4) continue;
+    return absl::StrCat("the parameter \"", spec.names(0), "\" is ",
+                        spec.dtype() == v1::DTYPE_F64 ? "float64" : "complex");
+  }
+  if (study.changed_parameter().empty()) return "";
+  return "the step changes the trained parameter \"" + study.changed_parameter() + "\"";
+}
+
 }  // namespace
 
 v1::Description DescribeTask(TaskRunner& runner, TaskStudy& study) {
@@ -93,6 +115,8 @@ v1::Description DescribeTask(TaskRunner& runner, TaskStudy& study) {
   const std::vector<int> order = study.TryTraining();
   study.TryEvaluation();
   description.set_evaluates_whole_batches(study.evaluates_whole_batches());
+  description.set_needs_devices(WhyOnDevices(runner, study));
+  description.set_has_own_optimizer(runner.update_traits().has_optimizers);
   // After the trials, which may have imported more.
   for (const Workload::SourceFile& file : workload.Sources()) {
     v1::Source& source = *description.add_sources();

@@ -44,6 +44,10 @@ class Device {
     agent_.Write(answer);
   }
 
+  void GiveUp(const v1::DeviceOrder& order) {
+    if (trainer_) trainer_->GiveUp(order);
+  }
+
  private:
   v1::DeviceLoaded Load(const v1::DeviceLoad& load) {
     spec_.rank = load.rank();
@@ -77,10 +81,9 @@ class Device {
     spec_.size = std::max<int64_t>(layout.size(), 1);
     spec_.buckets = layout.Buckets(setup.bucket_size());
     spec_.rendezvous = setup.rendezvous();
-    const std::shared_ptr<DeviceGroup> group =
-        setup.shard_on_device()
-            ? MakePlainGroup(StagingArrays({spec_.size, spec_.wire}, backend_->device()))
-            : backend_->Join(spec_);
+    spec_.sums_only = layout.sums_only();
+    spec_.holds_doubles = layout.holds_doubles();
+    const std::shared_ptr<DeviceGroup> group = backend_->Join(spec_);
     trainer_->Attach(setup, layout, group);
     ReuseLargeBlocks();
     if (on_staging_) on_staging_(group);
@@ -101,14 +104,16 @@ void RunDevice(StreamToAgent& agent, const TaskRegistry& tasks,
   Device device(agent, tasks, on_staging);
   bool failed = false;
   for (v1::DeviceOrder order; agent.Read(order);) {
-    // After a failure the device only waits for the end, so the agent hears of no second cause.
-    if (failed) continue;
+    // After a failure the device only waits for the end, so the agent hears of no second cause. But
+    // it may hold the only copy of the steps before.
+    if (failed && !order.has_snapshot_request()) continue;
     const absl::Status status = Guard([&] { device.Obey(order); });
     if (status.ok()) continue;
     failed = true;
     v1::DeviceEvent event;
     *event.mutable_failure() = ToOutcome(status);
     agent.Write(event);
+    Guard([&] { device.GiveUp(order); }).IgnoreError();
   }
 }
 

@@ -6,9 +6,11 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/view_as_complex.h>
 #include <absl/cleanup/cleanup.h>
 
 #include "common/base/fault_point.h"
+#include "common/tensor/real.h"
 
 namespace gradsum {
 
@@ -30,7 +32,8 @@ std::vector<at::Tensor> Reducer::ViewsOf(const at::Tensor& flat) const {
   std::vector<at::Tensor> views;
   for (int i = 0; i < layout_.tensors(); ++i) {
     const Extent extent = layout_.Tensor(i);
-    views.push_back(flat.narrow(0, extent.begin, extent.size).view(parameters_[i].sizes()));
+    const at::Tensor numbers = flat.narrow(0, extent.begin, extent.size).view(type_);
+    views.push_back(numbers.view(AsReal(parameters_[i].detach()).sizes()));
   }
   return views;
 }
@@ -46,7 +49,7 @@ void Reducer::LoadWeights() {
 }
 
 void Reducer::Begin(const OnBucket& on_bucket) {
-  gradient_ = group_->BeginGradient();
+  gradient_ = group_->BeginGradient(stays_);
   if (gradient_views_.empty()) gradient_views_ = ViewsOf(gradient_);
   begun_ = true;
   payload_ = DeviceGroup::Payload::kGradient;
@@ -57,12 +60,30 @@ void Reducer::Begin(const OnBucket& on_bucket) {
   came_late_ = false;
 }
 
+void Reducer::ExpectGradient(bool stays) {
+  // Those of an attempt that stayed in place, and was then dropped.
+  if (std::exchange(in_place_, false)) ClearGradients();
+  begun_ = holds_buckets_ = false;
+  stays_ = stays;
+}
+
 void Reducer::ClearGradients() {
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
 }
 
 bool Reducer::Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
                        double loss_scale) {
+  in_place_ = stays_ && !group_->MayWaitForOtherDevices() && loss_scale == 1;
+  if (in_place_) {
+    if (backward) backward();
+    used_.clear();
+    for (const at::Tensor& parameter : parameters_) {
+      at::Tensor& gradient = parameter.mutable_grad();
+      used_ += gradient.defined() ? '\1' : '\0';
+      if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
+    }
+    return true;
+  }
   Begin(on_bucket);
   // Also after a failure, since the task is then tried out to find the cause.
   const absl::Cleanup stop_handing_over = [this] { on_bucket_ = nullptr; };
@@ -77,13 +98,39 @@ bool Reducer::Backward(const std::function<void()>& backward, const OnBucket& on
 }
 
 void Reducer::Abandon() {
-  if (!begun_) Begin(OnBucket());
-  on_bucket_ = nullptr;
   ClearGradients();
   partly_gathered_.reset();
+  if (!group_->MayWaitForOtherDevices()) return;
+  if (!begun_) Begin(OnBucket());
+  on_bucket_ = nullptr;
   for (; next_bucket_ < std::ssize(buckets_); ++next_bucket_) {
     group_->Contribute(next_bucket_, DeviceGroup::Payload::kNothing);
   }
+}
+
+std::vector<at::Tensor> Reducer::KeptSum() {
+  if (!in_place_) return {group_->LoadSum(/*pulled=*/false).view(type_)};
+  std::vector<at::Tensor> gradients;
+  gradients.reserve(parameters_.size());
+  for (const at::Tensor& parameter : parameters_) gradients.push_back(parameter.grad());
+  return gradients;
+}
+
+std::vector<at::Tensor> Reducer::TakeSum(const std::string& used, bool pulled) {
+  if (used.size() != parameters_.size()) {
+    throw std::out_of_range("the server's commit doesn't fit the model");
+  }
+  if (!pulled && in_place_) return KeptSum();
+  const at::Tensor flat = group_->LoadSum(pulled);
+  if (gradient_views_.empty()) gradient_views_ = ViewsOf(flat);
+  std::vector<at::Tensor> sums(parameters_.size());
+  for (size_t i = 0; i < sums.size(); ++i) {
+    if (used[i] == 0) continue;
+    // An alias, since a hook may give the gradient other memory. A complex number must be aligned.
+    const at::Tensor& view = gradient_views_[i];
+    sums[i] = parameters_[i].is_complex() ? at::view_as_complex(view.clone()) : view.detach();
+  }
+  return sums;
 }
 
 void Reducer::ContributeWeights(const OnBucket& on_bucket) {
@@ -115,7 +162,7 @@ void Reducer::HandOver(int tensors) {
     ready.set_bucket(next_bucket_);
     ready.set_first_tensor(bucket.first_tensor);
     ready.set_used(used_.substr(bucket.first_tensor, bucket.end_tensor - bucket.first_tensor));
-    (*on_bucket_)(std::move(ready));
+    if (!stays_) (*on_bucket_)(std::move(ready));
     FaultPoint("backward");
   }
 }
@@ -129,8 +176,9 @@ void Reducer::Gather(const Bucket& bucket) {
   const auto take_part = [&](Extent tensor) {
     const int64_t begin = std::max(tensor.begin, bucket.extent.begin);
     const int64_t size = std::min(tensor.end(), bucket.extent.end()) - begin;
-    views.push_back(gradient_.narrow(0, begin, size));
-    gradients.push_back(partly_gathered_.narrow(0, begin - tensor.begin, size));
+    const int64_t width = layout_.holds_doubles() ? 2 : 1;
+    views.push_back(gradient_.narrow(0, begin, size).view(type_));
+    gradients.push_back(partly_gathered_.narrow(0, (begin - tensor.begin) / width, size / width));
     if (tensor.end() <= bucket.extent.end()) partly_gathered_.reset();
   };
   if (partly_gathered_.defined()) take_part(layout_.Tensor(bucket.first_tensor));
@@ -143,7 +191,7 @@ void Reducer::Gather(const Bucket& bucket) {
       continue;
     }
     used_[i] = 1;
-    if (gradient.is_sparse()) gradient = gradient.to_dense();
+    gradient = AsReal(gradient.is_sparse() ? gradient.to_dense() : gradient);
     if (layout_.Tensor(i).end() > bucket.extent.end() && gradient.is_contiguous()) {
       partly_gathered_ = gradient.view({-1});
       take_part(layout_.Tensor(i));

@@ -31,8 +31,8 @@ class Reducer {
   // Copies the staged weights into the parameters.
   void LoadWeights();
 
-  // Call it at the start of each training attempt.
-  void ExpectGradient() { begun_ = holds_buckets_ = false; }
+  // Call it at the start of each training attempt. With `stays`, no bucket leaves the worker.
+  void ExpectGradient(bool stays = false);
 
   void ClearGradients();
 
@@ -53,6 +53,14 @@ class Reducer {
   // buckets that it still awaits, so that its devices stay in step. Allocates nothing.
   void Abandon();
 
+  // These three are for an optimizer on the devices, after Backward. `used` is as in v1::Report.
+  const std::string& used() const { return used_; }
+  // The tensors that hold the sum which stayed.
+  std::vector<at::Tensor> KeptSum();
+  // Each parameter's part of the sum that stayed or was pulled, in the parameter's shape and at
+  // least its precision, and undefined if it has none. They are valid until the next attempt.
+  std::vector<at::Tensor> TakeSum(const std::string& used, bool pulled);
+
   // Hands over the weights in place of a gradient.
   void ContributeWeights(const OnBucket& on_bucket);
 
@@ -72,6 +80,8 @@ class Reducer {
 
   const std::vector<at::Tensor> parameters_;
   const Layout layout_;
+  // Of the numbers in the flat arrays.
+  const at::ScalarType type_ = layout_.holds_doubles() ? at::kDouble : at::kFloat;
   const std::shared_ptr<DeviceGroup> group_;
   const std::function<void()> before_waiting_;
   std::vector<Bucket> buckets_;
@@ -83,6 +93,9 @@ class Reducer {
   // The attempt under way. The callback is null outside its last backward.
   bool begun_ = false;
   bool holds_buckets_ = false;
+  bool stays_ = false;
+  // There was nothing to sum or unscale, so the gradients are where backward left them.
+  bool in_place_ = false;
   DeviceGroup::Payload payload_ = DeviceGroup::Payload::kGradient;
   const OnBucket* on_bucket_ = nullptr;
   double loss_scale_ = 1;

@@ -20,6 +20,19 @@
 
 namespace gradsum {
 
+namespace {
+
+// The task's dataset and collate may read the task's state, as for a curriculum.
+bool ChangesTask(const v1::DeviceOrder& order, const TaskUpdate::Traits& traits) {
+  const auto is_tasks = [](const auto& state) {
+    return state.attribute().starts_with(kTasksOwnPrefix);
+  };
+  return !traits.first_member.empty() || is_tasks(order.piece()) ||
+         std::ranges::any_of(order.commit().changes(), is_tasks);
+}
+
+}  // namespace
+
 Trainer::Trainer(const v1::DeviceLoad& load, std::unique_ptr<Workload> workload,
                  const Backend& backend, StreamToAgent& agent)
     : rank_(load.rank()),
@@ -47,6 +60,8 @@ void Trainer::Attach(const v1::DeviceSetup& setup, const Layout& layout,
                                        end_exchanges);
   tables_ = std::make_unique<Tables>(runner_.replica(), runner_.job().optimizer(), layout,
                                      absl::bind_front(&Trainer::FetchRows, this));
+  const Updater::Parts parts = {runner_, *reducer_, agent_, backend_, rank_};
+  updater_ = layout.sums_only() ? MakeDeviceUpdater(parts, description_) : MakeShardUpdater(parts);
 }
 
 void Trainer::Obey(const v1::DeviceOrder& order) {
@@ -59,42 +74,36 @@ void Trainer::Obey(const v1::DeviceOrder& order) {
     answer.mutable_report();
   } else if (order.has_changed_rows()) {
     tables_->Receive(order.changed_rows());
-  } else if (order.has_piece()) {
-    runner_.state().Receive(order.piece());
-    // The task's dataset and collate may read its state, as for a curriculum.
-    if (order.piece().attribute().starts_with(kTasksOwnPrefix)) loader_.StopLoadingAhead();
   } else if (order.has_predictions()) {
+    // An earlier scoring may have been cut short.
+    if (order.predictions().first() == 0) predictions_.clear();
     const auto& values = order.predictions().values();
     predictions_.insert(predictions_.end(), values.begin(), values.end());
   } else if (order.has_score()) {
     *answer.mutable_report() = ScorePredictions(runner_, std::exchange(predictions_, {}));
+  } else if (!order.has_drop() && !order.has_exchange() && !order.has_rows()) {
+    const Timeline::Scope span = Span(order.has_commit() ? "update" : "copy state");
+    updater_->Obey(order);
+    if (ChangesTask(order, runner_.update_traits())) loader_.StopLoadingAhead();
   }
   if (answer.has_report()) agent_.Write(answer);
 }
 
+void Trainer::GiveUp(const v1::DeviceOrder& order) {
+  if (!order.has_work() || order.work().assignment().evaluate()) return;
+  if (updater_->holds_state()) reducer_->Abandon();
+}
+
 void Trainer::Upload() {
-  if (rank_ != 0) {
-    reducer_->Backward(nullptr, BucketSender(0));
-    return;
-  }
-  reducer_->ContributeWeights(BucketSender(0));
-  FaultPoint("upload");
-  v1::DeviceEvent event;
-  // One at a time, as tables and frozen weights may be larger than this host's free memory.
-  const auto send = [&] {
+  updater_->Upload(BucketSender(0));
+  if (rank_ != 0) return;
+  // One at a time, as tables may be larger than this host's free memory.
+  tables_->Upload([&](v1::RowBlock block) {
+    v1::DeviceEvent event;
+    *event.mutable_row_block() = std::move(block);
     agent_.Write(event);
     AwaitOrder(agent_);
-  };
-  tables_->Upload([&](v1::RowBlock block) {
-    *event.mutable_row_block() = std::move(block);
-    send();
   });
-  for (int i = 0; i < runner_.replica().schema().untrained_size(); ++i) {
-    ForEachPiece(i, BytesOf(runner_.replica().untrained()[i]), [&](v1::StatePiece piece) {
-      *event.mutable_piece() = std::move(piece);
-      send();
-    });
-  }
 }
 
 void Trainer::CheckShare(const v1::Assignment& assignment) const {
@@ -117,7 +126,7 @@ void Trainer::Work(const v1::DeviceWork& work) {
   const auto must_redo = [&] { return redo.cause() != v1::Redo::CAUSE_UNSPECIFIED; };
   const absl::Status status = Guard([&] {
     TrainingStep step({runner_, loader_, study_, check_, *reducer_, timeline_,
-                       absl::bind_front(&Trainer::BucketSender, this)},
+                       absl::bind_front(&Trainer::BucketSender, this), updater_->holds_state()},
                       work, exchanger, redo);
     PendingReport pending;
     {
@@ -128,10 +137,13 @@ void Trainer::Work(const v1::DeviceWork& work) {
       ThrowIfError(outcome.ok() || must_redo() ? outcome : check_.Explain(outcome));
     }
     if (must_redo()) return;
+    const Updater::ReportFinisher finish =
+        assignment.evaluate() ? nullptr : updater_->EndBackward(assignment);
     ReportAndLoadAhead([&] {
       v1::DeviceEvent answer;
       v1::Report& report = *answer.mutable_report() = pending();
       if (must_redo()) return;
+      if (finish) finish(report);
       if (!assignment.evaluate() && report.samples() > 0) SendRowGradients(assignment.loss_scale());
       v1::DeviceSeconds& seconds = *report.add_seconds();
       seconds.set_data(data_seconds_ + step.data_seconds());
@@ -146,7 +158,7 @@ void Trainer::Work(const v1::DeviceWork& work) {
   });
   if (absl::IsResourceExhausted(status)) redo.set_cause(v1::Redo::CAUSE_OUT_OF_MEMORY);
   if (!must_redo()) return ThrowIfError(status);
-  redo.set_message(std::string(status.message()));
+  if (!status.ok()) redo.set_message(std::string(status.message()));
   AskToRedo(assignment, std::move(redo));
 }
 
@@ -156,12 +168,15 @@ void Trainer::BeginAttempt(const v1::DeviceWork& work) {
   const int64_t ordered_at = std::clamp(work.sent_at(), ahead_begin_, ahead_end_);
   data_seconds_ = SecondsBetween(ordered_at, ahead_end_);
   data_ahead_seconds_ = SecondsBetween(std::exchange(ahead_begin_, ahead_end_), ordered_at);
-  if (work.load_weights()) {
-    const Timeline::Scope span = Span("load weights");
-    reducer_->LoadWeights();
-  }
+  reducer_->ExpectGradient(assignment.keeps_gradient());
+  v1::TrainingProgress progress = assignment.progress();
+  progress.set_is_leader(progress.is_leader() && rank_ == 0);
+  progress.set_steps_done(assignment.step());
+  runner_.SetProgress(progress);
+  std::optional<Timeline::Scope> span;
+  if (work.load_weights()) span.emplace(timeline_, "", "load weights");
+  updater_->BeginAttempt(work);
   tables_->BeginAttempt(!assignment.evaluate() && runner_.job().consistency().max_staleness() > 0);
-  runner_.state().RunAhead(work.changes_ahead());
 }
 
 // A GPU is still at work when backward returns. Another thread then waits for it and reports, so

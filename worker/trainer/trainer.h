@@ -15,6 +15,7 @@
 #include "worker/trainer/pass_loader.h"
 #include "worker/trainer/reducer.h"
 #include "worker/trainer/tables.h"
+#include "worker/trainer/updater.h"
 #include "worker/verify/split_check.h"
 #include "worker/verify/study.h"
 
@@ -26,16 +27,18 @@ class Trainer {
   Trainer(const v1::DeviceLoad& load, std::unique_ptr<Workload> workload, const Backend& backend,
           StreamToAgent& agent);
 
-  v1::Description Describe() { return DescribeTask(runner_, study_); }
+  v1::Description Describe() { return description_ = DescribeTask(runner_, study_); }
 
   void Attach(const v1::DeviceSetup& setup, const Layout& layout,
               std::shared_ptr<DeviceGroup> group);
 
   // Takes the orders that follow Attach, and answers those that call for it.
   void Obey(const v1::DeviceOrder& order);
+  // Call it after Obey has failed on `order`. It lets the worker's other devices come to rest, so
+  // that the steps before the failure can be saved.
+  void GiveUp(const v1::DeviceOrder& order);
 
  private:
-  // The first device contributes its weights and sends its untrained tensors. The others add zeros.
   void Upload();
   // Sends a Report, or a Redo if the attempt can be tried again.
   void Work(const v1::DeviceWork& work);
@@ -64,6 +67,8 @@ class Trainer {
   SplitCheck check_;
   std::unique_ptr<Reducer> reducer_;
   std::unique_ptr<Tables> tables_;
+  v1::Description description_;
+  std::unique_ptr<Updater> updater_;
   // Null outside an attempt.
   Exchanger* exchanger_ = nullptr;
   std::vector<std::string> predictions_;

@@ -60,7 +60,6 @@ TrainingStep::TrainingStep(Parts parts, const v1::DeviceWork& work, Exchanger& e
 PendingReport TrainingStep::Run() {
   const v1::DeviceShare& share = work_.assignment().devices(0);
   const std::vector<v1::Range> ranges = PassesOver(share.range(), share.pass_size());
-  parts_.reducer.ExpectGradient();
   lr_factor_ = LrFactor(runner_.workload(), work_.assignment());
   splits_ = ranges.size() > 1 || !work_.alone();
 
@@ -120,6 +119,11 @@ PendingReport TrainingStep::Run() {
           exchanges = batch_norm ? batch_norm->exchanges() : 0,
           uncompiled = batch_norm && runner_.workload().CompilesBatchNorm()]() mutable {
     ThrowIfError(AddReport(total, last_pass()));
+    if (const std::string name = FirstParameterIn(total.changes());
+        !name.empty() && !parts_.keeps_parameter_changes) {
+      redo_.set_cause(v1::Redo::CAUSE_CHANGED_PARAMETER);
+      redo_.set_message(name);
+    }
     total.set_exchanges(exchanges);
     total.set_ran_uncompiled(uncompiled);
     total.set_lr_factor(lr_factor_);

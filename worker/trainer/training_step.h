@@ -28,6 +28,8 @@ class TrainingStep {
     Timeline& timeline;
     // Tells the agent of a bucket.
     std::function<Reducer::OnBucket(double lr_factor)> bucket_sender;
+    // False where the shards hold the weights.
+    bool keeps_parameter_changes = false;
   };
 
   // If the attempt has to be redone, `redo` gets the cause, and Run may end with an exception.

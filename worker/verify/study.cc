@@ -37,6 +37,18 @@ StepResult SeenIn(const Measurement& measured) {
   return seen;
 }
 
+// Even on one device: evaluation would go on changing such a parameter, and its changes don't last.
+void CheckParameterChanges(Probe& probe, const SampleRequest& samples, StateChanges changes) {
+  const Measurement other =
+      probe.Terms({OtherSamples(probe.runner(), samples).back()}, {.reads_state = true});
+  if (!other.status.ok()) return;
+  AddChanges(changes, other.sum.changes());
+  for (const v1::StateChange& change : changes) {
+    if (!change.is_parameter() || !change.differs()) continue;
+    ThrowIfError(SharesDifferOnParameter(change.attribute()));
+  }
+}
+
 [[noreturn]] void Refuse(const std::string& name, Obstacle obstacle) {
   const std::string attribute = "the attribute \"" + name + "\"";
   if (obstacle == Obstacle::kGenerator) {
@@ -73,6 +85,8 @@ std::vector<int> TaskStudy::TryTraining() {
     const Measurement measured =
         probe.Terms({samples}, {.call = {.is_part = true}, .reads_state = true}, backward);
     runner_.state().CheckSize(measured.sum);
+    changed_parameter_ = FirstParameterIn(measured.sum.changes());
+    if (!changed_parameter_.empty()) CheckParameterChanges(probe, samples, measured.sum.changes());
     Answer(probe, {samples, 0, SeenIn(measured)});
   }
   // Among the parameters that got no gradient, later layers are the likelier to finish first.

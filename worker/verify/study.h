@@ -24,6 +24,8 @@ class TaskStudy {
 
   // A scalar loss has one of torch's mean losses in it.
   bool needs_divisors() const { return needs_divisors_; }
+  // A trained parameter that the trial changed, or "".
+  const std::string& changed_parameter() const { return changed_parameter_; }
   // A layer normalizes over the batch even in eval mode.
   bool evaluates_whole_batches() const { return evaluates_whole_batches_; }
 
@@ -51,6 +53,7 @@ class TaskStudy {
   std::map<std::string, AttributeRole> training_roles_;
   std::map<std::string, AttributeRole> evaluation_roles_;
   std::optional<Question> question_;
+  std::string changed_parameter_;
   bool needs_divisors_ = false;
   bool evaluates_whole_batches_ = false;
 };

@@ -73,10 +73,9 @@ std::vector<float> TrainOnAShard(const v1::Optimizer& optimizer, const json& tri
   v1::ShardSetup setup;
   *setup.mutable_partition() = test::FlatPartition({0, 1, 7, 65, 4099}, 1, 1000);
   *setup.mutable_optimizer() = optimizer;
-  const std::shared_ptr<Shard> shard =
-      *Shard::Create(setup, "cpu", [](const v1::ServeRequest& report) {
-        ASSERT_FALSE(report.has_failure()) << report.failure().message();
-      });
+  const std::shared_ptr<Shard> shard = *Shard::Create(setup, [](const v1::ServeRequest& report) {
+    ASSERT_FALSE(report.has_failure()) << report.failure().message();
+  });
   uint64_t version = 1;
   PushAll(*shard, version, trial["weights"].get<std::vector<float>>(), trial["steps"][0]);
   for (const json& step : trial["steps"]) {

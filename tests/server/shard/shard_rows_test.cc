@@ -21,7 +21,7 @@ class ShardRowsTest : public testing::Test {
                               "partition {shards: 2 chunk_size: 1 block_size: ", 2 * width,
                               " schema {tables {tensor {names: 't' dtype: DTYPE_F32 shape: [", rows,
                               ",", width, "]}}}}"),
-        "cpu", [this](const auto& report) { reports.push_back(report); });
+        [this](const auto& report) { reports.push_back(report); });
     ASSERT_THAT(Push(1, 0, {}, {}), IsOk());
     reports.clear();
   }

@@ -37,7 +37,7 @@ class ShardTest : public testing::Test {
   // Empty if the version is gone.
   std::vector<float> Pull(int version) const {
     test::VectorSink sink(2, 1);
-    return *MakeLocalShardLink(shard, true)->Pull(version, v1::PullRequest::FORM_MASTER, sink)
+    return *MakeLocalShardLink(shard)->Pull(version, v1::PullRequest::FORM_MASTER, sink)
                ? sink.values
                : std::vector<float>();
   }

@@ -88,7 +88,7 @@ class TestWorker final : public WorkerIo {
                                      const v1::WorkerSetup& setup) override {
     const Layout layout = Layout::Create(setup.partition()).value();
     std::vector<std::unique_ptr<ShardLink>> links;
-    links.push_back(MakeLocalShardLink(shard, /*pull_to_host=*/true));
+    links.push_back(MakeLocalShardLink(shard));
     return Connection{
         .shards = std::make_unique<ParameterClient>(
             ParameterClient::Options{.layout = layout,

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+// Arithmetic on a model's gradients, any of which may be undefined. None of it waits for a GPU.
+
+namespace gradsum {
+
+// `values` with the type and the strides of `like`. It is copied only if it has others.
+at::Tensor InLayoutOf(const at::Tensor& like, const at::Tensor& values);
+
+// The L2 norm of them all, as one float64. Undefined if all of them are.
+at::Tensor TotalNorm(const std::vector<at::Tensor>& gradients);
+
+// As torch.nn.utils.clip_grad_norm_, with a norm that is known, or else with their own.
+void Clip(const std::vector<at::Tensor>& gradients, double max_norm, double norm);
+void Clip(const std::vector<at::Tensor>& gradients, double max_norm);
+
+}  // namespace gradsum
