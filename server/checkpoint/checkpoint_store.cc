@@ -39,10 +39,12 @@ absl::StatusOr<StoredCheckpoint> Load(const fs::path& root, int64_t step, Frozen
 
 absl::Status WriteFolder(const fs::path& root, Manifest manifest, const UntrainedBytes& untrained,
                          const ShardedState& sharded, const CheckpointStore::ChunkSource& source,
-                         const std::vector<bool>& unchanged, FrozenFile& frozen) {
+                         SnapshotSource* snapshot, const std::vector<bool>& unchanged,
+                         FrozenFile& frozen) {
   const int64_t step = manifest.checkpoint.position().steps();
   const fs::path folder = StepFolder(root, step);
-  if (absl::StatusOr<Manifest> existing = ReadVerified(root, step); existing.ok()) {
+  absl::StatusOr<Manifest> existing = ReadVerified(root, step);
+  if (existing.ok() && !existing->from_snapshot && !manifest.from_snapshot) {
     manifest.files = std::move(existing->files);
     manifest.frozen = std::move(existing->frozen);
     FaultPoint("checkpoint_manifest");
@@ -65,7 +67,8 @@ absl::Status WriteFolder(const fs::path& root, Manifest manifest, const Untraine
   }
   GRADSUM_RETURN_IF_ERROR(frozen.WriteIfNeeded(root, schema, untrained, unchanged));
   manifest.frozen = frozen.summary();
-  GRADSUM_RETURN_IF_ERROR(WriteTensors(partial, schema, untrained, frozen, sharded, source));
+  GRADSUM_RETURN_IF_ERROR(
+      WriteTensors(partial, schema, untrained, frozen, sharded, source, snapshot));
   // Chunks don't come in the files' order, so the hashes are read back, mostly from the page cache.
   for (const char* name : kTensorFiles) {
     GRADSUM_ASSIGN_OR_RETURN(manifest.files[name], Summarize(partial / name));
@@ -73,6 +76,7 @@ absl::Status WriteFolder(const fs::path& root, Manifest manifest, const Untraine
   FaultPoint("checkpoint_manifest");
   GRADSUM_RETURN_IF_ERROR(WriteManifest(partial, manifest));
   FaultPoint("checkpoint_rename");
+  if (existing.ok()) return ReplaceWithPartial(root, step);
   if (fs::exists(fs::symlink_status(folder, error))) GRADSUM_RETURN_IF_ERROR(SetAside(folder));
   GRADSUM_RETURN_IF_ERROR(Rename(partial, folder));
   return Sync(root);
@@ -128,6 +132,7 @@ void LinkBest(const fs::path& root, const v1::Position& latest) {
 }  // namespace
 
 absl::StatusOr<std::optional<StoredCheckpoint>> CheckpointStore::FindLatest() {
+  GRADSUM_RETURN_IF_ERROR(RestoreReplaced(folder_));
   GRADSUM_ASSIGN_OR_RETURN(const StepFolders finished, ListSteps(folder_, kFinished));
   GRADSUM_ASSIGN_OR_RETURN(const StepFolders partial, ListSteps(folder_, kPartial));
   std::optional<StoredCheckpoint> latest;
@@ -169,17 +174,15 @@ absl::Status CheckpointStore::SetAsideAfter(int64_t steps) {
   return Sync(folder_);
 }
 
-absl::StatusOr<fs::path> CheckpointStore::Write(const v1::Checkpoint& checkpoint,
-                                                const UntrainedBytes& untrained,
-                                                const ShardedState& sharded,
-                                                const ChunkSource& source,
-                                                const WriteOptions& options) {
+absl::StatusOr<fs::path> CheckpointStore::Write(
+    const v1::Checkpoint& checkpoint, const UntrainedBytes& untrained, const ShardedState& sharded,
+    const ChunkSource& source, const WriteOptions& options, SnapshotSource* snapshot) {
   fs::path folder = StepFolder(folder_, checkpoint.position().steps());
-  Manifest manifest{.checkpoint = checkpoint};
+  Manifest manifest{.checkpoint = checkpoint, .from_snapshot = snapshot != nullptr};
   // The hashes may still be for the starting values. FindLatest works them out afresh.
   manifest.checkpoint.mutable_model()->clear_untrained_hashes();
   if (const absl::Status status = WriteFolder(folder_, std::move(manifest), untrained, sharded,
-                                              source, options.unchanged, frozen_);
+                                              source, snapshot, options.unchanged, frozen_);
       !status.ok()) {
     return absl::Status(
         absl::IsInvalidArgument(status) ? absl::StatusCode::kInternal : status.code(),

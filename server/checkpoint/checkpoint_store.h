@@ -8,6 +8,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "common/protocol/snapshot.h"
 #include "gradsum/v1/checkpoint.pb.h"
 #include "gradsum/v1/shard.pb.h"
 #include "server/checkpoint/frozen_file.h"
@@ -44,7 +45,7 @@ class CheckpointStore {
 
   // The latest whole checkpoint, with a warning for each later one that is damaged or half written.
   // Nothing if none was ever finished. kInvalidArgument if all are damaged, or the latest has a
-  // newer format. Changes no file.
+  // newer format. Changes no file, except to undo a replacement that a crash cut short.
   absl::StatusOr<std::optional<StoredCheckpoint>> FindLatest();
 
   // Call it once training goes on from `steps`. Removes half-written checkpoints, and renames later
@@ -52,20 +53,27 @@ class CheckpointStore {
   absl::Status SetAsideAfter(int64_t steps);
 
   // Writes a checkpoint whole or not at all, asking for each chunk at most once and in order. Only
-  // then points `best` at position.best, and prunes. If the step has a checkpoint already, its
-  // tensors are the same, and only its manifest is replaced. kAborted if a weight is not finite.
+  // then points `best` at position.best, and prunes. kAborted if a weight is not finite.
+  //
+  // A `snapshot` has been read up to its first parameter, by UntrainedCache. The rest of it gives
+  // the parameters and their optimizer's state, and `source` then gives only the tables.
+  //
+  // If the step has a checkpoint already and neither comes from a snapshot, their tensors are the
+  // same, and only the manifest is replaced. Otherwise the whole folder is replaced.
   absl::StatusOr<std::filesystem::path> Write(const v1::Checkpoint& checkpoint,
                                               const UntrainedBytes& untrained,
                                               const ShardedState& sharded,
                                               const ChunkSource& source,
-                                              const WriteOptions& options);
+                                              const WriteOptions& options,
+                                              SnapshotSource* snapshot = nullptr);
 
   // Keeps the last `keep` checkpoints up to `latest`. Also keeps the best step, the target of
   // `best`, later steps, and links that the user made to checkpoints elsewhere. A failure is only a
   // warning.
   void Prune(const v1::Position& latest, int64_t keep);
 
-  // Gives `target` each chunk in order. The partition has the checkpoint's parameters in any order.
+  // Gives `target` each chunk that the shards store, in order. The partition has the checkpoint's
+  // parameters in any order.
   static absl::Status ReadChunks(const StoredCheckpoint& stored, const ShardedState& sharded,
                                  const ChunkTarget& target);
 

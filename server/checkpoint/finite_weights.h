@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <absl/status/status.h>
+#include <absl/strings/string_view.h>
 
 #include "server/checkpoint/frozen_file.h"
 
@@ -12,6 +13,9 @@
 namespace gradsum {
 
 absl::Status CheckFinite(const std::string& name, const at::Tensor& weights);
+
+// A flat tensor on `bytes`, which it doesn't own.
+at::Tensor WrapValues(absl::string_view bytes, v1::Dtype dtype);
 
 // Checks only norm layers' running statistics, since other buffers, such as masks, may rightly be
 // infinite.

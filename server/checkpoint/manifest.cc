@@ -20,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormatVersion = 3;
+constexpr int kFormatVersion = 4;
 
 // The first line holds the checksum of all the others. Every format version must keep this line,
 // because it is what tells a newer version from a damaged digit.
@@ -85,9 +85,11 @@ absl::StatusOr<Manifest> Decode(const fs::path& folder, const Json& json) {
   Manifest manifest;
   for (const char* name : kTensorFiles) manifest.files[name] = ToSummary(json.at("files").at(name));
   if (json.contains("frozen")) manifest.frozen = ToSummary(json.at("frozen"));
+  manifest.from_snapshot = json.value("from_snapshot", false);
   Json checkpoint = json.at("checkpoint");
   if (version <= 1) MigrateFromFormat1(checkpoint);
   if (version <= 2) MigrateFromFormat2(checkpoint);
+  // Format 4 only added fields, whose defaults mean what earlier formats did.
   // A field that this release doesn't know could change the result, so it is not skipped.
   const auto parsed =
       google::protobuf::util::JsonStringToMessage(checkpoint.dump(), &manifest.checkpoint);
@@ -108,6 +110,7 @@ absl::Status WriteManifest(const fs::path& folder, const Manifest& manifest) {
   Json json = {{"format_version", kFormatVersion}};
   for (const auto& [name, file] : manifest.files) json["files"][name] = ToJson(file);
   if (manifest.frozen) json["frozen"] = ToJson(*manifest.frozen);
+  if (manifest.from_snapshot) json["from_snapshot"] = true;
   json["checkpoint"] = Json::parse(checkpoint);
   const std::string text = json.dump(2) + "\n";
   const absl::string_view content = AfterFirstLine(text);

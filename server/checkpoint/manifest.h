@@ -18,6 +18,8 @@ struct Manifest {
   std::map<std::string, FileSummary> files;
   // The summary of the FrozenFile that the checkpoint depends on, if any.
   std::optional<FileSummary> frozen;
+  // The tensors came from a worker, where a hook can change them without a step.
+  bool from_snapshot = false;
 };
 
 // Adds or replaces the manifest of the checkpoint in `folder`, atomically and durably.

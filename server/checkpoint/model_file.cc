@@ -13,9 +13,38 @@
 #include "common/tensor/wrap.h"
 #include "server/checkpoint/finite_weights.h"
 #include "server/checkpoint/safetensors_writer.h"
+#include "server/checkpoint/snapshot_reading.h"
+#include "server/checkpoint/stored_snapshot.h"
+#include "server/checkpoint/untrained_cache.h"
 
 namespace gradsum {
 namespace {
+
+// Stores `values` from element `first` on, in the type of `spec`, which is the writer's `tensor`.
+absl::Status WriteConverted(SafetensorsWriter& writer, int tensor, const v1::TensorSpec& spec,
+                            int64_t first, const at::Tensor& values) {
+  return Guard([&] {
+    const at::Tensor piece = values.to(ToScalarType(spec.dtype()));
+    GRADSUM_RETURN_IF_ERROR(CheckFinite(spec.names(0), piece));
+    return writer.Write(tensor, first * ElementBytes(spec.dtype()),
+                        {static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()});
+  });
+}
+
+absl::Status WriteParameters(SnapshotSource& snapshot, const v1::Schema& schema,
+                             SafetensorsWriter& writer) {
+  GRADSUM_ASSIGN_OR_RETURN(const SnapshotContents contents,
+                           CheckSnapshotHeader(schema, snapshot.header()));
+  for (const SnapshotContents::Parameter& parameter : contents.parameters) {
+    const v1::Dtype dtype = parameter.spec->dtype();
+    const auto write = [&](int64_t offset, absl::string_view bytes) {
+      return WriteConverted(writer, parameter.index, schema.parameters(parameter.index),
+                            offset / ElementBytes(dtype), WrapValues(bytes, dtype));
+    };
+    GRADSUM_RETURN_IF_ERROR(ReadInPieces(snapshot, *parameter.spec, write));
+  }
+  return absl::OkStatus();
+}
 
 class FileSink final : public ChunkSink {
  public:
@@ -29,18 +58,12 @@ class FileSink final : public ChunkSink {
   }
 
   absl::Status Filled(int64_t chunk) override {
-    return Guard([&] {
-      for (const Segment& segment : layout_.SegmentsOf(chunk)) {
-        const v1::Dtype dtype = tensors_[segment.tensor].dtype();
-        const at::Tensor piece =
-            WrapFloats(absl::MakeSpan(values_).subspan(segment.offset_in_extent, segment.size))
-                .to(ToScalarType(dtype));
-        ThrowIfError(CheckFinite(tensors_[segment.tensor].names(0), piece));
-        ThrowIfError(
-            writer_.Write(segment.tensor, segment.offset_in_tensor * ElementBytes(dtype),
-                          {static_cast<const char*>(piece.const_data_ptr()), piece.nbytes()}));
-      }
-    });
+    for (const Segment& segment : layout_.SegmentsOf(chunk)) {
+      GRADSUM_RETURN_IF_ERROR(WriteConverted(
+          writer_, segment.tensor, tensors_[segment.tensor], segment.offset_in_tensor,
+          WrapFloats(absl::MakeSpan(values_).subspan(segment.offset_in_extent, segment.size))));
+    }
+    return absl::OkStatus();
   }
 
  private:
@@ -54,7 +77,7 @@ class FileSink final : public ChunkSink {
 
 absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partition& partition,
                             const WeightSource& weights, const UntrainedBytes& untrained,
-                            int64_t steps) {
+                            int64_t steps, SnapshotSource* snapshot) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(partition));
   const v1::Schema& schema = partition.schema();
   GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, untrained));
@@ -68,6 +91,7 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partiti
 
   FileSink sink(tensors, layout, *writer);
   FaultPoint("save_model");
+  if (snapshot != nullptr) GRADSUM_RETURN_IF_ERROR(WriteParameters(*snapshot, schema, *writer));
   GRADSUM_RETURN_IF_ERROR(weights(layout, sink));
   for (int i = 0; i < schema.untrained_size(); ++i) {
     GRADSUM_RETURN_IF_ERROR(writer->Write(sharded + i, 0, *untrained[i]));
@@ -76,8 +100,14 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const v1::Partiti
 }
 
 absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheckpoint& stored) {
-  GRADSUM_ASSIGN_OR_RETURN(const v1::Partition partition,
-                           PartitionEvenly(stored.checkpoint.model().schema(), 1, 1 << 16));
+  const v1::Description& model = stored.checkpoint.model();
+  GRADSUM_ASSIGN_OR_RETURN(v1::Partition partition, PartitionEvenly(model.schema(), 1, 1 << 16));
+  // Chunks hold only floats, so the parameters come as a snapshot.
+  partition.set_sums_only(true);
+  GRADSUM_ASSIGN_OR_RETURN(const auto snapshot,
+                           OpenStoredSnapshot(stored, model.untrained_hashes()));
+  GRADSUM_ASSIGN_OR_RETURN(const UntrainedBytes untrained,
+                           UntrainedCache(stored.untrained).Read(model.schema(), *snapshot));
   const auto weights = [&](const Layout& /*layout*/, ChunkSink& sink) {
     return CheckpointStore::ReadChunks(stored, ShardedState::Of(stored.checkpoint.job(), partition),
                                        [&](int64_t chunk, const v1::ChunkState& state) {
@@ -87,8 +117,8 @@ absl::Status WriteModelFile(const std::filesystem::path& path, const StoredCheck
                                          return sink.Filled(chunk);
                                        });
   };
-  return WriteModelFile(path, partition, weights, stored.untrained,
-                        stored.checkpoint.position().steps());
+  return WriteModelFile(path, partition, weights, untrained, stored.checkpoint.position().steps(),
+                        snapshot.get());
 }
 
 }  // namespace gradsum

@@ -10,30 +10,10 @@
 #include "common/layout/stored_tensors.h"
 #include "common/layout/tensor_spec.h"
 #include "common/tensor/dtype.h"
-#include "server/checkpoint/checkpoint_folders.h"
-#include "server/checkpoint/safetensors_reader.h"
+#include "server/checkpoint/checkpoint_files.h"
 
 namespace gradsum {
 namespace {
-
-// A tensor is in the checkpoint's own model file, or else in the run's frozen file.
-struct ModelFiles {
-  static absl::StatusOr<ModelFiles> Open(const StoredCheckpoint& stored) {
-    ModelFiles files;
-    GRADSUM_ASSIGN_OR_RETURN(files.own, SafetensorsReader::Open(stored.folder / kModelFile));
-    if (!stored.frozen.empty()) {
-      GRADSUM_ASSIGN_OR_RETURN(files.frozen, SafetensorsReader::Open(stored.frozen));
-    }
-    return files;
-  }
-
-  SafetensorsReader& With(const v1::TensorSpec& spec) {
-    return own.Has(spec) || !frozen.Has(spec) ? own : frozen;
-  }
-
-  SafetensorsReader own;
-  SafetensorsReader frozen;
-};
 
 // A parameter that was frozen when the files were written is stored in its own type.
 absl::Status ReadFrozen(SafetensorsReader& model, const v1::TensorSpec& parameter,
@@ -56,8 +36,7 @@ void ListUnfrozenAsTrained(const v1::Job& job, v1::Schema& schema) {
 
 absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
                                          const std::vector<v1::TensorSpec>& tensors,
-                                         const ShardedState& sharded, ModelFiles& model,
-                                         SafetensorsReader& optimizer) {
+                                         const ShardedState& sharded, CheckpointFiles& files) {
   const std::vector<Segment> segments = layout.SegmentsOf(chunk);
   const std::vector<std::string>& arrays = sharded.ArraysOf(segments.front().tensor);
   const size_t row_bytes = layout.SizeOf(chunk) * sizeof(float);
@@ -69,10 +48,10 @@ absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
     const int64_t offset = segment.offset_in_tensor * int64_t{sizeof(float)};
     size_t place = segment.offset_in_extent * sizeof(float);
     const size_t bytes = segment.size * sizeof(float);
-    if (!optimizer.Has(StepCountOf(parameter)) &&
+    if (!files.optimizer.Has(StepCountOf(parameter)) &&
         segment.tensor < std::ssize(sharded.initial_states)) {
       GRADSUM_RETURN_IF_ERROR(
-          ReadFrozen(model.With(parameter), parameter, segment, &values[place]));
+          ReadFrozen(files.With(parameter), parameter, segment, &values[place]));
       for (size_t array = 1; array <= arrays.size(); ++array) {
         at::from_blob(&values[place + array * row_bytes], {segment.size}, at::kFloat)
             .fill_(sharded.initial_states[segment.tensor]);
@@ -81,15 +60,15 @@ absl::StatusOr<v1::ChunkState> ReadChunk(const Layout& layout, int64_t chunk,
       continue;
     }
     GRADSUM_RETURN_IF_ERROR(
-        model.own.Read(WeightsOf(parameter), offset, values.subspan(place, bytes)));
+        files.model.Read(WeightsOf(parameter), offset, values.subspan(place, bytes)));
     for (const std::string& array : arrays) {
       place += row_bytes;
       GRADSUM_RETURN_IF_ERROR(
-          optimizer.Read(ArrayOf(parameter, array), offset, values.subspan(place, bytes)));
+          files.optimizer.Read(ArrayOf(parameter, array), offset, values.subspan(place, bytes)));
     }
     int64_t steps = 0;
-    GRADSUM_RETURN_IF_ERROR(
-        optimizer.Read(StepCountOf(parameter), 0, {reinterpret_cast<char*>(&steps), sizeof steps}));
+    GRADSUM_RETURN_IF_ERROR(files.optimizer.Read(StepCountOf(parameter), 0,
+                                                 {reinterpret_cast<char*>(&steps), sizeof steps}));
     state.add_steps(steps);
   }
   return state;
@@ -101,7 +80,7 @@ absl::StatusOr<StoredCheckpoint> ReadUntrained(const std::filesystem::path& fold
                                                Manifest manifest, FrozenFile& frozen) {
   StoredCheckpoint stored{.folder = folder, .frozen = FrozenPath(folder, manifest)};
   stored.checkpoint = std::move(manifest.checkpoint);
-  GRADSUM_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(stored));
+  GRADSUM_ASSIGN_OR_RETURN(CheckpointFiles files, CheckpointFiles::Open(stored));
   if (frozen.summary() != manifest.frozen) {
     frozen = manifest.frozen ? FrozenFile(*manifest.frozen) : FrozenFile();
   }
@@ -109,7 +88,7 @@ absl::StatusOr<StoredCheckpoint> ReadUntrained(const std::filesystem::path& fold
   ListUnfrozenAsTrained(stored.checkpoint.job(), *model.mutable_schema());
   model.clear_untrained_hashes();
   for (const v1::TensorSpec& spec : model.schema().untrained()) {
-    const bool is_frozen = !files.own.Has(spec);
+    const bool is_frozen = !files.model.Has(spec);
     std::shared_ptr<const std::string> bytes = is_frozen ? frozen.Find(spec) : nullptr;
     if (!bytes) {
       std::string read(ByteCount(spec), '\0');
@@ -131,13 +110,11 @@ absl::Status CheckpointStore::ReadChunks(const StoredCheckpoint& stored,
     return absl::FailedPreconditionError(absl::StrCat(
         stored.folder.string(), " has ", count, " trained parameters, not ", layout.tensors()));
   }
-  GRADSUM_ASSIGN_OR_RETURN(ModelFiles model, ModelFiles::Open(stored));
-  GRADSUM_ASSIGN_OR_RETURN(SafetensorsReader optimizer,
-                           SafetensorsReader::Open(stored.folder / kOptimizerFile));
+  GRADSUM_ASSIGN_OR_RETURN(CheckpointFiles files, CheckpointFiles::Open(stored));
   const std::vector<v1::TensorSpec> tensors = ShardedTensors(sharded.partition.schema());
-  for (int64_t chunk = 0; chunk < layout.parts(); ++chunk) {
+  for (int64_t chunk = layout.first_stored_part(); chunk < layout.parts(); ++chunk) {
     GRADSUM_ASSIGN_OR_RETURN(v1::ChunkState state,
-                             ReadChunk(layout, chunk, tensors, sharded, model, optimizer));
+                             ReadChunk(layout, chunk, tensors, sharded, files));
     GRADSUM_RETURN_IF_ERROR(target(chunk, std::move(state)));
   }
   return absl::OkStatus();

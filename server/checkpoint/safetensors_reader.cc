@@ -45,4 +45,16 @@ absl::Status SafetensorsReader::Read(const v1::TensorSpec& spec, int64_t offset,
   return absl::OkStatus();
 }
 
+v1::Dtype SafetensorsReader::TypeOf(const v1::TensorSpec& spec) const {
+  const auto found = entries_.find(spec.names(0));
+  return found == entries_.end() ? v1::DTYPE_UNSPECIFIED : found->second.spec.dtype();
+}
+
+std::vector<v1::TensorSpec> SafetensorsReader::Tensors() const {
+  std::vector<v1::TensorSpec> tensors;
+  tensors.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) tensors.emplace_back(entry.spec).set_names(0, name);
+  return tensors;
+}
+
 }  // namespace gradsum

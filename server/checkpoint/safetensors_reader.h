@@ -5,6 +5,7 @@
 #include <fstream>
 #include <map>
 #include <string>
+#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/types/span.h>
@@ -27,6 +28,10 @@ class SafetensorsReader {
   absl::Status Read(const v1::TensorSpec& spec, int64_t offset, absl::Span<char> bytes);
 
   bool Has(const v1::TensorSpec& spec) const { return entries_.contains(spec.names(0)); }
+  // The type that the file has for the first name of `spec`, or DTYPE_UNSPECIFIED.
+  v1::Dtype TypeOf(const v1::TensorSpec& spec) const;
+  // In the order of their names.
+  std::vector<v1::TensorSpec> Tensors() const;
 
  private:
   std::filesystem::path path_;

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <map>
-
-#include <ATen/ops/from_blob.h>
+#include <set>
 
 #include "common/base/durable_file.h"
 #include "common/base/fault_point.h"
@@ -13,6 +12,7 @@
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/finite_weights.h"
 #include "server/checkpoint/safetensors_writer.h"
+#include "server/checkpoint/snapshot_reading.h"
 
 namespace gradsum {
 namespace {
@@ -73,8 +73,7 @@ absl::Status WriteChunk(const Layout& layout, int64_t chunk, const v1::ChunkStat
                            segment.size * sizeof(float));
     };
     const int64_t offset = segment.offset_in_tensor * int64_t{sizeof(float)};
-    GRADSUM_RETURN_IF_ERROR(CheckFinite(
-        name, at::from_blob(const_cast<char*>(row(0).data()), {segment.size}, at::kFloat)));
+    GRADSUM_RETURN_IF_ERROR(CheckFinite(name, WrapValues(row(0), v1::DTYPE_F32)));
     GRADSUM_RETURN_IF_ERROR(model.Write(parameter.weights, offset, row(0)));
     for (int64_t array = 0; array < arrays; ++array) {
       GRADSUM_RETURN_IF_ERROR(optimizer.Write(parameter.arrays[array], offset, row(1 + array)));
@@ -83,26 +82,82 @@ absl::Status WriteChunk(const Layout& layout, int64_t chunk, const v1::ChunkStat
   return absl::OkStatus();
 }
 
+// A checkpoint that lacked a part of the optimizer's state would resume with that part reset.
+absl::StatusOr<SnapshotContents> CheckIsWhole(const v1::SnapshotHeader& header,
+                                              const ShardedState& sharded) {
+  const v1::Schema& schema = sharded.partition.schema();
+  GRADSUM_ASSIGN_OR_RETURN(SnapshotContents contents, CheckSnapshotHeader(schema, header));
+  std::set<std::string> names;
+  for (const v1::TensorSpec& spec : header.optimizer()) names.insert(spec.names(0));
+  const auto has = [&](const v1::TensorSpec& spec) { return names.contains(spec.names(0)); };
+  for (const SnapshotContents::Parameter& parameter : contents.parameters) {
+    const v1::TensorSpec& spec = *parameter.spec;
+    const auto has_array = [&](const std::string& array) { return has(ArrayOf(spec, array)); };
+    if (spec.dtype() != WeightsOf(spec).dtype() ||
+        (!sharded.has_own_optimizer && !has(StepCountOf(spec))) ||
+        !std::ranges::all_of(sharded.array_names, has_array)) {
+      return absl::DataLossError(
+          absl::StrCat("the snapshot lacks the exact weights or the optimizer's state of \"",
+                       spec.names(0), "\""));
+    }
+  }
+  return contents;
+}
+
+absl::Status WriteSnapshot(SnapshotSource& snapshot, const SnapshotContents& contents,
+                           SortedFile& model, SortedFile& optimizer) {
+  for (const SnapshotContents::Parameter& parameter : contents.parameters) {
+    const v1::TensorSpec& spec = *parameter.spec;
+    const auto write = [&](int64_t offset, absl::string_view bytes) {
+      GRADSUM_RETURN_IF_ERROR(CheckFinite(spec.names(0), WrapValues(bytes, spec.dtype())));
+      return model.Write(spec, offset, bytes);
+    };
+    GRADSUM_RETURN_IF_ERROR(ReadInPieces(snapshot, spec, write));
+  }
+  FaultPoint("checkpoint_tensors");
+  for (const v1::TensorSpec& spec : snapshot.header().optimizer()) {
+    const auto write = [&](int64_t offset, absl::string_view bytes) {
+      return optimizer.Write(spec, offset, bytes);
+    };
+    GRADSUM_RETURN_IF_ERROR(ReadInPieces(snapshot, spec, write));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema,
                           const UntrainedBytes& untrained, const FrozenFile& frozen,
-                          const ShardedState& sharded, const CheckpointStore::ChunkSource& source) {
+                          const ShardedState& sharded, const CheckpointStore::ChunkSource& source,
+                          SnapshotSource* snapshot) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(sharded.partition));
   GRADSUM_RETURN_IF_ERROR(CheckFinite(schema, untrained));
 
-  std::vector<Parameter> parameters;
   std::vector<v1::TensorSpec> in_model;
   std::vector<v1::TensorSpec> in_optimizer;
+  SnapshotContents contents;
+  if (snapshot != nullptr) {
+    const v1::SnapshotHeader& header = snapshot->header();
+    GRADSUM_ASSIGN_OR_RETURN(contents, CheckIsWhole(header, sharded));
+    in_optimizer.assign(header.optimizer().begin(), header.optimizer().end());
+  } else if (layout.first_stored_part() > 0) {
+    return absl::InternalError("the parameters are on the devices, and there is no snapshot");
+  }
+  // From these indices on, ShardedTensors and the layout's parts come from `source`.
+  const int first_tensor = snapshot != nullptr ? layout.tensors() : 0;
+  const int64_t first_part = snapshot != nullptr ? layout.chunks() : 0;
+
+  std::vector<Parameter> parameters;
   for (const v1::TensorSpec& spec : ShardedTensors(sharded.partition.schema())) {
-    Parameter parameter = {.weights = WeightsOf(spec)};
-    for (const std::string& array : sharded.ArraysOf(static_cast<int>(parameters.size()))) {
+    const auto tensor = static_cast<int>(parameters.size());
+    Parameter& parameter = parameters.emplace_back(Parameter{.weights = WeightsOf(spec)});
+    in_model.push_back(parameter.weights);
+    if (tensor < first_tensor) continue;
+    for (const std::string& array : sharded.ArraysOf(tensor)) {
       parameter.arrays.push_back(ArrayOf(spec, array));
       in_optimizer.push_back(parameter.arrays.back());
     }
-    in_model.push_back(parameter.weights);
     in_optimizer.push_back(StepCountOf(spec));
-    parameters.push_back(std::move(parameter));
   }
   std::vector<int> not_frozen;
   for (int i = 0; i < schema.untrained_size(); ++i) {
@@ -119,12 +174,16 @@ absl::Status WriteTensors(const fs::path& folder, const v1::Schema& schema,
   GRADSUM_RETURN_IF_ERROR(model.Create(folder / kModelFile, std::move(in_model), notes));
   GRADSUM_RETURN_IF_ERROR(optimizer.Create(folder / kOptimizerFile, std::move(in_optimizer)));
 
-  for (int64_t chunk = 0; chunk < layout.parts(); ++chunk) {
-    if (chunk == layout.parts() / 2) FaultPoint("checkpoint_tensors");
+  // The snapshot goes first, since its worker waits.
+  if (snapshot != nullptr) {
+    GRADSUM_RETURN_IF_ERROR(WriteSnapshot(*snapshot, contents, model, optimizer));
+  }
+  for (int64_t chunk = first_part; chunk < layout.parts(); ++chunk) {
+    if (snapshot == nullptr && chunk == layout.parts() / 2) FaultPoint("checkpoint_tensors");
     GRADSUM_ASSIGN_OR_RETURN(const v1::ChunkState state, source(chunk));
     GRADSUM_RETURN_IF_ERROR(WriteChunk(layout, chunk, state, parameters, model, optimizer));
   }
-  for (const Parameter& parameter : parameters) {
+  for (const Parameter& parameter : absl::MakeSpan(parameters).subspan(first_tensor)) {
     GRADSUM_RETURN_IF_ERROR(
         optimizer.Write(StepCountOf(parameter.weights), 0,
                         {reinterpret_cast<const char*>(&parameter.steps), sizeof parameter.steps}));

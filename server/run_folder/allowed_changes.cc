@@ -9,10 +9,19 @@
 #include "common/config/job_file.h"
 #include "common/config/optimizer_state.h"
 #include "common/config/suggest.h"
-#include "common/layout/layout.h"
+#include "server/checkpoint/sharded_state.h"
 
 namespace gradsum {
 namespace {
+
+absl::Status CheckHasArrays(const v1::TensorSpec& spec, const std::vector<std::string>& stored,
+                            const std::vector<std::string>& needed) {
+  for (const std::string& array : needed) {
+    if (std::ranges::count(stored, array) > 0) continue;
+    return BadInput("its optimizer has kept no ", array, " for \"", spec.names(0), "\"");
+  }
+  return absl::OkStatus();
+}
 
 absl::Status CheckStateCarriesOver(const v1::Checkpoint& checkpoint, const v1::Job& job) {
   if (HasLocalSteps(job) != HasLocalSteps(checkpoint.job()) ||
@@ -20,14 +29,23 @@ absl::Status CheckStateCarriesOver(const v1::Checkpoint& checkpoint, const v1::J
        !checkpoint.position().owed_batches().empty())) {
     return BadInput("its state doesn't carry over to that consistency.mode");
   }
+  if (HasOwnOptimizer(job) != HasOwnOptimizer(checkpoint.job())) {
+    return BadInput(
+        HasOwnOptimizer(job)
+            ? "the state of its `optimizer` doesn't carry over to the task's own optimizer"
+            : "the state of the task's own optimizer doesn't carry over to the job's `optimizer`");
+  }
   const v1::Optimizer before = ShardOptimizer(checkpoint.job());
   const v1::Optimizer now = ShardOptimizer(job);
-  for (const v1::TensorSpec& spec : ShardedTensors(checkpoint.model().schema())) {
-    const std::vector<std::string> stored = StateNames(RuleFor(before, spec));
-    for (const std::string& array : StateNames(RuleFor(now, spec))) {
-      if (std::ranges::count(stored, array) > 0) continue;
-      return BadInput("its optimizer has kept no ", array, " for \"", spec.names(0), "\"");
-    }
+  const v1::Schema& schema = checkpoint.model().schema();
+  for (const v1::Table& table : schema.tables()) {
+    GRADSUM_RETURN_IF_ERROR(
+        CheckHasArrays(table.tensor(), StateNames(before, table), StateNames(now, table)));
+  }
+  if (HasOwnOptimizer(job)) return absl::OkStatus();
+  for (const v1::TensorSpec& spec : schema.parameters()) {
+    GRADSUM_RETURN_IF_ERROR(
+        CheckHasArrays(spec, StateNames(RuleFor(before, spec)), StateNames(RuleFor(now, spec))));
   }
   return absl::OkStatus();
 }

@@ -94,7 +94,7 @@ TEST_F(CheckpointFormatTest, ManifestIsReadableJsonWithChecksums) {
   WriteSteps({500});
   const std::string text = Read(kManifest);
   json manifest = json::parse(text);
-  EXPECT_EQ(manifest["format_version"], 3);
+  EXPECT_EQ(manifest["format_version"], 4);
   EXPECT_EQ(manifest["checksum"], HexHash(text.substr(text.find('\n') + 1)));
   EXPECT_EQ(manifest["checkpoint"]["job"]["batch_size"], "8");
   for (const std::string name : {"model.safetensors", "optimizer.safetensors"}) {
@@ -150,9 +150,9 @@ TEST_F(CheckpointFormatTest, SettingsPositionAndUntrainedTensorsComeBackExactly)
 TEST_F(CheckpointFormatTest, ANewerReleasesCheckpointIsRefusedRatherThanSkipped) {
   WriteSteps({400, 500});
   const std::string original = Read(kManifest);
-  EditManifest("\"format_version\": 3", "\"format_version\": 4");
+  EditManifest("\"format_version\": 4", "\"format_version\": 5");
   EXPECT_THAT(store_.FindLatest(),
-              FailsWith(StatusCode::kInvalidArgument, "newer gradsum (its format is 4"));
+              FailsWith(StatusCode::kInvalidArgument, "newer gradsum (its format is 5"));
   Put(kManifest, original);
   EditManifest("\"position\": {", "\"position\": {\"new_key\": 1,");
   EXPECT_THAT(store_.FindLatest(), FailsWith(StatusCode::kInvalidArgument, "new_key"));
