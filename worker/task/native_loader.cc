@@ -7,6 +7,7 @@
 #include "common/base/status.h"
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
+#include "worker/task/native_progress.h"
 
 namespace gradsum {
 
@@ -27,6 +28,9 @@ DataSource::DatasetFacts NativeLoader::Describe(Split split) {
 }
 
 DataSource::Fields NativeLoader::ReadSample(Split split, int64_t index, uint64_t seed) {
+  // These samples identify the data set, so they must not depend on when they are read.
+  const TrainingProgress at_start = NativeProgressAtStart();
+  const ProgressScope scope(at_start);
   const Sample sample = dataset(split)->Get(index, seed);
   return {sample.begin(), sample.end()};
 }
@@ -43,8 +47,13 @@ LoadedBatch NativeLoader::Take(const SampleRequest& request) {
   const auto same = std::ranges::find(pending_, request, [](const auto& p) { return p.first; });
   const std::shared_future<Batch> batch = same != pending_.end() ? same->second : Start(request);
   if (same != pending_.end()) pending_.erase(same);
-  return {std::make_shared<NativeBatch>(NativeBatch{batch.get(), request.split}),
+  return {std::make_shared<NativeBatch>(NativeBatch{batch.get(), request.split, request.progress}),
           std::ssize(request.indices)};
+}
+
+std::optional<CountsByName> NativeLoader::Counts(const LoadedBatch& batch) {
+  const ProgressScope scope(Open(batch).progress);
+  return task_.Counts(Open(batch).batch);
 }
 
 template <typename Result>
@@ -63,7 +72,8 @@ std::shared_future<Batch> NativeLoader::Start(const SampleRequest& request) {
         [=, this] { return ReadSamples(request, i * size / parts, (i + 1) * size / parts); }));
   }
   // Collating is queued behind the slices, so it waits only for work that has begun.
-  return Queue<Batch>([this, slices] {
+  return Queue<Batch>([this, slices, progress = request.progress] {
+    const ProgressScope scope(progress);
     std::vector<Sample> samples;
     for (const auto& slice : slices) {
       samples.insert(samples.end(), slice.get().begin(), slice.get().end());
@@ -79,6 +89,7 @@ std::shared_future<Batch> NativeLoader::Start(const SampleRequest& request) {
 
 std::vector<Sample> NativeLoader::ReadSamples(const SampleRequest& request, size_t begin,
                                               size_t end) const {
+  const ProgressScope scope(request.progress);
   std::vector<Sample> samples;
   for (size_t i = begin; i < end; ++i) {
     const absl::Status status = Guard([&] {

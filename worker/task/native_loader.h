@@ -19,6 +19,7 @@ namespace gradsum {
 struct NativeBatch {
   Batch batch;
   Split split;
+  TrainingProgress progress;
 };
 
 inline const NativeBatch& Open(const LoadedBatch& batch) {
@@ -36,9 +37,7 @@ class NativeLoader final : public DataSource {
   Fields ReadSample(Split split, int64_t index, uint64_t seed) override;
   void Prefetch(const std::vector<SampleRequest>& requests) override;
   LoadedBatch Take(const SampleRequest& request) override;
-  std::optional<CountsByName> Counts(const LoadedBatch& batch) override {
-    return task_.Counts(Open(batch).batch);
-  }
+  std::optional<CountsByName> Counts(const LoadedBatch& batch) override;
 
  private:
   // Null if there is no such split.

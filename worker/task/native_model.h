@@ -19,6 +19,8 @@ class NativeModel {
   torch::nn::Module& module() { return *model_; }
   std::vector<Workload::Entry> State() const;
   void SetMode(Workload::Mode mode);
+  // Puts the modules back in the mode that was set.
+  void ApplyMode();
 
   // LibTorch's modules refuse one value per channel in training, in inline code that runs before
   // any operator does. So while BatchNorm is synced, the modules are held in eval mode.
@@ -35,7 +37,6 @@ class NativeModel {
 
   template <typename BatchNorm>
   bool NoteIfBatchNorm(const Part& part);
-  void ApplyMode();
 
   const std::shared_ptr<torch::nn::Module> model_;
   // Parents before children.

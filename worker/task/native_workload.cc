@@ -10,6 +10,8 @@
 #include "worker/task/generators.h"
 #include "worker/task/native_loader.h"
 #include "worker/task/native_model.h"
+#include "worker/task/native_progress.h"
+#include "worker/task/native_update.h"
 
 namespace gradsum {
 namespace {
@@ -75,10 +77,15 @@ class NativeWorkload final : public Workload {
       : device_(device),
         task_(Seeded(job.seed(), device, [&] { return factory(TaskArgs(job)); })),
         data_(*task_, device, loaders),
-        model_(Seeded(job.seed(), device, [&] { return task_->Model(); }), device) {}
+        model_(Seeded(job.seed(), device, [&] { return task_->Model(); }), device),
+        update_(*task_, model_, device) {}
 
   DataSource& data() override { return data_; }
   Attributes& attributes() override { return attributes_; }
+  TaskUpdate& update() override { return update_; }
+
+  void SetProgress(const TrainingProgress& progress) override { SetNativeProgress(progress); }
+  void SetProbing(bool probing) override { SetNativeProbing(probing); }
 
   std::vector<Entry> State() override { return model_.State(); }
   void SetMode(Mode mode) override { model_.SetMode(mode); }
@@ -130,6 +137,7 @@ class NativeWorkload final : public Workload {
   NativeLoader data_;
   Attributes attributes_;
   NativeModel model_;
+  NativeUpdate update_;
 };
 
 }  // namespace
@@ -137,6 +145,9 @@ class NativeWorkload final : public Workload {
 std::unique_ptr<Workload> MakeNativeWorkload(const v1::Job& job,
                                              const TaskRegistry::Factory& factory,
                                              c10::Device device, int loaders) {
+  // The process may have run another job.
+  SetNativeProgress({});
+  SetNativeProbing(false);
   return std::make_unique<NativeWorkload>(job, factory, device, loaders);
 }
 

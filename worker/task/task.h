@@ -11,6 +11,7 @@
 #include "common/config/task_args.h"
 #include "worker/task/data.h"
 #include "worker/task/output.h"
+#include "worker/task/update_config.h"
 
 namespace torch::nn {
 class Module;
@@ -60,6 +61,10 @@ class Task {
 
   // Optional: a further factor on the learning rate, after `step` earlier steps. Must be pure.
   virtual double LrFactor(int64_t /*step*/) const { return 1; }
+
+  // Optional: the task's own optimizers, hooks and checkpointed state. Called once, with the model
+  // on its device and the starting weights in it. The hooks may keep the reference.
+  virtual UpdateConfig ConfigureUpdate(torch::nn::Module& /*model*/) { return {}; }
 };
 
 }  // namespace gradsum

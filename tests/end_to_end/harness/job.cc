@@ -37,11 +37,11 @@ std::string ToYaml(const Job& job) {
   yaml << "\nseed: " << job.seed << "\n";
   yaml << "shuffle: " << job.shuffle << "\n";
   yaml << "drop_last: " << job.drop_last << "\n";
-  yaml << "optimizer:\n";
+  if (!job.optimizer.empty()) yaml << "optimizer:\n";
   for (const auto& [key, value] : job.optimizer) yaml << "  " << key << ": " << value << "\n";
   if (!job.groups.empty()) yaml << "  groups:\n";
   for (const Settings& group : job.groups) yaml << "    - {" << Entries(group) << "}\n";
-  yaml << "schedule: {" << Entries(job.schedule) << "}\n";
+  if (!job.schedule.empty()) yaml << "schedule: {" << Entries(job.schedule) << "}\n";
   if (job.clip_grad_norm > 0) yaml << "clip_grad_norm: " << job.clip_grad_norm << "\n";
   // The check would meet a gate before training does.
   if (job.args.gate_from != kNever || job.args.gate_after != kNever) yaml << "verify: false\n";

@@ -10,5 +10,6 @@ int main(int argc, char** argv) {
   gradsum::test::AddTestTasks(tasks);
   gradsum::test::AddNormedTask(tasks);
   gradsum::test::AddRatingsTask(tasks);
+  gradsum::test::AddOwnOptimizerTasks(tasks);
   gradsum::test::ExitQuickly(gradsum::GradsumMain(argc, argv, tasks));
 }

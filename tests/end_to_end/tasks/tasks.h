@@ -16,4 +16,8 @@ void AddNormedTask(TaskRegistry& tasks);
 // Adds `ratings`, which has a table on the shards and a sparse one.
 void AddRatingsTask(TaskRegistry& tasks);
 
+// Adds `own_optimizer`, which has optimizers, schedulers and every hook, and `unnamed_state`, which
+// is the same but doesn't name its home-made optimizer's state.
+void AddOwnOptimizerTasks(TaskRegistry& tasks);
+
 }  // namespace gradsum::test
