@@ -15,4 +15,9 @@ absl::StatusOr<double> BestValue(const v1::BestRule& rule, double loss,
                                  const std::map<std::string, double>& losses,
                                  const std::map<std::string, double>& metrics);
 
+// The same for the rule of `early_stop`.
+absl::StatusOr<double> EarlyStopValue(const v1::BestRule& rule, double loss,
+                                      const std::map<std::string, double>& losses,
+                                      const std::map<std::string, double>& metrics);
+
 }  // namespace gradsum

@@ -11,13 +11,18 @@ namespace {
 constexpr double kDefaultMinutes = 10;
 constexpr int kDefaultKeep = 3;
 
-v1::BestRule ReadBest(const Setting& best) {
-  if (best.kind != Setting::Kind::kMap) best.MustBe("a map such as {max: accuracy} or {min: loss}");
-  best.Allow({"max", "min"});
-  const Setting* max = best.Find("max");
-  const Setting* min = best.Find("min");
+}  // namespace
+
+v1::BestRule ReadBestRule(const Setting& section, std::vector<std::string> other_keys) {
+  if (section.kind != Setting::Kind::kMap) {
+    section.MustBe("a map such as {max: accuracy} or {min: loss}");
+  }
+  other_keys.insert(other_keys.begin(), {"max", "min"});
+  section.Allow(other_keys);
+  const Setting* max = section.Find("max");
+  const Setting* min = section.Find("min");
   if ((max == nullptr) == (min == nullptr)) {
-    best.Refuse("needs either max or min, as in {max: accuracy} or {min: loss}");
+    section.Refuse("needs either max or min, as in {max: accuracy} or {min: loss}");
   }
   v1::BestRule rule;
   rule.set_maximize(max != nullptr);
@@ -25,11 +30,9 @@ v1::BestRule ReadBest(const Setting& best) {
   return rule;
 }
 
-std::string FormatBest(const v1::BestRule& rule) {
-  return absl::StrCat(rule.maximize() ? "{max: " : "{min: ", FormatString(rule.key()), "}");
+std::string FormatBestRule(const v1::BestRule& rule) {
+  return absl::StrCat(rule.maximize() ? "max: " : "min: ", FormatString(rule.key()));
 }
-
-}  // namespace
 
 v1::Checkpointing ReadCheckpointing(const Setting& section) {
   v1::Checkpointing settings;
@@ -45,7 +48,7 @@ v1::Checkpointing ReadCheckpointing(const Setting& section) {
   settings.set_every_minutes(section.RealOr("every_minutes", Range::kNonNegative, kDefaultMinutes));
   settings.set_keep(kDefaultKeep);
   if (const Setting* keep = section.Find("keep")) settings.set_keep(keep->Whole(1));
-  if (const Setting* best = section.Find("best")) *settings.mutable_best() = ReadBest(*best);
+  if (const Setting* best = section.Find("best")) *settings.mutable_best() = ReadBestRule(*best);
   return settings;
 }
 
@@ -54,7 +57,8 @@ std::string CheckpointingToYaml(const v1::Checkpointing& settings) {
   return absl::StrCat(
       "\n  every_steps: ", settings.every_steps(),
       "\n  every_minutes: ", FormatNumber(settings.every_minutes()), "\n  keep: ", settings.keep(),
-      "\n  best: ", settings.has_best() ? FormatBest(settings.best()) : "null", "\n");
+      "\n  best: ", settings.has_best() ? "{" + FormatBestRule(settings.best()) + "}" : "null",
+      "\n");
 }
 
 }  // namespace gradsum

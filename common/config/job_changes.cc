@@ -33,6 +33,13 @@ v1::Job FixedFields(v1::Job job) {
   job.clear_origins();
   job.clear_step_timeout_minutes();
   job.clear_max_skipped();
+  job.clear_update();
+  job.clear_changed_parameter();
+  job.clear_early_stop();
+  // When evaluation runs is free, but its batch size decides its values.
+  const int64_t evaluation_batch = job.evaluation().batch_size();
+  job.clear_evaluation();
+  job.mutable_evaluation()->set_batch_size(evaluation_batch);
   // The file may move. Workers compare its contents.
   if (!job.init().empty()) job.set_init("a file");
   job.clear_args_json();
@@ -42,8 +49,10 @@ v1::Job FixedFields(v1::Job job) {
 // Going through the job file's text gives the keys and values that the user knows.
 Json FixedKeys(const v1::Job& job) {
   Json keys = ToJson(ReadYamlValue(JobToYaml(FixedFields(job)), "job"));
-  std::erase_if(keys.get_ref<Json::object_t&>(),
-                [](const auto& entry) { return entry.second.is_null(); });
+  for (Json* map : {&keys["evaluation"], &keys}) {
+    std::erase_if(map->get_ref<Json::object_t&>(),
+                  [](const auto& entry) { return entry.second.is_null(); });
+  }
   if (!job.args_json().empty()) keys["args"] = Json::parse(job.args_json());
   return keys;
 }
@@ -112,7 +121,11 @@ std::vector<JobChange> ChangedFields(const v1::Job& before, const v1::Job& now) 
 std::vector<JobChange> IncompatibleChanges(const v1::Job& before, const v1::Job& now) {
   Json keys_before = FixedKeys(before);
   Json keys_now = FixedKeys(now);
-  DropInheritedSettings(keys_before["optimizer"], keys_now["optimizer"]);
+  for (const char* key : {"optimizer", "table_optimizer"}) {
+    if (keys_before.contains(key) && keys_now.contains(key)) {
+      DropInheritedSettings(keys_before[key], keys_now[key]);
+    }
+  }
   std::vector<JobChange> changes;
   Compare("", &keys_before, &keys_now, changes);
   return changes.empty() ? ChangedFields(before, now) : changes;

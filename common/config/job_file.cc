@@ -44,9 +44,15 @@ constexpr Advice kAdvice[] = {
      "several passes by itself, and \"group_size\" fixes their size"},
     {"per_device_train_batch_size per_gpu_train_batch_size train_micro_batch_size_per_gpu",
      "set \"batch_size\" to the samples of one update, over all devices"},
-    {"eval_steps eval_strategy evaluation_strategy val_check_interval check_val_every_n_epoch "
-     "eval_interval eval_batch_size per_device_eval_batch_size",
-     "evaluation runs after each epoch and at the end, and has no settings"},
+    {"eval_steps eval_strategy evaluation_strategy val_check_interval eval_interval",
+     "write `evaluation: {every_steps: N}`; without it, evaluation runs after each epoch"},
+    {"check_val_every_n_epoch validation_freq", "write `evaluation: {every_epochs: N}`"},
+    {"eval_batch_size per_device_eval_batch_size validation_batch_size",
+     "leave it out, as evaluation fits its passes to the devices. To average the values of whole "
+     "batches, write `evaluation: {batch_size: N}`"},
+    {"eval_on_start num_sanity_val_steps", "write `evaluation: {at_start: true}`"},
+    {"early_stopping early_stopping_patience patience",
+     "write `early_stop: {min: loss, patience: N}`, or max"},
     {"save_steps save_strategy save_total_limit checkpoint_steps",
      "write `checkpoint: {every_steps: N, keep: K}`"},
     {"metric_for_best_model load_best_model_at_end greater_is_better monitor",
@@ -88,6 +94,8 @@ void ReadLength(const Setting& root, v1::Job& job) {
 // In the order of v1::Precision and v1::Wire, from 1.
 std::vector<std::string> PrecisionNames() { return {"fp32", "bf16", "fp16"}; }
 std::vector<std::string> WireNames() { return {"fp32", "bf16", "int8"}; }
+// In the order of v1::Update, from 0.
+std::vector<std::string> UpdateNames() { return {"auto", "devices", "shards"}; }
 
 template <typename Enum>
 Enum ReadChoice(const Setting& setting, const std::vector<std::string>& names) {
@@ -97,6 +105,30 @@ Enum ReadChoice(const Setting& setting, const std::vector<std::string>& names) {
         absl::StrCat("can't be \"", setting.Text(), "\"; ", Suggest(setting.Text(), names)));
   }
   return static_cast<Enum>(1 + (found - names.begin()));
+}
+
+void ReadEitherOptimizer(const Setting& root, v1::Job& job) {
+  const Setting* for_all = root.Find("optimizer");
+  const Setting* for_tables = root.Find("table_optimizer");
+  if (for_all != nullptr && for_tables != nullptr) {
+    for_tables->Refuse(absl::StrCat("can't be used with optimizer (", for_all->origin,
+                                    "), which trains the tables too. Keep table_optimizer only if "
+                                    "the task has configure_optimizers"));
+  }
+  if (for_all == nullptr && for_tables == nullptr) return;
+  *job.mutable_optimizer() = ReadOptimizer(for_all != nullptr ? *for_all : *for_tables);
+  job.set_optimizer_is_for_tables(for_tables != nullptr);
+}
+
+// The job must have its `consistency` already.
+void ReadUpdate(const Setting& update, v1::Job& job) {
+  job.set_update(static_cast<v1::Update>(update.Choice(UpdateNames())));
+  if (job.update() == v1::UPDATE_DEVICES &&
+      job.consistency().mode() != v1::Consistency::MODE_SYNC) {
+    update.Refuse(
+        "can't be devices in async or local mode, where the shards make the updates; leave it "
+        "out, or use `consistency: sync`");
+  }
 }
 
 v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
@@ -116,7 +148,7 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   }
   job.set_shuffle(root.BoolOr("shuffle", true));
   job.set_drop_last(root.BoolOr("drop_last", false));
-  *job.mutable_optimizer() = ReadOptimizer(root.Require("optimizer", "adamw"));
+  ReadEitherOptimizer(root, job);
   *job.mutable_schedule() = ReadSchedule(root.Section("schedule"));
   job.set_clip_grad_norm(root.RealOr("clip_grad_norm", Range::kNonNegative, 0));
   if (const Setting* size = root.Find("group_size")) job.set_group_size(size->Whole(1, kMaxCount));
@@ -134,6 +166,12 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   job.set_deterministic(root.BoolOr("deterministic", false));
   job.set_skips_check(!root.BoolOr("verify", true));
   if (const Setting* consistency = root.Find("consistency")) ReadConsistency(*consistency, job);
+  if (const Setting* update = root.Find("update")) ReadUpdate(*update, job);
+  if (const Setting* evaluation = root.Find("evaluation")) {
+    *job.mutable_evaluation() = ReadEvaluation(*evaluation);
+  }
+  if (const Setting* stop = root.Find("early_stop"))
+    *job.mutable_early_stop() = ReadEarlyStop(*stop);
   job.set_step_timeout_minutes(root.RealOr("step_timeout_minutes", Range::kNonNegative, 30));
   const Setting* skipped = root.Find("max_skipped");
   job.set_max_skipped(skipped != nullptr ? skipped->Whole(0, kMaxCount) : 5);
@@ -147,7 +185,7 @@ std::vector<std::string> JobKeys() {
   return absl::StrSplit(
       "task args batch_size epochs steps seed shuffle drop_last optimizer schedule clip_grad_norm "
       "group_size precision init checkpoint deterministic wire consistency verify "
-      "step_timeout_minutes max_skipped",
+      "step_timeout_minutes max_skipped update table_optimizer evaluation early_stop",
       ' ');
 }
 
@@ -178,13 +216,17 @@ std::string JobToYaml(const v1::Job& job) {
   add("seed", job.seed());
   add("shuffle", job.shuffle() ? "true" : "false");
   add("drop_last", job.drop_last() ? "true" : "false");
-  absl::StrAppend(&yaml, "optimizer:", OptimizerToYaml(job.optimizer()));
+  absl::StrAppend(&yaml, job.optimizer_is_for_tables() ? "table_optimizer:" : "optimizer:",
+                  job.has_optimizer() ? OptimizerToYaml(job.optimizer()) : " null\n");
+  add("update", UpdateNames().at(job.update()));
   absl::StrAppend(&yaml, "schedule:", ScheduleToYaml(job.schedule()));
   add("clip_grad_norm", FormatNumber(job.clip_grad_norm()));
   add("group_size", job.group_size() > 0 ? absl::StrCat(job.group_size()) : "null");
   add("precision", PrecisionNames().at(job.precision() - 1));
   add("wire", WireNames().at(job.wire() - 1));
   add("init", InitToYaml(job.init(), job.init_options()));
+  absl::StrAppend(&yaml, "evaluation:", EvaluationToYaml(job));
+  absl::StrAppend(&yaml, "early_stop:", EarlyStopToYaml(job));
   absl::StrAppend(&yaml, "checkpoint:", CheckpointingToYaml(job.checkpoint()));
   add("deterministic", job.deterministic() ? "true" : "false");
   add("verify", job.skips_check() ? "false" : "true");

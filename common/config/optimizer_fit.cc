@@ -1,5 +1,6 @@
 #include "common/config/optimizer_fit.h"
 
+#include <algorithm>
 #include <string>
 
 #include "common/base/status.h"
@@ -31,12 +32,22 @@ absl::Status CheckOptimizerFits(const v1::Job& job, const v1::Schema& schema) {
       return BadInput("\"", name, "\" is a gradsum.Embedding, but in local mode each worker ",
                       "trains a whole copy of the model; use nn.Embedding, or another mode");
     }
+    if (table.frozen()) continue;
+    if (!job.has_optimizer()) {
+      return BadInput("\"", name, "\" is a gradsum.Embedding, which the shards train, so the ",
+                      "task's own optimizer can't; set table_optimizer in the job, as in ",
+                      "`table_optimizer: {name: sparse_adam, lr: 1e-3}`");
+    }
     const std::string dense = WhatIsDense(RuleFor(job.optimizer(), table.tensor()));
-    if (table.frozen() || dense.empty()) continue;
+    if (dense.empty()) continue;
     return BadInput("\"", name, "\" has sparse gradients, which ", dense, " can't take. Use ",
                     "sparse_adam, adagrad or sgd, with no momentum or weight_decay, as in the ",
                     "optimizer's groups: [{match: ", FormatString(name), ", name: sparse_adam}]");
   }
+  if (job.optimizer_is_for_tables() && std::ranges::all_of(schema.tables(), &v1::Table::frozen)) {
+    return BadInput("table_optimizer is set, but the model trains no gradsum.Embedding; remove it");
+  }
+  if (!job.has_optimizer() || job.optimizer_is_for_tables()) return absl::OkStatus();
   for (const v1::TensorSpec& parameter : schema.parameters()) {
     if (RuleFor(job.optimizer(), parameter).algorithm != v1::ALGORITHM_SPARSE_ADAM) continue;
     return BadInput("\"", parameter.names(0), "\" has dense gradients",

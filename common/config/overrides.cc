@@ -20,8 +20,9 @@ constexpr size_t kMaxKeys = 16;
 
 // `optimizer: adamw` stands for `optimizer: {name: adamw}`.
 void ExpandBareNames(Setting& job) {
-  for (const auto& [key, inner] : {std::pair("optimizer", "name"), std::pair("schedule", "name"),
-                                   std::pair("consistency", "mode")}) {
+  for (const auto& [key, inner] :
+       {std::pair("optimizer", "name"), std::pair("table_optimizer", "name"),
+        std::pair("schedule", "name"), std::pair("consistency", "mode")}) {
     Setting* section = job.Child(key);
     if (section == nullptr || section->kind != Kind::kScalar) continue;
     Setting name = *section;
@@ -57,8 +58,8 @@ Setting& Descend(Setting& parent, const std::string& key, const std::string& ori
 const char* RivalOf(const std::string& name) {
   if (name == "steps") return "epochs";
   if (name == "epochs") return "steps";
-  if (name == "checkpoint.best.max") return "min";
-  if (name == "checkpoint.best.min") return "max";
+  if (name == "checkpoint.best.max" || name == "early_stop.max") return "min";
+  if (name == "checkpoint.best.min" || name == "early_stop.min") return "max";
   return nullptr;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "common/config/setting.h"
 #include "gradsum/v1/job.pb.h"
@@ -28,6 +29,16 @@ std::string ScheduleToYaml(const v1::Schedule& schedule);
 // The section is a map, true or false. False leaves every field zero.
 v1::Checkpointing ReadCheckpointing(const Setting& section);
 std::string CheckpointingToYaml(const v1::Checkpointing& settings);
+
+// The `min` or `max` entry of a map, which may also have `other_keys`.
+v1::BestRule ReadBestRule(const Setting& section, std::vector<std::string> other_keys = {});
+std::string FormatBestRule(const v1::BestRule& rule);
+
+v1::Evaluation ReadEvaluation(const Setting& section);
+std::string EvaluationToYaml(const v1::Job& job);
+
+v1::EarlyStop ReadEarlyStop(const Setting& section);
+std::string EarlyStopToYaml(const v1::Job& job);
 
 // Adds `consistency` to a job that has all else.
 void ReadConsistency(const Setting& section, v1::Job& job);

@@ -16,6 +16,8 @@ absl::StatusOr<Plan> Plan::Create(const v1::Job& job, int64_t dataset_size,
                     " and the training set has ", dataset_size, " samples");
   }
   Plan plan;
+  plan.evaluation_ = job.evaluation();
+  if (!job.has_evaluation()) plan.evaluation_.set_every_epochs(1);
   plan.group_size_ = job.group_size();
   plan.dataset_size_ = dataset_size;
   plan.batch_size_ = std::min(job.batch_size(), dataset_size);
@@ -70,7 +72,23 @@ int64_t Plan::EpochOfLast(int64_t steps) const {
 }
 
 bool Plan::EvaluatesAfter(int64_t steps) const {
-  return UnboundedBatch(steps).begin() == 0 || steps == total_steps_;
+  if (steps == total_steps_) return true;
+  if (steps == 0) return evaluation_.at_start();
+  const auto is_multiple = [](int64_t count, int64_t every) {
+    return every > 0 && count % every == 0;
+  };
+  const v1::Range next = UnboundedBatch(steps);
+  return is_multiple(steps, evaluation_.every_steps()) ||
+         (next.begin() == 0 && is_multiple(next.epoch(), evaluation_.every_epochs()));
+}
+
+int64_t Plan::NextBarrier(int64_t steps) const {
+  int64_t more =
+      std::min(steps_per_epoch_ - StepsIntoEpochs(steps) % steps_per_epoch_, total_steps_ - steps);
+  if (const int64_t every = evaluation_.every_steps(); every > 0) {
+    more = std::min(more, every - steps % every);
+  }
+  return steps + more;
 }
 
 v1::Range Plan::Batch(int64_t step) const {

@@ -22,6 +22,7 @@ class Plan {
                                      const v1::Checkpoint& checkpoint);
 
   const v1::PlanOrigin& origin() const { return origin_; }
+  const v1::Evaluation& evaluation() const { return evaluation_; }
   int64_t total_steps() const { return total_steps_; }
   int64_t total_epochs() const { return EpochOfLast(total_steps_); }
 
@@ -36,14 +37,12 @@ class Plan {
   // The epoch, from 1, that the last of that many steps is in.
   int64_t EpochOfLast(int64_t steps) const;
 
-  // True after each epoch and at the end.
+  // As the job's `evaluation` says, or else after each epoch. Always true at the end.
   bool EvaluatesAfter(int64_t steps) const;
 
-  // The first such number of steps beyond `steps`.
-  int64_t EndOfEpoch(int64_t steps) const {
-    return steps + std::min(steps_per_epoch_ - StepsIntoEpochs(steps) % steps_per_epoch_,
-                            total_steps_ - steps);
-  }
+  // The first number of steps beyond `steps` that ends an epoch or the job, or is followed by an
+  // evaluation. All earlier batches must be done before a later one starts.
+  int64_t NextBarrier(int64_t steps) const;
 
  private:
   // As if the origin's epoch had been trained in this plan's batches from its start.
@@ -58,6 +57,7 @@ class Plan {
   int64_t group_size_ = 0;
   int64_t steps_per_epoch_ = 1;
   int64_t total_steps_ = 0;
+  v1::Evaluation evaluation_;
 };
 
 }  // namespace gradsum

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "gradsum/v1/job.pb.h"
 #include "gradsum/v1/step.pb.h"
 
 namespace gradsum {
@@ -18,6 +19,10 @@ v1::Range InGroups(v1::Range range, int64_t group_size);
 
 // `range` as groups of exactly `batch_size` and a last one with the rest, as a DataLoader cuts it.
 v1::Range InBatches(v1::Range range, int64_t batch_size);
+
+// The first `samples` of the evaluation set, in the batches or groups that must stay whole.
+// `whole_batches` says that a layer normalizes over the batch even in eval mode.
+v1::Range EvaluationSet(const v1::Job& job, int64_t samples, bool whole_batches);
 
 // The units [begin, end) of `range`, counted from its start.
 v1::Range Slice(const v1::Range& range, int64_t begin, int64_t end);

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include <absl/strings/str_format.h>
 
@@ -111,6 +112,25 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   }
   GRADSUM_RETURN_IF_ERROR(AddTerms("loss", *sum.mutable_losses(), share.losses()));
   return AddTerms("metric", *sum.mutable_metrics(), share.metrics());
+}
+
+v1::Report AsBatchValues(const v1::Report& batch, int64_t samples) {
+  v1::Report values = batch;
+  values.clear_divisors();
+  // Samples of different batches are never stacked.
+  values.clear_outline();
+  for (TermList* terms : {values.mutable_losses(), values.mutable_metrics()}) {
+    for (v1::Term& term : *terms) {
+      if (term.is_sum()) continue;
+      v1::Term mean;
+      mean.set_name(term.name());
+      mean.set_weight(term.weight());
+      mean.set_count(static_cast<double>(samples));
+      mean.set_total(TermValue(term, batch) * mean.count());
+      term = std::move(mean);
+    }
+  }
+  return values;
 }
 
 }  // namespace gradsum

@@ -22,4 +22,8 @@ double TotalLoss(const v1::Report& report);
 // that can't be stacked.
 absl::Status AddReport(v1::Report& sum, const v1::Report& share);
 
+// Makes a whole batch's report one whose values AddReport averages with other batches' values, in
+// place of pooling their totals and counts. The batch weighs `samples`. Sums still add up.
+v1::Report AsBatchValues(const v1::Report& batch, int64_t samples);
+
 }  // namespace gradsum

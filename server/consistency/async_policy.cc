@@ -68,7 +68,7 @@ class AsyncPolicy final : public ConsistencyPolicy {
     DropStaleAttempts(parts);
     // With more than max_staleness + 1 attempts open, one would be sure to come too late.
     const int64_t most = std::min(run.job.consistency().max_staleness() + 1,
-                                  run.plan.EndOfEpoch(run.steps) - run.steps);
+                                  run.plan.NextBarrier(run.steps) - run.steps);
     std::erase_if(prefetched_,
                   [&](auto& one) { return !parts.members.workers.contains(one.first); });
     std::erase_if(workers, [&](MemberId id) { return parts.dispatcher.AttemptOf(id) != nullptr; });
@@ -121,8 +121,9 @@ class AsyncPolicy final : public ConsistencyPolicy {
       if (other != worker) taken.insert(batch);
     }
     int64_t batch = run.batches.FirstBut(taken);
-    // Keeping to the synchronous order, and ending the epoch, matter more than another's prefetch.
-    if (run.job.consistency().max_staleness() == 0 || batch >= run.plan.EndOfEpoch(run.steps)) {
+    // Keeping to the synchronous order, and reaching the barrier, matter more than another's
+    // prefetch.
+    if (run.job.consistency().max_staleness() == 0 || batch >= run.plan.NextBarrier(run.steps)) {
       batch = run.batches.FirstBut(open);
     }
     if (const absl::Status fits = parts.planner.CheckFits({worker}, batch); !fits.ok()) {

@@ -83,12 +83,12 @@ class LocalPolicy final : public ConsistencyPolicy {
   void Schedule(const Scheduling& parts, std::vector<MemberId> workers) override {
     const RunState& run = parts.run;
     if (workers.empty()) return;
-    // A round ends with its epoch, so its first batch is its largest.
+    // A round stays within its epoch, so its first batch is its largest.
     if (const absl::Status fits = parts.planner.CheckFits(workers, run.steps); !fits.ok()) {
       return parts.planner.OnTooLittleMemory(fits);
     }
     const int64_t end =
-        std::min(run.steps + run.job.consistency().steps(), run.plan.EndOfEpoch(run.steps));
+        std::min(run.steps + run.job.consistency().steps(), run.plan.NextBarrier(run.steps));
     std::vector<Shares> steps;
     int64_t samples = 0;
     Shares next = SharesOfStep(parts, workers, run.steps);

@@ -45,7 +45,7 @@ void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
                                    .clips = policy.ShardSetup(run.job).clips(),
                                    .local = HasLocalSteps(run.job)};
   run.out.Add(TrainingBegins{run.plan.total_steps(), run.plan.total_epochs(), position, facts,
-                             run.model.value_or(v1::Description())});
+                             run.model.value_or(v1::Description()), run.plan.evaluation()});
 }
 
 void ExplainBatchNormCost(const v1::Report& total, Outbox& out) {

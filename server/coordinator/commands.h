@@ -63,6 +63,7 @@ struct TrainingBegins {
   v1::Position position;
   Bottleneck::Facts facts;
   v1::Description model;
+  v1::Evaluation evaluation;
 };
 
 // Write the checkpoint that the job resumes from to the shards, as `version`.

@@ -51,6 +51,7 @@ class Dispatcher {
   void DropAll();
   // Removes the current attempt if all of its answers are in.
   std::optional<Attempt> TakeCompleted();
+  std::optional<Attempt> TakeCompleted(uint64_t id);
 
   // Oldest first.
   std::list<Attempt>& attempts() { return attempts_; }

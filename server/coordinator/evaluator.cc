@@ -1,72 +1,91 @@
 #include "server/coordinator/evaluator.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/protocol/shares.h"
+#include "server/coordinator/early_stop.h"
 
 namespace gradsum {
 
-using Kind = Attempt::Kind;
-
-void Evaluator::Start(const std::vector<MemberId>& workers) {
-  RunState& run = parts_.run;
-  if (unscored_) {
-    const MemberId worker = workers.front();
-    const uint64_t attempt = parts_.dispatcher.Open(Kind::kScore, {{.worker = worker}}).id();
-    for (const auto& some : predictions_) run.out.Add(TellWorker{.worker = worker, .shared = some});
-    return parts_.members.ToWorker(worker).mutable_score()->set_attempt(attempt);
-  }
-  v1::Range set;
-  set.set_end(run.evaluation_size);
-  set = run.job.group_size() == 0 && run.model && run.model->evaluates_whole_batches()
-            ? InBatches(set, run.job.batch_size())
-            : InGroups(set, run.job.group_size());
-  parts_.dispatcher.Assign(workers,
-                           {.kind = Kind::kEvaluate,
-                            .batch = run.steps,
-                            .shares = parts_.planner.Among(workers).ForEvaluation(
-                                set, run.plan.Batch(run.steps), SizeOf(run.plan.Batch(0)))});
+void Evaluator::Schedule(const std::vector<MemberId>& workers) {
+  if (workers.empty()) return;
+  if (unscored_) return StartScoring(*unscored_, workers);
+  if (!pieces_) pieces_ = std::make_unique<EvaluationPieces>(parts_, workers);
+  pieces_->HandOut(workers);
 }
 
-absl::Status Evaluator::Finish(Attempt& attempt) {
-  RunState& run = parts_.run;
-  GRADSUM_ASSIGN_OR_RETURN(const v1::Report report, attempt.TotalReport());
-  Record record = ToRecord(report);
-  if (unscored_) {
-    run.model_state.Commit(report);
-    for (const auto& [name, value] : record.metrics) unscored_->metrics[name] = value;
-    record = *unscored_;
-    unscored_.reset();
-  } else {
-    eval_mode_changes_ = report;
-    record.evaluation = true;
-    record.step = run.steps;
-    record.epoch = run.plan.EpochOfLast(run.steps);
-    record.workers = static_cast<int>(attempt.shares().size());
-    record.member = attempt.shares().front().worker;
+void Evaluator::StartScoring(Unscored& unscored, const std::vector<MemberId>& workers) {
+  Dispatcher& dispatcher = parts_.dispatcher;
+  if (std::ranges::count(dispatcher.attempts(), unscored.attempt, &Attempt::id) > 0) return;
+  const auto current =
+      std::ranges::find_if(workers, [&](MemberId id) { return unscored.workers.contains(id); });
+  const MemberId worker = current != workers.end() ? *current : workers.front();
+  Attempt& attempt = dispatcher.Open(Attempt::Kind::kScore, {{.worker = worker}});
+  attempt.Defer();
+  unscored.attempt = attempt.id();
+  for (const auto& some : unscored.predictions) {
+    parts_.run.out.Add(TellWorker{.worker = worker, .shared = some});
   }
+  parts_.members.ToWorker(worker).mutable_score()->set_attempt(attempt.id());
+}
 
-  predictions_.clear();
+std::optional<Evaluator::Result> Evaluator::Collect() {
+  if (!pieces_ && !unscored_) return std::nullopt;
+  absl::StatusOr<std::optional<Result>> result = pieces_ ? CollectPieces() : CollectScore();
+  parts_.run.StopOnError(result.status());
+  return std::move(result).value_or(std::nullopt);
+}
+
+absl::StatusOr<std::optional<Evaluator::Result>> Evaluator::CollectPieces() {
+  const RunState& run = parts_.run;
+  pieces_->Collect();
+  if (!pieces_->done()) return std::nullopt;
+  GRADSUM_ASSIGN_OR_RETURN(EvaluationPieces::Total total,
+                           std::exchange(pieces_, nullptr)->TakeTotal());
+  Record record = ToRecord(total.report);
+  record.evaluation = true;
+  record.at_start = run.steps == 0;
+  record.step = run.steps;
+  record.epoch = run.plan.EpochOfLast(run.steps);
+  record.workers = static_cast<int>(total.workers.size());
+  record.member = *total.workers.begin();
+  eval_mode_changes_ = std::move(total.report);
+  if (total.predictions.empty()) return Finish({.record = std::move(record)});
+
+  Unscored unscored = {.record = std::move(record), .workers = std::move(total.workers)};
   int64_t predicted = 0;
-  for (auto& [first, some] : attempt.TakePredictions()) {
+  for (v1::Predictions& some : total.predictions) {
     predicted += some.values_size();
     const auto message = std::make_shared<v1::WorkResponse>();
     *message->mutable_predictions() = std::move(some);
-    predictions_.push_back(message);
-  }
-  if (predictions_.empty()) {
-    GRADSUM_RETURN_IF_ERROR(checkpointer_.NoteEvaluation(record));
-    run.out.Add(std::move(record));
-    run.evaluation_due = false;
-    return absl::OkStatus();
+    unscored.predictions.push_back(message);
   }
   if (predicted != run.evaluation_size) {
     return BadInput("the task's step gave predictions for ", predicted, " of the ",
                     run.evaluation_size, " evaluation samples; give one for each");
   }
-  unscored_ = std::move(record);
-  return absl::OkStatus();
+  unscored_ = std::make_unique<Unscored>(std::move(unscored));
+  return std::nullopt;
+}
+
+absl::StatusOr<std::optional<Evaluator::Result>> Evaluator::CollectScore() {
+  const std::optional<Attempt> attempt = parts_.dispatcher.TakeCompleted(unscored_->attempt);
+  if (!attempt) return std::nullopt;
+  Result result = {.record = std::move(unscored_->record)};
+  unscored_.reset();
+  GRADSUM_ASSIGN_OR_RETURN(result.scored, attempt->TotalReport());
+  for (const auto& [name, value] : ToRecord(result.scored).metrics) {
+    result.record.metrics[name] = value;
+  }
+  return Finish(std::move(result));
+}
+
+absl::StatusOr<std::optional<Evaluator::Result>> Evaluator::Finish(Result result) {
+  GRADSUM_RETURN_IF_ERROR(checkpointer_.NoteEvaluation(result.record));
+  GRADSUM_RETURN_IF_ERROR(ApplyEarlyStop(parts_.run, result.record));
+  parts_.run.evaluation_due = false;
+  return std::optional(std::move(result));
 }
 
 }  // namespace gradsum

@@ -148,17 +148,16 @@ std::vector<v1::DeviceShare> LoadBalancer::ForStep(const v1::Range& batch,
 
 std::vector<v1::DeviceShare> LoadBalancer::ForEvaluation(const v1::Range& set,
                                                          const v1::Range& next,
-                                                         int64_t full_batch) const {
+                                                         int64_t known_to_fit) const {
   const std::vector<double> speeds = Speeds(&DeviceStats::speed);
   const std::vector<v1::Range> now = Cut(set, speeds, /*one_pass=*/false);
   const std::vector<v1::Range> then = Cut(next, speeds, one_pass_ && SizeOf(next) <= Capacity());
-  const int64_t even = (full_batch - 1) / std::ssize(devices_) + 1;
   std::vector<v1::DeviceShare> shares(devices_.size());
   for (size_t i = 0; i < shares.size(); ++i) {
     const DeviceStats& device = *devices_[i];
     *shares[i].mutable_range() = now[i];
     *shares[i].mutable_next() = then[i];
-    shares[i].set_pass_size(Tighter(Tighter(even, device.max_samples),
+    shares[i].set_pass_size(Tighter(Tighter(known_to_fit, device.max_samples),
                                     Half(Tighter(device.too_many, device.too_many_to_evaluate))));
     shares[i].set_next_pass_size(PassSize(device));
   }

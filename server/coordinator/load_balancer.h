@@ -55,9 +55,9 @@ class LoadBalancer {
 
   // Each has an entry for each device. Batches must be within Capacity.
   std::vector<v1::DeviceShare> ForStep(const v1::Range& batch, const v1::Range& next) const;
-  // `full_batch` is the largest training batch, which is known to fit.
+  // No pass gets more than `known_to_fit` samples, unless it is a group.
   std::vector<v1::DeviceShare> ForEvaluation(const v1::Range& set, const v1::Range& next,
-                                             int64_t full_batch) const;
+                                             int64_t known_to_fit) const;
 
   // Call it after each step. Adopts the measured speeds if they would clearly shorten a step.
   void Rebalance(const v1::Range& full_batch);

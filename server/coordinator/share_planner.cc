@@ -62,16 +62,20 @@ void SharePlanner::OnRedo(MemberId id, const v1::Redo& redo) {
   DeviceStats& device = worker.devices[redo.device()];
   const std::string what =
       absl::StrCat(device.name, " ran out of memory on ", Counted(redo.samples(), "sample"));
-  const bool whole_batch = redo.evaluate() && run_.model && run_.model->evaluates_whole_batches();
+  const bool own_batch = redo.evaluate() && run_.job.evaluation().batch_size() > 0;
+  const bool whole_batch =
+      own_batch || (redo.evaluate() && run_.model && run_.model->evaluates_whole_batches());
   if (redo.samples() > 1 && !has_groups && !whole_batch) {
     // The device may have been given as many again before its first report came.
     if (!device.NoteOutOfMemory(redo.samples(), redo.evaluate())) return;
     return run_.out.Warn(
         absl::StrCat(worker.name, ": ", what, "; trying again with fewer at a time"));
   }
-  const absl::Status status = absl::ResourceExhaustedError(
-      absl::StrCat(what, redo.samples() > 1 ? ", which are one group; set a lower group_size" : "",
-                   "\n", redo.message().substr(0, kMaxTextBytes)));
+  const char* advice = whole_batch && (own_batch || !has_groups)
+                           ? ", which are one batch; set a lower evaluation.batch_size"
+                           : ", which are one group; set a lower group_size";
+  const absl::Status status = absl::ResourceExhaustedError(absl::StrCat(
+      what, redo.samples() > 1 ? advice : "", "\n", redo.message().substr(0, kMaxTextBytes)));
   if (members_.workers.size() > 1) return members_.Dismiss(id, status);
   run_.StopOnError(WithContext(status, worker.name));
 }

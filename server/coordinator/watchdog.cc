@@ -56,7 +56,12 @@ std::string Watchdog::WaitingFor() const {
     attempt = all.front().Arrived() ? nullptr : &all.front();
   }
   if (attempt != nullptr) {
-    const Attempt::Awaited awaited = attempt->WhoIsAwaited();
+    Attempt::Awaited awaited = attempt->WhoIsAwaited();
+    // Each piece of an evaluation is an attempt of its own.
+    for (const Attempt& piece : dispatcher_.attempts()) {
+      if (&piece == attempt || piece.kind() != Attempt::Kind::kEvaluate) continue;
+      awaited.members.push_back(piece.shares().front().worker);
+    }
     return absl::StrCat(members_.NamesOf(awaited.members), " ", awaited.phase);
   }
   if (std::string awaited = checkpointer_.WaitingFor(); !awaited.empty()) return awaited;

@@ -31,7 +31,7 @@ void LatestResults::Note(const Record& record, absl::Time now) {
 
 void LatestResults::AddTo(v1::JobStatus& status) const {
   if (step_.record.step > 0) *status.mutable_last_step() = ToResult(step_.record, step_.time);
-  if (evaluation_.record.step > 0) {
+  if (evaluation_.record.evaluation) {
     *status.mutable_last_evaluation() = ToResult(evaluation_.record, evaluation_.time);
   }
   v1::Totals& totals = *status.mutable_totals();

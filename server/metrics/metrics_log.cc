@@ -40,7 +40,7 @@ UniqueFd OpenToAppend(const std::filesystem::path& path) {
 Json ToJson(const Record& record, absl::Time now) {
   Json line;
   line["split"] = record.evaluation ? "eval" : "train";
-  if (record.step > 0) {
+  if (record.step > 0 || record.at_start) {
     line["step"] = record.step;
     line["epoch"] = record.epoch;
   }

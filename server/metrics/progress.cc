@@ -90,7 +90,11 @@ void Progress::ShowStep(const Record& record, absl::Time now) {
 
 void Progress::ShowEvaluation(const Record& record, absl::Time now) {
   pace_.AddEvaluation(now);
-  std::string line = absl::StrFormat("epoch %d/%d  eval", record.epoch, options_.total_epochs);
+  std::string line = absl::StrCat("epoch ", record.epoch, "/", options_.total_epochs, kGap);
+  if (options_.steps_per_evaluation > 0) {
+    absl::StrAppend(&line, "step ", record.step, "/", options_.total_steps, kGap);
+  }
+  line += "eval";
   if (!record.losses.empty()) absl::StrAppend(&line, kGap, "loss ", FormatValue(record.loss));
   for (const auto& [name, value] : record.metrics) {
     absl::StrAppend(&line, kGap, Printable(name), " ", FormatValue(value));
@@ -101,8 +105,14 @@ void Progress::ShowEvaluation(const Record& record, absl::Time now) {
 }
 
 std::optional<absl::Duration> Progress::TimeLeft(int64_t step, int64_t epoch) const {
-  return pace_.TimeFor(std::max<int64_t>(options_.total_steps - step, 0),
-                       std::max<int64_t>(options_.total_epochs - epoch + 1, 0));
+  // The multiples of `every` after `done` and before `total`.
+  const auto multiples = [](int64_t done, int64_t total, int64_t every) {
+    return every > 0 ? std::max<int64_t>((total - 1) / every - done / every, 0) : 0;
+  };
+  const int64_t before_the_end =
+      multiples(step, options_.total_steps, options_.steps_per_evaluation) +
+      multiples(epoch - 1, options_.total_epochs, options_.epochs_per_evaluation);
+  return pace_.TimeFor(std::max<int64_t>(options_.total_steps - step, 0), before_the_end + 1);
 }
 
 std::vector<std::string> Progress::Facts(const Record& step) const {

@@ -23,6 +23,9 @@ class Progress {
     int64_t total_epochs = 0;
     // The terminal's current width, or 0 if the stream is no terminal.
     std::function<int()> columns;
+    // How many steps and epochs lie between evaluations. 0 turns either off.
+    int64_t steps_per_evaluation = 0;
+    int64_t epochs_per_evaluation = 1;
   };
 
   Progress(std::ostream& out, Options options, absl::Time start);

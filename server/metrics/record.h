@@ -26,7 +26,9 @@ struct StepSeconds {
 // batch, so no log can be handed a tensor.
 struct Record {
   bool evaluation = false;
-  // Both from 1. An evaluation has the step and epoch of the step before it, or 0 outside a run.
+  // The evaluation before a run's first step.
+  bool at_start = false;
+  // Both from 1. An evaluation has the step and epoch of the step before it, or 0 if there is none.
   int64_t step = 0;
   int64_t epoch = 0;
   int64_t samples = 0;

@@ -189,8 +189,11 @@ absl::StatusOr<RunLogs> RunFolder::RewindTo(const TrainingBegins& begins, const 
   const v1::Position& position = begins.position;
   // Written afresh from the log, so that no rollback or crash can make the two differ.
   EventFiles events(path_ / "tensorboard");
+  // A job that starts over keeps no evaluation that an earlier job made at its start.
+  const bool cuts_evaluation =
+      position.evaluation_due() || (position.steps() == 0 && !job.evaluation().at_start());
   const auto [kept_bytes, reached, unbroken] =
-      MetricsLog::FindCut(metrics_path(), position.steps(), position.evaluation_due(),
+      MetricsLog::FindCut(metrics_path(), position.steps(), cuts_evaluation,
                           [&](const nlohmann::json& line) { events.Add(line); });
   if (unbroken < position.steps()) {
     LogWarning(absl::StrCat(metrics_path().string(), " has a gap: it lacks step ", unbroken + 1,

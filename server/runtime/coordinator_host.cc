@@ -117,9 +117,11 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
   // First, so that the time that a long log takes doesn't count towards the pace.
   GRADSUM_ASSIGN_OR_RETURN(logs_, open_log_(begins));
   model_ = begins.model;
-  progress_.emplace(screen_,
-                    Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
-                    absl::Now());
+  progress_.emplace(
+      screen_,
+      Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns,
+                        begins.evaluation.every_steps(), begins.evaluation.every_epochs()},
+      absl::Now());
   bottleneck_.emplace(begins.facts);
   return absl::OkStatus();
 }

@@ -67,6 +67,10 @@ class TaskRunner {
   const v1::Job& job() const { return job_; }
   c10::Device device() const { return device_; }
   int64_t size(Split split) const { return split == Split::kTrain ? train_size_ : eval_size_; }
+  // False if each call gets a whole batch, as with evaluation.batch_size.
+  bool SplitsBatchesOf(Split split) const {
+    return split == Split::kTrain || job_.evaluation().batch_size() == 0;
+  }
   Workload& workload() { return workload_; }
   Replica& replica() { return replica_; }
   ModelState& state() { return state_; }

@@ -41,7 +41,8 @@ void SendPredictions(std::vector<std::string> predictions, int64_t first,
 
 StepResult RunPass(TaskRunner& runner, TaskStudy& study, const SampleRequest& request,
                    const v1::Range& range, LoadedBatch batch) {
-  const CallOptions options = runner.OptionsFor(Split::kEval, range);
+  CallOptions options = runner.OptionsFor(Split::kEval, range);
+  options.is_part = runner.SplitsBatchesOf(Split::kEval);
   while (batch.data) {
     StepResult result = runner.Call(batch, options);
     if (study.Recognizes(request, options.seed, result)) return result;
@@ -53,12 +54,20 @@ StepResult RunPass(TaskRunner& runner, TaskStudy& study, const SampleRequest& re
   return nothing;
 }
 
-absl::Status CheckBestKey(const v1::BestRule& rule, const v1::Report& report) {
+// Whether an evaluation has the figures that checkpoint.best and early_stop name.
+absl::Status CheckWatchedKeys(const v1::Job& job, const v1::Report& report) {
   std::map<std::string, double> losses;
   std::map<std::string, double> metrics;
   for (const v1::Term& term : report.losses()) losses[term.name()] = 0;
   for (const v1::Term& term : report.metrics()) metrics[term.name()] = 0;
-  return BestValue(rule, 0, losses, metrics).status();
+  absl::Status status;
+  if (job.checkpoint().enabled() && !job.checkpoint().best().key().empty()) {
+    status.Update(BestValue(job.checkpoint().best(), 0, losses, metrics).status());
+  }
+  if (job.has_early_stop()) {
+    status.Update(EarlyStopValue(job.early_stop().rule(), 0, losses, metrics).status());
+  }
+  return status;
 }
 
 }  // namespace
@@ -67,6 +76,7 @@ v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& 
                          int64_t pass_size, const EvaluationHandlers& handlers) {
   const absl::Cleanup rest = [&] { Guard([&] { runner.state().Rest(); }).IgnoreError(); };
   const std::vector<v1::Range> passes = PassesOver(share, pass_size);
+  const bool by_batch = !runner.SplitsBatchesOf(Split::kEval);
   v1::Report total;
   for (size_t i = 0; i < passes.size(); ++i) {
     const SampleRequest request = runner.RequestFor(Split::kEval, passes[i]);
@@ -76,10 +86,11 @@ v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& 
       if (i + 1 < passes.size()) {
         runner.workload().data().Prefetch({runner.RequestFor(Split::kEval, passes[i + 1])});
       }
+      const int64_t readable = batch.samples;
       StepResult result = RunPass(runner, study, request, passes[i], std::move(batch));
       call = {ReadReport(result), StartReading(result.other_divisors)()};
       call.report.set_samples(SizeOf(passes[i]));
-      ThrowIfError(AddReport(total, call.report));
+      ThrowIfError(AddReport(total, by_batch ? AsBatchValues(call.report, readable) : call.report));
       SendPredictions(std::move(result.predictions), passes[i].begin(), handlers.on_predictions);
     });
     *total.mutable_changes() = runner.state().eval_mode_changes();
@@ -116,11 +127,7 @@ v1::Report ScorePredictions(TaskRunner& runner, std::vector<std::string> predict
 }
 
 v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, int64_t pass_size) {
-  v1::Range set;
-  set.set_end(samples);
-  const v1::Job& job = runner.job();
-  set = job.group_size() == 0 && study.evaluates_whole_batches() ? InBatches(set, job.batch_size())
-                                                                 : InGroups(set, job.group_size());
+  const v1::Range set = EvaluationSet(runner.job(), samples, study.evaluates_whole_batches());
   std::vector<std::string> predictions;
   v1::Report report = EvaluateShare(
       runner, study, set, pass_size, {[&](const v1::Predictions& some) {
@@ -133,7 +140,9 @@ v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, 
 
 void TryEvaluationEarly(TaskRunner& runner, TaskStudy& study, int64_t pass_size) {
   const int64_t size = runner.size(Split::kEval);
-  const SampleRequest samples = SamplesAt(runner, Split::kEval, 0, pass_size);
+  const int64_t batch_size = runner.job().evaluation().batch_size();
+  const SampleRequest samples =
+      SamplesAt(runner, Split::kEval, 0, batch_size > 0 ? batch_size : pass_size);
   if (size == 0) return;
   const Measurement tried = Probe(runner, Workload::Mode::kTrain).Terms({samples});
   if (absl::IsResourceExhausted(tried.status)) return;
@@ -146,17 +155,13 @@ void TryEvaluationEarly(TaskRunner& runner, TaskStudy& study, int64_t pass_size)
     ThrowIfError(failure);
   }
 
-  const v1::Checkpointing& rules = runner.job().checkpoint();
-  if (!rules.enabled() || rules.best().key().empty() ||
-      CheckBestKey(rules.best(), tried.sum).ok()) {
-    return;
-  }
+  if (CheckWatchedKeys(runner.job(), tried.sum).ok()) return;
   // The task's evaluate may fail on a few samples, or give fewer figures than on all.
   absl::Status found;
   for (const int64_t count : {SizeOf(samples), size}) {
     v1::Report report;
     if (!Guard([&] { report = EvaluateAlone(runner, study, count, pass_size); }).ok()) return;
-    found = CheckBestKey(rules.best(), report);
+    found = CheckWatchedKeys(runner.job(), report);
     if (found.ok() || count == size) break;
   }
   ThrowIfError(found);

@@ -18,7 +18,8 @@ struct EvaluationHandlers {
   std::function<void(const SampleRequest&, const Measurement::Call&)> on_pass = [](auto&&...) {};
 };
 
-// Evaluates `share` without gradients, and leaves the model as it was.
+// Evaluates `share` without gradients, and leaves the model as it was. With
+// evaluation.batch_size, `share` must be a slice of EvaluationSet.
 v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& share,
                          int64_t pass_size, const EvaluationHandlers& handlers);
 
@@ -29,7 +30,7 @@ v1::Report ScorePredictions(TaskRunner& runner, std::vector<std::string> predict
 v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, int64_t pass_size);
 
 // Throws what would otherwise show only after the first epoch: that the step fails on `pass_size`
-// evaluation samples, or that evaluation lacks the figure that the best checkpoint is chosen by.
+// evaluation samples, or that evaluation lacks a figure that checkpoint.best or early_stop names.
 void TryEvaluationEarly(TaskRunner& runner, TaskStudy& study, int64_t pass_size);
 
 }  // namespace gradsum

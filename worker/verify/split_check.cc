@@ -74,7 +74,9 @@ void SplitCheck::CheckFirst(const Attempt& attempt) {
     Judge({{large, {CutEvenly(large, 2)}, /*with_gradients=*/false}}).IgnoreError();
   }
   if (!std::exchange(tried_evaluation_, true)) TryEvaluationEarly(runner_, study_, pass_size);
-  if (attempt.splits) CompareBatches(Split::kEval, 1, /*splits=*/true);
+  if (attempt.splits && runner_.SplitsBatchesOf(Split::kEval)) {
+    CompareBatches(Split::kEval, 1, /*splits=*/true);
+  }
 }
 
 // For a part of a loss whose weight has grown from 0. Rounding can flip a choice, such as an
@@ -149,7 +151,7 @@ absl::Status SplitCheck::Judge(const std::vector<Trial>& trials) {
 }
 
 bool SplitCheck::Recognizes(const SampleRequest& samples, const Measurement::Call& call) {
-  if (runner_.job().skips_check()) return true;
+  if (runner_.job().skips_check() || !runner_.SplitsBatchesOf(samples.split)) return true;
   const CallTraits::News news = traits_.Add(samples.split, call);
   const int most = news == CallTraits::News::kOfALoss ? kMostChecksOfLosses : kMostChecksOfMetrics;
   if (news == CallTraits::News::kNone || ++checks_[news] > most) return true;
@@ -191,7 +193,7 @@ void SplitCheck::CatchUp() {
 absl::Status SplitCheck::Explain(const absl::Status& failure) {
   const std::optional<SampleRequest> samples = runner_.TakeFailedSamples();
   if (!samples || !absl::IsUnknown(failure) || runner_.job().skips_check() ||
-      SizeOf(*samples) >= runner_.job().batch_size()) {
+      !runner_.SplitsBatchesOf(samples->split) || SizeOf(*samples) >= runner_.job().batch_size()) {
     return failure;
   }
   Probe probe(runner_, Workload::Mode::kTrain);

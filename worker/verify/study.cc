@@ -18,7 +18,10 @@ using Obstacle = AttributeChange::Obstacle;
 
 // Two samples are the fewest that BatchNorm takes.
 SampleRequest FirstSamples(const TaskRunner& runner, Split split) {
-  return SamplesAt(runner, split, 0, std::min<int64_t>(2, runner.job().batch_size()));
+  const v1::Job& job = runner.job();
+  const int64_t batch =
+      runner.SplitsBatchesOf(split) ? job.batch_size() : job.evaluation().batch_size();
+  return SamplesAt(runner, split, 0, std::min<int64_t>(2, batch));
 }
 
 // Preferably a different number of samples, which shows what depends on the number.

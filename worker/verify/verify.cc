@@ -188,7 +188,7 @@ absl::Status VerifySplitting(TaskRunner& runner, std::ostream& report) {
   Fault fault = VerifyOn(runner, study, Split::kTrain, report);
   if (!fault) {
     TryEvaluationEarly(runner, study, CallSize(runner.job()));
-    fault = VerifyOn(runner, study, Split::kEval, report);
+    if (runner.SplitsBatchesOf(Split::kEval)) fault = VerifyOn(runner, study, Split::kEval, report);
   }
   if (fault) {
     for (const absl::string_view line : absl::StrSplit(*fault, '\n')) {

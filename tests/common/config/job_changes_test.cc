@@ -86,6 +86,26 @@ TEST_F(JobChangesTest, ReachesIntoGroupsWithoutRepeatingWhatTheyInherit) {
               ElementsAre(R"(optimizer.name was "adam" and is now "adamw")"));
 }
 
+TEST_F(JobChangesTest, OfUpdateEvaluationAndEarlyStopOnlyTheEvaluationsBatchSizeIsFixed) {
+  EXPECT_THAT(Changes({"update=devices", "evaluation={every_steps: 5, at_start: true}",
+                       "early_stop.min=loss"}),
+              IsEmpty());
+  v1::Job seen_to_change = Load(kJob);
+  seen_to_change.set_changed_parameter("w");
+  EXPECT_THAT(IncompatibleChanges(seen_to_change, Load(kJob)), IsEmpty());
+  EXPECT_THAT(Changes({"evaluation.batch_size=2"}),
+              ElementsAre("evaluation.batch_size was not set and is now 2"));
+}
+
+TEST_F(JobChangesTest, AnOptimizerThatComesOrGoesIsAChange) {
+  const v1::Job none = Load(kJob, {"optimizer=null"});
+  EXPECT_THAT(IncompatibleChanges(none, none), IsEmpty());
+  EXPECT_THAT(IncompatibleChanges(none, Load(kJob)),
+              ElementsAre(testing::Field(&JobChange::key, "optimizer")));
+  EXPECT_THAT(Changes({"optimizer=null", "table_optimizer=sgd"}),
+              ElementsAre(HasSubstr("is now not set"), HasSubstr("table_optimizer was not set")));
+}
+
 TEST_F(JobChangesTest, AFieldThatNobodyListedIsIncompatible) {
   const v1::Job before = Load(kJob);
   v1::Job now = before;

@@ -91,7 +91,8 @@ TEST_F(JobFileTest, TypoGivesLineAndSuggestionRatherThanMissingKey) {
 }
 
 TEST_F(JobFileTest, AnotherTrainersKeyPointsToOurs) {
-  EXPECT_THAT(Error(kMinimalJob + "eval_steps: 5"), HasSubstr("after each epoch"));
+  EXPECT_THAT(Error(kMinimalJob + "eval_steps: 5"), HasSubstr("evaluation: {every_steps: N}"));
+  EXPECT_THAT(Error(kMinimalJob + "early_stopping_patience: 5"), HasSubstr("early_stop: {"));
   EXPECT_THAT(Error(kMinimalJob + "gradient_accumulation_steps: 4"), HasSubstr("batch_size"));
   EXPECT_THAT(Error(kMinimalJob + "max_grad_norm: 1"), HasSubstr("clip_grad_norm"));
 }
@@ -99,7 +100,6 @@ TEST_F(JobFileTest, AnotherTrainersKeyPointsToOurs) {
 TEST_F(JobFileTest, NamesAMissingKey) {
   EXPECT_THAT(Error(kMinimalJob, {"task=null"}), HasSubstr("task is required"));
   EXPECT_THAT(Error("task: t\nepochs: 1\noptimizer: sgd"), HasSubstr("batch_size is required"));
-  EXPECT_THAT(Error("task: t\nepochs: 1\nbatch_size: 1"), HasSubstr("optimizer is required"));
   EXPECT_THAT(Error("task: t\nbatch_size: 1"), HasSubstr("epochs or steps is required"));
   EXPECT_EQ(Error(kMinimalJob + "steps: 3"),
             "job.yaml:5: steps can't be used with epochs (job.yaml:3); keep one");
@@ -170,6 +170,60 @@ args: {"null": "~", "<<": "1", "a: b": [1e-8, 1e22, {"#": "x\n\"é\\"}], "": [],
       EXPECT_EQ(Settings(Load(JobToYaml(job))), Settings(job));
     }
   }
+}
+
+TEST_F(JobFileTest, AJobHasAnOptimizerOrATableOptimizerOrNeither) {
+  const v1::Job neither = Load("task: t\nepochs: 1\nbatch_size: 1");
+  EXPECT_FALSE(neither.has_optimizer());
+  const v1::Job for_tables =
+      Load(kMinimalJob + "table_optimizer: adagrad", {"optimizer=null", "table_optimizer.lr=0.5"});
+  EXPECT_TRUE(for_tables.optimizer_is_for_tables());
+  ExpectProto(for_tables.optimizer(), "algorithm: ALGORITHM_ADAGRAD defaults {lr: 0.5 eps: 1e-10}");
+  for (const v1::Job& job : {neither, for_tables}) {
+    EXPECT_EQ(Settings(Load(JobToYaml(job))), Settings(job));
+  }
+  EXPECT_THAT(Error(kMinimalJob + "table_optimizer: sgd"),
+              StartsWith("job.yaml:5: table_optimizer can't be used with optimizer (job.yaml:4)"));
+}
+
+TEST_F(JobFileTest, OnlySyncModeUpdatesOnTheDevices) {
+  for (const auto& [name, update] :
+       {std::pair("auto", v1::UPDATE_UNSPECIFIED), std::pair("devices", v1::UPDATE_DEVICES),
+        std::pair("shards", v1::UPDATE_SHARDS)}) {
+    EXPECT_EQ(Load(JobToYaml(Load(kMinimalJob + "update: " + name))).update(), update);
+  }
+  EXPECT_THAT(Error(kMinimalJob + "update: device"), HasSubstr(R"(did you mean "devices"?)"));
+  for (const char* mode :
+       {"consistency={mode: async, max_staleness: 1}", "consistency={mode: local, steps: 2}"}) {
+    EXPECT_THAT(Error(kMinimalJob + "update: devices", {mode}),
+                StartsWith("job.yaml:5: update can't be devices"));
+    EXPECT_EQ(Load(kMinimalJob + "update: shards", {mode}).update(), v1::UPDATE_SHARDS);
+  }
+}
+
+TEST_F(JobFileTest, EvaluationIsAfterEachEpochUnlessAnIntervalIsGiven) {
+  for (const auto& [written, expected] :
+       {std::pair("{batch_size: 1}", "every_epochs: 1 batch_size: 1"),
+        std::pair("{at_start: true}", "every_epochs: 1 at_start: true"),
+        std::pair("{every_steps: 5}", "every_steps: 5"), std::pair("{every_epochs: 0}", ""),
+        std::pair("{every_steps: 5, every_epochs: 2}", "every_steps: 5 every_epochs: 2")}) {
+    const v1::Job job = Load(kMinimalJob + "evaluation: " + written);
+    EXPECT_TRUE(job.has_evaluation());
+    ExpectProto(job.evaluation(), expected);
+    EXPECT_EQ(Settings(Load(JobToYaml(job))), Settings(job));
+  }
+  EXPECT_THAT(Error(kMinimalJob + "evaluation: 500"), HasSubstr("{every_steps: 500}"));
+  EXPECT_THAT(Error(kMinimalJob + "evaluation: {batch_size: 0}"), HasSubstr("at least 1"));
+}
+
+TEST_F(JobFileTest, EarlyStopHasOneRuleAndAPatience) {
+  const std::string text = kMinimalJob + "early_stop: {min: loss}";
+  ExpectProto(Load(text).early_stop(), R"(rule {key: "loss"} patience: 3)");
+  const v1::Job job = Load(text, {"early_stop.max='a: b'", "early_stop.patience=1"});
+  ExpectProto(job.early_stop(), R"(rule {key: "a: b" maximize: true} patience: 1)");
+  EXPECT_EQ(Settings(Load(JobToYaml(job))), Settings(job));
+  EXPECT_THAT(Error(kMinimalJob + "early_stop: {patience: 2}"), HasSubstr("either max or min"));
+  EXPECT_THAT(Error(text, {"early_stop.patience=0"}), HasSubstr("at least 1"));
 }
 
 TEST_F(JobFileTest, TheWireIsFp32UnlessALossyFormatIsNamed) {

@@ -1,8 +1,11 @@
 #include "common/protocol/plan.h"
 
 #include <random>
+#include <vector>
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
+
+#include "tests/support/protos.h"
 
 namespace gradsum {
 namespace {
@@ -36,6 +39,38 @@ TEST(PlanTest, UsesEachSampleOnceAnEpochHoweverOftenTheBatchSizeChanges) {
     }
     EXPECT_EQ(used, 3 * size);
   }
+}
+
+// 14 steps, 3 to an epoch.
+Plan PlanWith(const char* settings) {
+  return Plan::Create(test::Proto<v1::Job>("batch_size: 4 steps: 14 ", settings), 10).value();
+}
+
+std::vector<int64_t> Evaluations(const char* settings) {
+  const Plan plan = PlanWith(settings);
+  std::vector<int64_t> found;
+  for (int64_t steps = 0; steps <= plan.total_steps(); ++steps) {
+    if (plan.EvaluatesAfter(steps)) found.push_back(steps);
+  }
+  return found;
+}
+
+TEST(PlanTest, EvaluatesWhenTheJobSaysAndAlwaysAtTheEnd) {
+  using testing::ElementsAre;
+  EXPECT_THAT(Evaluations(""), ElementsAre(3, 6, 9, 12, 14));
+  EXPECT_THAT(Evaluations("evaluation {}"), ElementsAre(14));
+  EXPECT_THAT(Evaluations("evaluation {every_steps: 5}"), ElementsAre(5, 10, 14));
+  EXPECT_THAT(Evaluations("evaluation {every_steps: 5 every_epochs: 2 at_start: true}"),
+              ElementsAre(0, 5, 6, 10, 12, 14));
+}
+
+TEST(PlanTest, BarriersAreAtEachEpochsEndAndEachEvaluation) {
+  const Plan plan = PlanWith("evaluation {every_steps: 5}");
+  std::vector<int64_t> barriers;
+  for (int64_t steps = 0; steps < plan.total_steps();) {
+    steps = barriers.emplace_back(plan.NextBarrier(steps));
+  }
+  EXPECT_THAT(barriers, testing::ElementsAre(3, 5, 6, 9, 10, 12, 14));
 }
 
 }  // namespace

@@ -55,10 +55,9 @@ class CoordinatorTest : public testing::Test {
   }
 
   // Up to the first assignments, attempt 2, of workers 10 and 11.
-  void Begin(const std::string& settings = "") {
+  void Begin(const std::string& settings = "", const std::string& data = "train {size: 10}") {
     Create(settings);
-    Load(10);
-    Load(11);
+    for (const MemberId id : {10, 11}) Load(id, kModel + data);
     Shard(kShardA, "hello {protocol: ", kProtocolVersion, "}");
     Shard(kShardB, "hello {protocol: ", kProtocolVersion, " endpoint {port: 9}}");
     for (const MemberId id : {kShardA, kShardB}) Shard(id, "done {}");

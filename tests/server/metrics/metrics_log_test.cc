@@ -65,6 +65,11 @@ TEST(MetricsLogTest, AppendsAnEvaluationWithoutRateOrNormOrALossThatItLacks) {
                 "\n");
 }
 
+TEST(MetricsLogTest, OnlyAnEvaluationOutsideARunHasNoStep) {
+  EXPECT_THAT(Logged({{.evaluation = true, .at_start = true}}), HasSubstr(R"("step":0,"epoch":0)"));
+  EXPECT_THAT(Logged({{.evaluation = true}}), testing::Not(HasSubstr("step")));
+}
+
 TEST(MetricsLogTest, MarksASkippedStepAndWritesNonFiniteNumbersAsNull) {
   Record record = Step();
   record.skipped = true;
