@@ -93,6 +93,9 @@ void CoordinatorHost::Execute(Commands commands) {
   for (Command& command : commands) {
     if (auto* to_worker = std::get_if<TellWorker>(&command)) {
       if (to_worker->message.has_assignment()) assigned_at_[to_worker->worker] = now;
+      if (to_worker->message.assignment().evaluate() && evaluation_began_at_ == 0) {
+        evaluation_began_at_ = now;
+      }
       Post(workers_.open, to_worker->worker, *to_worker);
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
       Post(shards_.open, to_shard->shard, *to_shard);
@@ -129,7 +132,8 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
 void CoordinatorHost::Log(Record record, int64_t committed_at) {
   FaultPoint("commit");
   const auto assigned = assigned_at_.find(record.member);
-  const int64_t began_at = assigned != assigned_at_.end() ? assigned->second : committed_at;
+  int64_t began_at = assigned != assigned_at_.end() ? assigned->second : committed_at;
+  if (record.evaluation) began_at = std::exchange(evaluation_began_at_, 0);
   if (!record.evaluation) {
     // What is left after the last device's report went on the rest of the push, and the update.
     const double rest =

@@ -98,6 +98,8 @@ class CoordinatorHost {
   std::optional<Bottleneck> bottleneck_ ABSL_GUARDED_BY(mutex_);
   // When each worker got its last assignment, on the steady clock.
   std::map<MemberId, int64_t> assigned_at_ ABSL_GUARDED_BY(mutex_);
+  // When the first piece of the evaluation under way was given out, or 0.
+  int64_t evaluation_began_at_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<IoRequest> io_requests_ ABSL_GUARDED_BY(mutex_);
   std::optional<Termination> ending_ ABSL_GUARDED_BY(mutex_);
 };
