@@ -35,7 +35,7 @@ void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
                   ? "the optimizer runs on the devices, because " + run.update_reason
                   : "the optimizer runs on the shards");
   if (run.stopped) {
-    run.out.Say("the job has stopped early. To train on, give --allow-change early_stop");
+    run.out.Say("the job has stopped early. To train on, resume it with --allow-change task");
   }
   std::set<std::string> hosts;
   for (const MemberId id : workers) hosts.insert(parts.members.workers.at(id).host);
@@ -57,8 +57,8 @@ void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
       .clips = policy.ShardSetup(run.job).clips() && !run.updates_on_devices(),
       .local = HasLocalSteps(run.job)};
   run.out.Add(TrainingBegins{run.plan.total_steps(), run.plan.total_epochs(), position, facts,
-                             run.model.value_or(v1::Description()), run.lineage,
-                             std::move(records)});
+                             run.model.value_or(v1::Description()), run.plan.evaluation(),
+                             run.lineage, std::move(records)});
 }
 
 void ExplainBatchNormCost(const v1::Report& total, Outbox& out) {

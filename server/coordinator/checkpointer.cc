@@ -23,11 +23,16 @@ Checkpointer::Checkpointer(RunState& run, Membership& members)
 
 void Checkpointer::Reconcile(const v1::Checkpoint& checkpoint, v1::Description& description) {
   const v1::Description& saved = checkpoint.model();
-  for (const auto& [key, text] : IdentityDifferences(saved, description)) {
+  bool has_other_values =
+      checkpoint.job().evaluation().batch_size() != run_.job.evaluation().batch_size();
+  const auto differences = IdentityDifferences(saved, description);
+  for (const auto& [key, text] : differences) {
     run_.out.Say(absl::StrCat("going on with a change of ", key, " since the checkpoint"));
-    // So that the next resume needs no --allow-change.
-    if (rules_.enabled()) Demand();
-    if (key != "eval") continue;
+    has_other_values |= key == "eval";
+  }
+  // So that the next resume needs no --allow-change.
+  if (rules_.enabled() && (has_other_values || !differences.empty())) Demand();
+  if (has_other_values) {
     saved_.clear_best();
     best_.Clear();
     run_.early_stop.Clear();
@@ -74,7 +79,7 @@ absl::Status Checkpointer::NoteEvaluation(const Record& record) {
 bool Checkpointer::IsDue(bool ending) const {
   const int64_t steps = run_.steps;
   if (demanded_) return true;
-  if (!rules_.enabled()) return false;
+  if (!rules_.enabled() || steps == 0) return false;
   if (steps == begun_.steps() && run_.evaluation_due == begun_.evaluation_due()) {
     return failed_ && (run_.now >= next_time_ || (ending && !begun_at_end_));
   }

@@ -73,6 +73,7 @@ struct TrainingBegins {
   v1::Position position;
   Bottleneck::Facts facts;
   v1::Description model;
+  v1::Evaluation evaluation;
   Lineage lineage;
   // The latest lines of metrics.jsonl up to `position`, of which the file may lack the last.
   std::vector<std::string> records;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "server/coordinator/early_stop.h"
+
 namespace gradsum {
 
 RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
@@ -19,6 +21,10 @@ RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
   MoveTo(saved.position());
   if (has_changes) skipped.ForgiveIfTooMany();
   if (has_changes && std::exchange(stopped, false)) early_stop.clear_evaluations_since();
+  if (HasRunOutOfPatience(saved.job().early_stop(), early_stop) &&
+      !HasRunOutOfPatience(job.early_stop(), early_stop)) {
+    stopped = false;
+  }
   resumes_at_end = stopped && !evaluation_due && skipped.in_a_row() == 0;
   // Admission makes the run's own plan, since only a worker can tell if the data has changed size.
   const absl::StatusOr<Plan> resumed = Plan::Resume(job, saved.model().train().size(), saved);

@@ -12,6 +12,12 @@ namespace {
 using Phase = RunState::Phase;
 using State = WorkerInfo::State;
 
+// Null if nothing is.
+const char* WhatIsOwed(const WorkerInfo& worker) {
+  if (worker.owes_update) return "in the optimizer or a hook";
+  return worker.owes_snapshot ? "in copying the run's state" : nullptr;
+}
+
 v1::WorkerStatus StatusOf(const WorkerInfo& worker) {
   v1::WorkerStatus status;
   status.set_number(worker.number);
@@ -56,8 +62,16 @@ std::string Watchdog::WaitingFor() const {
     attempt = all.front().Arrived() ? nullptr : &all.front();
   }
   if (attempt != nullptr) {
-    const Attempt::Awaited awaited = attempt->WhoIsAwaited();
+    Attempt::Awaited awaited = attempt->WhoIsAwaited();
+    // Each piece of an evaluation is an attempt of its own.
+    for (const Attempt& piece : dispatcher_.attempts()) {
+      if (&piece == attempt || piece.kind() != Attempt::Kind::kEvaluate) continue;
+      awaited.members.push_back(piece.shares().front().worker);
+    }
     return absl::StrCat(members_.NamesOf(awaited.members), " ", awaited.phase);
+  }
+  for (const auto& [id, worker] : members_.workers) {
+    if (const char* phase = WhatIsOwed(worker)) return absl::StrCat(worker.name, " ", phase);
   }
   if (std::string awaited = checkpointer_.WaitingFor(); !awaited.empty()) return awaited;
   for (const auto& [state, phase] :
@@ -84,7 +98,9 @@ std::optional<Termination> Watchdog::DropStuckMembers() {
   std::map<MemberId, std::string> stuck;
   for (const auto& [id, worker] : members_.workers) {
     if (run_.now - worker.active_at <= limit) continue;
-    if (const Attempt* attempt = dispatcher_.AttemptOf(id)) {
+    if (const char* phase = WhatIsOwed(worker)) {
+      stuck[id] = phase;
+    } else if (const Attempt* attempt = dispatcher_.AttemptOf(id)) {
       const Attempt::Awaited awaited = attempt->WhoIsAwaited();
       if (std::ranges::count(awaited.members, id) > 0) stuck[id] = awaited.phase;
     } else if (worker.unanswered != 0) {
@@ -133,7 +149,11 @@ v1::JobStatus Watchdog::Status() const {
   status.set_shards(static_cast<int>(members_.shards.size()));
   for (const auto& [id, worker] : members_.workers) *status.add_workers() = StatusOf(worker);
 
-  const bool computing = run_.phase == Phase::kTraining && !dispatcher_.attempts().empty();
+  const bool computing =
+      run_.phase == Phase::kTraining && (!dispatcher_.attempts().empty() ||
+                                         std::ranges::any_of(members_.workers, [](const auto& one) {
+                                           return one.second.owes_update;
+                                         }));
   const bool waits_for_checkpoint =
       !computing && !checkpointer_.WaitingFor().empty() && !members_.ReadyWorkers().empty();
   if (run_.phase == Phase::kSaving || run_.stopping || waits_for_checkpoint) {

@@ -192,8 +192,7 @@ absl::Status RunFolder::TryOutputs(const TrainingBegins& begins, const v1::Job& 
   // A resumed run has its frozen weights already.
   int64_t bytes = begins.position.steps() == 0 ? StoredBytes(schema.untrained()) : 0;
   for (int i = 0; i < std::ssize(trained); ++i) {
-    bytes +=
-        ElementCount(trained[i]) * int64_t{sizeof(float)} * (1 + std::ssize(sharded.ArraysOf(i)));
+    bytes += ByteCount(WeightsOf(trained[i])) * (1 + std::ssize(sharded.ArraysOf(i)));
   }
   std::error_code absent;
   const fs::path folder = path_ / "checkpoints";
@@ -210,8 +209,11 @@ absl::StatusOr<RunLogs> RunFolder::RewindTo(const TrainingBegins& begins, const 
   GRADSUM_RETURN_IF_ERROR(MetricsLog::Complete(metrics_path(), begins.records));
   // Written afresh from the log, so that no rollback or crash can make the two differ.
   EventFiles events(path_ / "tensorboard");
+  // A job that starts over keeps no evaluation that an earlier job made at its start.
+  const bool cuts_evaluation =
+      position.evaluation_due() || (position.steps() == 0 && !job.evaluation().at_start());
   const auto [kept_bytes, reached, unbroken] =
-      MetricsLog::FindCut(metrics_path(), position.steps(), position.evaluation_due(),
+      MetricsLog::FindCut(metrics_path(), position.steps(), cuts_evaluation,
                           [&](const nlohmann::json& line) { events.Add(line); });
   if (unbroken < position.steps()) {
     LogWarning(absl::StrCat(metrics_path().string(), " has a gap: it lacks step ", unbroken + 1,

@@ -97,6 +97,9 @@ void CoordinatorHost::Execute(Commands commands) {
   for (Command& command : commands) {
     if (auto* to_worker = std::get_if<TellWorker>(&command)) {
       if (to_worker->message.has_assignment()) assigned_at_[to_worker->worker] = now;
+      if (to_worker->message.assignment().evaluate() && evaluation_began_at_ == 0) {
+        evaluation_began_at_ = now;
+      }
       Post(workers_.open, to_worker->worker, *to_worker);
     } else if (auto* to_shard = std::get_if<TellShard>(&command)) {
       Post(shards_.open, to_shard->shard, *to_shard);
@@ -126,9 +129,11 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
   // First, so that the time that a long log takes doesn't count towards the pace.
   GRADSUM_ASSIGN_OR_RETURN(logs_, open_log_(begins));
   model_ = begins.model;
-  progress_.emplace(screen_,
-                    Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns},
-                    absl::Now());
+  progress_.emplace(
+      screen_,
+      Progress::Options{begins.total_steps, begins.total_epochs, StdoutColumns,
+                        begins.evaluation.every_steps(), begins.evaluation.every_epochs()},
+      absl::Now());
   bottleneck_.emplace(begins.facts);
   return absl::OkStatus();
 }
@@ -136,7 +141,8 @@ absl::Status CoordinatorHost::Begin(const TrainingBegins& begins) {
 void CoordinatorHost::Log(Record record, int64_t committed_at) {
   FaultPoint("commit");
   const auto assigned = assigned_at_.find(record.member);
-  const int64_t began_at = assigned != assigned_at_.end() ? assigned->second : committed_at;
+  int64_t began_at = assigned != assigned_at_.end() ? assigned->second : committed_at;
+  if (record.evaluation) began_at = std::exchange(evaluation_began_at_, 0);
   if (!record.evaluation) {
     // What is left after the last device's report went on the rest of the push, and the update.
     const double rest =

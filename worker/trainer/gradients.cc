@@ -10,6 +10,7 @@
 
 #include "common/protocol/clipping.h"
 #include "common/tensor/real.h"
+#include "common/tensor/wrap.h"
 
 namespace gradsum {
 namespace {
@@ -46,6 +47,21 @@ at::Tensor InLayoutOf(const at::Tensor& like, const at::Tensor& values) {
       like.strides() == values.strides() || (like.is_contiguous() && values.is_contiguous());
   if (same_order && like.dtype() == values.dtype()) return values;
   return at::empty_like(like).copy_(values);
+}
+
+at::Tensor Loans::Lend(const at::Tensor& part) {
+  const at::Tensor flat = Wrap(part.data_ptr(), part.numel(), part.scalar_type(), part.device());
+  lent_.push_back(flat.storage());
+  return flat.view(part.sizes()).detach();
+}
+
+void Loans::End() {
+  for (const c10::Storage& storage : std::exchange(lent_, {})) {
+    if (storage.use_count() == 1) continue;
+    const at::Tensor copy =
+        Wrap(storage.data(), storage.nbytes(), at::kByte, storage.device()).clone();
+    storage.set_data_ptr_noswap(std::move(copy.storage().mutable_data_ptr()));
+  }
 }
 
 at::Tensor TotalNorm(const std::vector<at::Tensor>& gradients) {

@@ -11,6 +11,18 @@ namespace gradsum {
 // `values` with the type and the strides of `like`. It is copied only if it has others.
 at::Tensor InLayoutOf(const at::Tensor& like, const at::Tensor& values);
 
+// Lends out parts of an array that the next step overwrites. An optimizer may keep a gradient, as
+// it can on one device, so a part that is still in use at the end gets memory of its own.
+class Loans {
+ public:
+  // `part` is contiguous.
+  at::Tensor Lend(const at::Tensor& part);
+  void End();
+
+ private:
+  std::vector<c10::Storage> lent_;
+};
+
 // The L2 norm of them all, as one float64. Undefined if all of them are.
 at::Tensor TotalNorm(const std::vector<at::Tensor>& gradients);
 

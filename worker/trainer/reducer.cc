@@ -69,6 +69,7 @@ void Reducer::ExpectGradient(bool stays) {
 
 void Reducer::ClearGradients() {
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
+  loans_.End();
 }
 
 bool Reducer::Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
@@ -126,9 +127,9 @@ std::vector<at::Tensor> Reducer::TakeSum(const std::string& used, bool pulled) {
   std::vector<at::Tensor> sums(parameters_.size());
   for (size_t i = 0; i < sums.size(); ++i) {
     if (used[i] == 0) continue;
-    // An alias, since a hook may give the gradient other memory. A complex number must be aligned.
     const at::Tensor& view = gradient_views_[i];
-    sums[i] = parameters_[i].is_complex() ? at::view_as_complex(view.clone()) : view.detach();
+    // A complex number must be aligned.
+    sums[i] = parameters_[i].is_complex() ? at::view_as_complex(view.clone()) : loans_.Lend(view);
   }
   return sums;
 }

@@ -11,6 +11,7 @@
 #include "gradsum/v1/device.pb.h"
 #include "worker/devices/device_group.h"
 #include "worker/model/gradient_hooks.h"
+#include "worker/trainer/gradients.h"
 
 namespace gradsum {
 
@@ -58,7 +59,7 @@ class Reducer {
   // The tensors that hold the sum which stayed.
   std::vector<at::Tensor> KeptSum();
   // Each parameter's part of the sum that stayed or was pulled, in the parameter's shape and at
-  // least its precision, and undefined if it has none. They are valid until the next attempt.
+  // least its precision, and undefined if it has none. Call ClearGradients after the update.
   std::vector<at::Tensor> TakeSum(const std::string& used, bool pulled);
 
   // Hands over the weights in place of a gradient.
@@ -88,6 +89,7 @@ class Reducer {
   at::Tensor gradient_;
   std::vector<at::Tensor> gradient_views_;
   std::vector<at::Tensor> weight_views_;
+  Loans loans_;
   bool overlap_ = true;
 
   // The attempt under way. The callback is null outside its last backward.
