@@ -7,43 +7,11 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "common/base/input_error.h"
-#include "common/tensor/error_kinds.h"
 #include "common/tensor/guard.h"
+#include "python/adapted.h"
 
 namespace gradsum {
 namespace {
-
-namespace py = pybind11;
-
-template <typename Body>
-auto InPython(Body body) {
-  const py::gil_scoped_acquire gil;
-  try {
-    return body();
-  } catch (py::error_already_set& error) {
-    if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-    const py::module_ errors = py::module_::import("gradsum._errors");
-    const py::tuple described = errors.attr("describe")(error.value());
-    const auto text = described[1].cast<std::string>();
-    if (described[0].cast<bool>()) throw InputError(text);
-    const auto is = [&](const char* kind) { return errors.attr(kind)(error.value()).cast<bool>(); };
-    absl::Status status = StatusOfError(text);
-    if (is("may_be_the_hosts_fault")) status = absl::AbortedError(text);
-    if (is("is_out_of_memory")) status = absl::ResourceExhaustedError(text);
-    if (absl::IsResourceExhausted(status)) errors.attr("free_tensors")(error.value());
-    ThrowIfError(status);
-    throw;
-  }
-}
-
-// Takes the GIL to let go of `object`.
-std::shared_ptr<const py::object> ToShared(py::object object) {
-  return {new py::object(std::move(object)), [](const py::object* shared) {
-            const py::gil_scoped_acquire gil;
-            delete shared;
-          }};
-}
 
 const py::object& Open(const LoadedBatch& batch) {
   return *static_cast<const py::object*>(batch.data.get());
@@ -51,8 +19,14 @@ const py::object& Open(const LoadedBatch& batch) {
 
 const char* NameOf(Split split) { return split == Split::kTrain ? "train" : "eval"; }
 
+py::tuple ToPython(const TrainingProgress& progress) {
+  return py::make_tuple(progress.steps_done, progress.epochs_done, progress.steps_per_epoch,
+                        progress.total_steps, progress.record, progress.is_leader);
+}
+
 py::tuple ToPython(const SampleRequest& request) {
-  return py::make_tuple(NameOf(request.split), request.indices, request.seeds);
+  return py::make_tuple(NameOf(request.split), request.indices, request.seeds,
+                        ToPython(request.progress));
 }
 
 Number ToNumber(const py::handle& number) {
@@ -77,21 +51,6 @@ std::map<std::string, Term> ToTerms(const py::dict& terms) {
   }
   return converted;
 }
-
-// A C++ interface whose methods are those of a Python object.
-template <typename Interface>
-class Adapted : public Interface {
- public:
-  explicit Adapted(py::object adapter) : adapter_(ToShared(std::move(adapter))) {}
-
- protected:
-  template <typename Result, typename... Arguments>
-  Result Call(const char* method, const Arguments&... arguments) {
-    return InPython([&] { return adapter_->attr(method)(arguments...).template cast<Result>(); });
-  }
-
-  const std::shared_ptr<const py::object> adapter_;
-};
 
 class PythonData final : public Adapted<DataSource> {
  public:
@@ -154,16 +113,50 @@ class PythonAttributes final : public Adapted<Attributes> {
   void Ignore(const std::string& name) override { Call<void>("ignore", name); }
 };
 
+class PythonUpdate final : public Adapted<TaskUpdate> {
+ public:
+  using Adapted::Adapted;
+
+  Traits Configure() override {
+    auto [has_optimizers, has_before_update, first_member] =
+        Call<std::tuple<bool, bool, std::string>>("configure");
+    return {has_optimizers, has_before_update, std::move(first_member)};
+  }
+  double LearningRate() override { return Call<double>("learning_rate"); }
+
+  void BeforeUpdate() override { Call<void>("before_update"); }
+  void StepOptimizers() override { Call<void>("step_optimizers"); }
+  void AfterUpdate() override { Call<void>("after_update"); }
+  void AfterEvaluation(const std::string& record) override {
+    Call<void>("after_evaluation", record);
+  }
+  bool TakeStopRequest() override { return Call<bool>("take_stop_request"); }
+
+  TaskState Save() override {
+    auto [tree, tensors] = Call<std::pair<std::string, std::vector<at::Tensor>>>("save");
+    return {std::move(tree), std::move(tensors)};
+  }
+  void Load(TaskState state) override { Call<void>("load", state.tree, state.tensors); }
+};
+
 class PythonWorkload final : public Adapted<Workload> {
  public:
   explicit PythonWorkload(const py::object& adapter)
-      : Adapted(adapter), data_(adapter.attr("data")), attributes_(adapter.attr("attributes")) {}
+      : Adapted(adapter),
+        data_(adapter.attr("data")),
+        attributes_(adapter.attr("attributes")),
+        update_(adapter.attr("update")) {}
   ~PythonWorkload() override {
     Guard([&] { Call<void>("close"); }).IgnoreError();
   }
 
   DataSource& data() override { return data_; }
   Attributes& attributes() override { return attributes_; }
+  TaskUpdate& update() override { return update_; }
+
+  void SetProgress(const TrainingProgress& progress) override {
+    InPython([&] { adapter_->attr("set_progress")(ToPython(progress)); });
+  }
 
   std::vector<Entry> State() override {
     const auto tables = Call<std::map<std::string, std::shared_ptr<RemoteTable>>>("tables");
@@ -232,6 +225,7 @@ class PythonWorkload final : public Adapted<Workload> {
  private:
   PythonData data_;
   PythonAttributes attributes_;
+  PythonUpdate update_;
 };
 
 }  // namespace

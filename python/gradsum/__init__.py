@@ -4,9 +4,21 @@ from typing import TYPE_CHECKING
 
 from gradsum._errors import InputError
 from gradsum._output import Mean, Output, Sum
+from gradsum._progress import Progress, progress, stop
 from gradsum._task import Task
 
-__all__ = ["Embedding", "InputError", "Mean", "Output", "Sum", "Task", "__version__"]
+__all__ = [
+    "Embedding",
+    "InputError",
+    "Mean",
+    "Output",
+    "Progress",
+    "Sum",
+    "Task",
+    "__version__",
+    "progress",
+    "stop",
+]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ worker/task/workload.h has the contracts, and ModelState decides what lasts.
 
 import enum
 import operator
+import re
 from collections.abc import Collection, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ class _Slots:
         self.holder, self.live = holder, holder.attributes
         self.ignored: set[str] = set()
         self.before: dict[str, Any] = {}
+        # It is compared by itself, and not in the one comparison that covers all the others.
+        self.is_apart = False
 
     def replaced(self) -> list[str]:
         live, before = self.live, self.before
@@ -83,29 +86,47 @@ class Attributes:
         self._device = device
         # A view of the state changes with it.
         self._watched_elsewhere = {None, *map(memory_of, state)}
-        self._all = [_Slots(holder) for holder in holders]
+        self._all: list[_Slots] = []
         self._by_prefix: dict[str, list[_Slots]] = {}
         self._contents: dict[_Slot, Contents] = {}
         # Compiled code may write to these attributes again unseen, so always compare them.
         self._written: set[_Slot] = set()
+        # Large state outside the model that hooks change. Only trial calls look inside it.
+        self._rarely_watched: set[_Slot] = set()
         self._thorough = False
         self._first_values: dict[str, bytes] = {}
+        self.watch(holders)
+
+    def watch(self, holders: Iterable[Holder], checkpointed: Collection[str] = ()) -> None:
+        """Watch these holders from now on. `checkpointed` names attributes of the task."""
+        earlier = {id(slots.live): slots for slots in self._all}
+        self._all = [earlier.get(id(holder.attributes)) or _Slots(holder) for holder in holders]
+        self._by_prefix, self._contents = {}, {}
         for slots in self._all:
             self._by_prefix.setdefault(slots.name(""), []).append(slots)
-            for key in list(slots.live):
+            for key in dict.fromkeys([*slots.live, *slots.before]):
+                if key in slots.ignored:
+                    continue
+                root = re.match(r"self\.(\w+)", slots.name(key))
+                if root and root[1] in checkpointed:
+                    self._rarely_watched.add((slots, key))
                 self._accept(slots, key)
         self._flatten()
 
     def set_thorough(self, thorough: bool) -> None:
         """Call it between steps."""
         self._thorough = thorough
-        self._accept_all([slot for slot, contents in self._contents.items() if contents.is_large])
+        large = [slot for slot, contents in self._contents.items() if contents.is_large]
+        self._accept_all([*large, *self._rarely_watched])
 
-    def any_replaced(self) -> bool:
-        return any(True for _ in self._replaced())
+    def any_replaced_in_model(self) -> bool:
+        return any(slots.holder.is_in_model for slots, _ in self._replaced())
 
     def mark(self) -> None:
         written = [slot for slot, contents in self._contents.items() if contents.was_written()]
+        for slots, key in written:
+            if self._contents[slots, key].is_large and not slots.holder.is_in_model:
+                self._rarely_watched.add((slots, key))
         self._accept_all([*self._replaced(), *written])
         for slot in self._written & self._contents.keys():
             self._contents[slot].suspect()
@@ -113,6 +134,11 @@ class Attributes:
     def accept(self, keys: Collection[str]) -> None:
         """Don't count what has been done to the attributes with these names, on any object."""
         self._accept_all([(slots, key) for slots, key in self._replaced() if key in keys])
+
+    def accept_writes(self, everywhere: bool = False) -> None:
+        """Drop the copies that `undo` restores, since `mark` can't see a write through `.data`."""
+        watched = self._contents.keys()
+        self._accept_all(list(watched if everywhere else self._written & watched))
 
     def changes(self) -> list[Change]:
         changed = dict.fromkeys(self._replaced())
@@ -164,9 +190,14 @@ class Attributes:
         slots, key = self._find(name)
         if slots is not None:
             slots.ignored.add(key)
+            slots.is_apart = True
             slots.before.pop(key, None)
             self._contents.pop((slots, key), None)
+            self._rarely_watched.discard((slots, key))
             self._flatten()
+
+    def is_ignored(self, attributes: dict[str, Any], key: str) -> bool:
+        return any(s.live is attributes and key in s.ignored for s in self._apart)
 
     def owner_of(self, name: str) -> object:
         slots, _ = self._find(name)
@@ -179,8 +210,8 @@ class Attributes:
 
     def _flatten(self) -> None:
         """Lists all values, so that one comparison can show that none was replaced, as is usual."""
-        self._with_ignored = [slots for slots in self._all if slots.ignored]
-        others = [slots for slots in self._all if not slots.ignored]
+        self._apart = [slots for slots in self._all if slots.is_apart]
+        others = [slots for slots in self._all if not slots.is_apart]
         for slots in others:
             slots.before = {
                 key: slots.before[key]
@@ -192,21 +223,32 @@ class Attributes:
 
     def _replaced(self) -> Iterator[_Slot]:
         same = _core.have_values(self._dicts, self._flat)
-        for slots in self._with_ignored if same else self._all:
+        for slots in self._apart if same else self._all:
             yield from ((slots, key) for key in slots.replaced())
 
     def _accept_all(self, changed: list[_Slot]) -> None:
-        moved = [s.live.get(key, _ABSENT) is not s.before.get(key, _ABSENT) for s, key in changed]
+        moved = {
+            slots
+            for slots, key in changed
+            if not slots.is_apart
+            and slots.live.get(key, _ABSENT) is not slots.before.get(key, _ABSENT)
+        }
         for slots, key in changed:
             self._accept(slots, key)
-        if any(moved):
+        for slots in moved:
+            # So that a counter on the task doesn't have every step list the whole model again.
+            slots.is_apart = not slots.holder.is_in_model
+        if moved:
             self._flatten()
 
     def _accept(self, slots: _Slots, key: str) -> None:
         value = slots.live.get(key, _ABSENT)
         _assign(slots.before, key, value)
         self._contents.pop((slots, key), None)
-        limits = THOROUGH if self._thorough or (slots, key) in self._written else IN_EVERY_STEP
+        is_thorough = self._thorough or (slots, key) in self._written
+        if not is_thorough and (slots, key) in self._rarely_watched:
+            return
+        limits = THOROUGH if is_thorough else IN_EVERY_STEP
         if key not in slots.holder.skipped and (
             contents := Contents(value, self._watched_elsewhere, limits)
         ):

@@ -23,13 +23,13 @@ IN_EVERY_STEP = Limits(1 << 10, 1 << 16)
 # For calls that only try the task out, and for attributes that were seen to change.
 THOROUGH = Limits(1 << 17, 1 << 23)
 
-_CONTAINERS = (list, dict, set, deque)
+CONTAINERS = (list, dict, set, deque)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def entries_of(value: Any, most: int = IN_EVERY_STEP.entries) -> Iterable[Any]:
     """The entries of a short container. Any other value has none."""
-    if not isinstance(value, (*_CONTAINERS, tuple)) or len(value) > most:
+    if not isinstance(value, (*CONTAINERS, tuple)) or len(value) > most:
         return ()
     return value.values() if isinstance(value, dict) else value
 
@@ -120,7 +120,7 @@ class Contents:
             if value.nbytes <= self._limits.array_bytes and not value.dtype.hasobject:
                 self._arrays.append((value, value.tobytes()))
         elif depth < 2:
-            if isinstance(value, _CONTAINERS):
+            if isinstance(value, CONTAINERS):
                 self.is_large |= len(value) > IN_EVERY_STEP.entries
                 self._containers.append(
                     (value, dict(value) if isinstance(value, dict) else list(value))

@@ -12,6 +12,7 @@ from gradsum._batch import pinned
 from gradsum._errors import InputError
 from gradsum._loaders import Loaders
 from gradsum._pipe import encode
+from gradsum._progress import current, progress_set_to
 from gradsum._sample_fields import sample_fields
 from gradsum._samples import Batch, Request, Samples, hash64
 from gradsum._task import Task
@@ -33,7 +34,9 @@ class DataSource:
         return self._samples.describe(split)
 
     def read_sample(self, split: str, index: int, seed: int) -> list[tuple[str, torch.Tensor]]:
-        return sample_fields(self._samples.fetch((split, [index], [seed]))[0])
+        # Workers compare these samples, so each reads them as for the first step.
+        first_step = (0, 0, current.fields[2], current.fields[3], "", False)
+        return sample_fields(self._samples.fetch((split, [index], [seed], first_step))[0])
 
     def prefetch(self, requests: Sequence[Request]) -> None:
         if self._loaders:
@@ -66,7 +69,8 @@ class DataSource:
                 )
 
     def counts(self, batch: Batch) -> dict[str, float] | None:
-        counts = self._task.counts(batch.collated)
+        with progress_set_to(batch.progress):
+            counts = self._task.counts(batch.collated)
         return None if counts is None else named_numbers(counts, "counts")
 
 

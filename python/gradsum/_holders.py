@@ -13,7 +13,7 @@ from gradsum._contents import entries_of
 
 # How many references in a row to follow from the model or the task.
 _DEEPEST = 2
-_MODULES_OWN = frozenset(vars(nn.Module())) - {"training"}
+MODULES_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
 class Holder(NamedTuple):
@@ -27,9 +27,9 @@ class Holder(NamedTuple):
     is_in_model: bool
 
 
-def find_holders(model: nn.Module, task: object, datasets: list[Any]) -> list[Holder]:
+def find_holders(model: nn.Module, task: object, unwatched: list[Any]) -> list[Holder]:
     """The model's holders come first. The task's holders have the prefix "self."."""
-    seen = {id(dataset) for dataset in datasets} | {id(task)}
+    seen = {*map(id, unwatched), id(task)}
     holders = list(_of_module(model, "", True, seen))
     holders.append(Holder("self.", task, vars(task), frozenset(), False))
     level = holders
@@ -49,7 +49,7 @@ def _of_module(root: nn.Module, prefix: str, is_in_model: bool, seen: set[int]) 
         if "_orig_mod" in module._modules:
             continue
         path = path.replace("_orig_mod.", "")
-        yield Holder(path, module, vars(module), _MODULES_OWN, is_in_model)
+        yield Holder(path, module, vars(module), MODULES_OWN, is_in_model)
         for tensors in (module._buffers, module._parameters):
             if isinstance(tensors, dict):  # TorchScript has its own kind
                 yield Holder(path, module, tensors, frozenset(), is_in_model)
@@ -64,18 +64,28 @@ def _referred_to(holder: Holder, seen: set[int]) -> Iterator[Holder]:
             prefix = f"{holder.prefix}{name}."
             if isinstance(found, nn.Module):
                 yield from _of_module(found, prefix, False, seen)
-            elif id(found) not in seen and _may_hold_state(cast(Any, type(found))):
+            elif id(found) not in seen and may_hold_state(cast(Any, type(found))):
                 seen.add(id(found))
                 yield Holder(prefix, found, vars(found), frozenset(), holder.is_in_model)
 
 
 @functools.cache
-def _may_hold_state(kind: Any) -> bool:
+def may_hold_state(kind: Any) -> bool:
     """A library's objects, such as loggers, are skipped unless they have a state_dict."""
-    if not kind.__dictoffset__ or issubclass(kind, type | ModuleType | FunctionType | MethodType):
+    if not has_attributes(kind):
         return False
-    if kind is SimpleNamespace or hasattr(kind, "state_dict"):
-        return True
+    return kind is SimpleNamespace or hasattr(kind, "state_dict") or is_users_class(kind)
+
+
+def has_attributes(kind: type) -> bool:
+    """Whether its objects are data with a __dict__, and not code."""
+    is_code = issubclass(kind, type | ModuleType | FunctionType | MethodType)
+    return kind.__dictoffset__ != 0 and not is_code
+
+
+def is_users_class(kind: type) -> bool:
+    if kind.__module__.startswith("gradsum."):
+        return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return file is not None and not (
         "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))

@@ -74,13 +74,13 @@ class Loaders:
         for position, (started, _) in enumerate(self._ahead):
             if started == request:
                 return self._ahead.pop(position)[1]
-        split, indices, seeds = request
+        split, indices, seeds, progress = request
         size = min(math.ceil(len(indices) / len(self._loaders)), _MOST_SAMPLES_IN_A_PIECE)
         pieces: list[_Piece] = []
         for start in range(0, len(indices), size):
             pieces.append(Future())
             part = slice(start, start + size)
-            self._queue.put(((split, indices[part], seeds[part]), pieces[-1]))
+            self._queue.put(((split, indices[part], seeds[part], progress), pieces[-1]))
         return pieces
 
 

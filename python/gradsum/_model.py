@@ -1,6 +1,8 @@
 """A task's model: its state, its tables, its modes and its buffers."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ Entry = tuple[str, torch.Tensor, bool]
 
 class Model:
     def __init__(self, module: object, device: torch.device) -> None:
+        self.device = device
         self.module = _checked(module).to(device)
         self.state = _state_of(self.module, device)
         if device.type != "cpu":
@@ -29,6 +32,7 @@ class Model:
             register_module_buffer_registration_hook(_kept_on_device)  # type: ignore[arg-type]
         modules = dict(self.module.named_modules())
         self._modes = dict.fromkeys(_left_in_eval(self.module), False)
+        self._modules = {_own_name(name): each for name, each in modules.items()}
         self._evaluating = False
         self._extra_state = [
             (name, module, tensor, module.get_extra_state().device)
@@ -90,33 +94,59 @@ class Model:
         self._modes[module] = module.training
         module.training &= not self._evaluating
 
+    @contextlib.contextmanager
+    def keeping_modes(self) -> Iterator[None]:
+        """Makes a change to a submodule's mode last, but not eval() on the whole model."""
+        modules = self._modules.values()
+        before = [module.training for module in modules]
+        yield
+        if before == [module.training for module in modules]:
+            return
+        if not self.module.training:
+            self.set_mode("train")
+            return
+        for module, training in zip(modules, before, strict=True):
+            if module.training != training:
+                self.keep_mode(module)
+
+    def kept_modes(self) -> dict[str, bool]:
+        return {name: self._modes[m] for name, m in self._modules.items() if m in self._modes}
+
+    def load_modes(self, modes: dict[str, bool]) -> None:
+        if modes == self.kept_modes():
+            return
+        self._modes = {m: modes[name] for name, m in self._modules.items() if name in modes}
+        if not self._evaluating:
+            self.set_mode("train")
+
     def load_extra_state(self) -> None:
         for _, module, tensor, device in self._extra_state:
             module.set_extra_state(tensor.to(device, copy=True))
 
-    def settle_extra_state(self) -> None:
+    def settle_extra_state(self, method: str = "the step") -> None:
         for name, module, tensor, _ in self._extra_state:
             value = module.get_extra_state()
-            _check_replacement(name, tensor, value)
+            _check_replacement(method, name, tensor, value)
             if not torch.equal(value := value.to(tensor), tensor):
                 tensor.copy_(value.detach())
 
-    def settle_buffers(self) -> None:
+    def settle_buffers(self, method: str = "the step") -> None:
         """Move the value of each buffer that forward replaced into the tensor in `state`."""
         for path, owner, name, parameter in self._parameters:
             if name not in owner._parameters or owner._parameters[name] is not parameter:
                 owner._parameters[name] = parameter
                 raise InputError(
-                    f'the step replaced the parameter "{_own_name(path)}", so it would no longer '
-                    "be trained or saved.\nFix: compute the new value under another name. If it is "
-                    "not meant to be trained, as with a moving-average codebook, make it a buffer"
+                    f'{method} replaced the parameter "{_own_name(path)}", so it would no longer '
+                    "be trained or saved.\nFix: change it in place, or compute the new value under "
+                    "another name. If it is not meant to be trained, as with a moving-average "
+                    "codebook, make it a buffer"
                 )
         replaced = []
         for path, owner, name, buffer in self._buffers:
             value = getattr(owner, name, None)
             if value is not buffer:
                 setattr(owner, name, buffer)
-                _check_replacement(path, buffer, value)
+                _check_replacement(method, path, buffer, value)
                 assert value is not None
                 # A clone, because the new value may be another buffer that is about to change.
                 replaced.append((buffer, value.detach().clone()))
@@ -215,7 +245,7 @@ def _left_in_eval(module: nn.Module, path: str = "") -> list[nn.Module]:
     return [m for m in module.modules() if not m.training]
 
 
-def _check_replacement(name: str, buffer: torch.Tensor, value: Any) -> None:
+def _check_replacement(method: str, name: str, buffer: torch.Tensor, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
         new = type_name(value)
     elif value.shape != buffer.shape or not torch.can_cast(value.dtype, buffer.dtype):
@@ -223,7 +253,7 @@ def _check_replacement(name: str, buffer: torch.Tensor, value: Any) -> None:
     else:
         return
     raise InputError(
-        f'the step replaced the buffer "{_own_name(name)}", {list(buffer.shape)} {buffer.dtype}, '
+        f'{method} replaced the buffer "{_own_name(name)}", {list(buffer.shape)} {buffer.dtype}, '
         f"with {new}.\n"
         "Fix: keep its shape and dtype, or register it with persistent=False"
     )

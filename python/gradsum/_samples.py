@@ -14,11 +14,12 @@ from gradsum._batch import extents
 from gradsum._collate import SampleMismatchError, outline_fields
 from gradsum._errors import InputError, type_name
 from gradsum._first_use import first_goes_alone
+from gradsum._progress import AT_START, ProgressFields, progress_set_to
 from gradsum._seeds import seed_cpu
 from gradsum._task import Task
 
-# The split, the samples' indices, and a seed for each.
-Request = tuple[str, Sequence[int], Sequence[int]]
+# The split, the samples' indices, a seed for each, and the step that the samples are for.
+Request = tuple[str, Sequence[int], Sequence[int], ProgressFields]
 
 # Keeps collate from repeating the draws of the first sample.
 _COLLATE_SALT = 0x9E3779B97F4A7C15
@@ -34,6 +35,7 @@ class Batch(NamedTuple):
     counted: list[bool]
     collated: Any
     outline: dict[str, str]
+    progress: ProgressFields = AT_START
 
     @property
     def size(self) -> int:
@@ -66,7 +68,16 @@ class Samples:
         return len(dataset), hash64(fingerprint.encode(errors="surrogatepass"))
 
     def fetch(self, request: Request) -> list[Any]:
-        split, indices, seeds = request
+        with progress_set_to(request[3]):
+            return self._fetch(*request[:3])
+
+    def collate(self, request: Request, samples: list[Any], seed: int | None = None) -> Batch:
+        split, indices, seeds, progress = request
+        seed = seeds[0] ^ _COLLATE_SALT if seed is None else seed
+        with progress_set_to(progress):
+            return self._make_batch(split, indices, samples, seed)._replace(progress=progress)
+
+    def _fetch(self, split: str, indices: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         dataset, samples = self._datasets[split], []
         # Seeding takes far longer than such a lookup.
         may_draw = not _is_plain_lookup(dataset)
@@ -83,9 +94,9 @@ class Samples:
                 raise
         return samples
 
-    def collate(self, request: Request, samples: list[Any], seed: int | None = None) -> Batch:
-        split, indices, seeds = request
-        seed = seeds[0] ^ _COLLATE_SALT if seed is None else seed
+    def _make_batch(
+        self, split: str, indices: Sequence[int], samples: list[Any], seed: int
+    ) -> Batch:
         counted = [sample is not None for sample in samples]
         readable = list(itertools.compress(samples, counted))
         if not self._has_own_collate:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+    from torch.optim import Optimizer
 
     from gradsum._output import Output
 
@@ -23,6 +24,10 @@ class Task(ABC):
     ragged: Collection[str | int] = ()
     """Fields that the default `collate` keeps as a list with one entry for each sample: dict keys
     or namedtuple fields at any depth, or positions in a sample that is a tuple."""
+
+    checkpointed: Collection[str] = ()
+    """The names of the attributes that go into checkpoints and to workers that join: objects with
+    state_dict and load_state_dict, or numbers, strings, tensors and containers of them."""
 
     folder: Path = Path()
     """The job file's folder, or the worker's --root. It is set before __init__ runs."""
@@ -67,3 +72,16 @@ class Task(ABC):
     def lr_factor(self, step: int) -> float:
         """Multiply the job's learning rate, as a pure function of the number of earlier steps."""
         return 1.0
+
+    def configure_optimizers(self, model: Any) -> Optimizer | Sequence[Optimizer] | None:
+        """Make the optimizers, in place of the job file's. The model is on its device."""
+        return None
+
+    def before_update(self, model: Any) -> None:  # noqa: B027 (optional)
+        """See or change the whole batch's gradient, before clipping. Every device runs this."""
+
+    def after_update(self, model: Any) -> None:  # noqa: B027 (optional)
+        """Step a scheduler, or average or clamp weights. Every device runs this."""
+
+    def after_evaluation(self, model: Any, results: dict[str, Any]) -> None:  # noqa: B027
+        """React to an evaluation's record, as in metrics.jsonl. Every device runs this."""

@@ -8,10 +8,11 @@ from gradsum._task import Task
 
 _DATASET = "gradsum calls dataset(split), and makes the batches itself"
 _STEP = "gradsum calls step(model, batch), in training and in evaluation"
-_OPTIMIZER = (
-    "the optimizer and its schedule are set in the job file, and lr_factor can scale the rate"
-)
-_HOOK = "gradsum has no hooks between steps. Do that work in step, or in evaluate"
+_OPTIMIZER = "gradsum calls configure_optimizers(model), which may also make a scheduler"
+_BEFORE = "gradsum calls before_update(model), with the whole batch's gradient"
+_AFTER = "gradsum calls after_update(model), where gradsum.progress() tells the step and the epoch"
+_EVALUATED = "gradsum calls after_evaluation(model, results)"
+_HOOK = "gradsum's hooks are before_update, after_update and after_evaluation"
 _ORDER = "the order follows from the job's seed; to oversample, repeat indices in the dataset"
 _INSTEAD = {
     "collate_fn|collator|data_collator": "gradsum calls collate(samples)",
@@ -19,11 +20,21 @@ _INSTEAD = {
     "(train|val|eval|test)_data(loader|set)|dataloader|prepare_data|setup": _DATASET,
     "(train|training|validation|val|eval|test)_step|compute_loss|batch_loss": _STEP,
     "compute_metrics": "gradsum calls evaluate(predictions)",
-    "configure_optimizers|(create_)?optimizer|(lr_)?scheduler": _OPTIMIZER,
-    "on_[a-z_]+_(start|begin|end)|[a-z]+_epoch_end": _HOOK,
-    "(before|after)_(update|evaluation|backward)": _HOOK,
+    "((configure|create)_)?(optimi[sz]er|(lr_)?scheduler)s?": _OPTIMIZER,
+    "create_optimizer_and_scheduler": _OPTIMIZER,
+    "(on_)?(after_backward|(before|pre)_optimizer_step)|before_step": _BEFORE,
+    "configure_gradient_clipping": _BEFORE,
+    "on_(train_)?(batch|step|epoch)_end|(train|training)_epoch_end|after_(step|epoch)": _AFTER,
+    "(on_|after_)?optimizer_step|lr_scheduler_step|on_before_zero_grad": _AFTER,
+    "(on_)?(validation|val|eval|evaluation|test)(_epoch)?_end|on_evaluate": _EVALUATED,
+    "after_(eval|evaluate|validation)": _EVALUATED,
+    "on_(save|load)_checkpoint": "name the state to keep in checkpointed",
+    "on_[a-z_]+_(start|begin|end)|[a-z]+_epoch_end|before_(evaluation|backward)": _HOOK,
 }
-_OPTIONAL = ("collate", "counts", "evaluate", "lr_factor", "ragged", "reference_loss")
+_OPTIONAL = (
+    *("collate", "counts", "evaluate", "lr_factor", "ragged", "reference_loss", "checkpointed"),
+    *("configure_optimizers", "before_update", "after_update", "after_evaluation"),
+)
 
 
 def find_ignored_member(task_class: type[Task]) -> str | None:
@@ -32,10 +43,17 @@ def find_ignored_member(task_class: type[Task]) -> str | None:
     members = {name: value for c in reversed(classes) for name, value in vars(c).items()}
     missing = [name for name in _OPTIONAL if name not in members]
     for name, value in members.items():
+        if name in _OPTIONAL:
+            continue
         advice = next((text for names, text in _INSTEAD.items() if re.fullmatch(names, name)), None)
         if nearest := difflib.get_close_matches(name, missing, n=1, cutoff=0.88):
             advice = f'did you mean "{nearest[0]}"?'
-        if advice and inspect.isfunction(value) and name[0] != "_" and not _is_used(name, classes):
+        if (
+            advice
+            and inspect.isfunction(value)
+            and name[0] != "_"
+            and not is_called(name, task_class)
+        ):
             return (
                 f'{task_class.__name__} defines "{name}", which nothing calls; {advice}\n'
                 "To keep the method as it is, start its name with an underscore"
@@ -43,8 +61,9 @@ def find_ignored_member(task_class: type[Task]) -> str | None:
     return None
 
 
-def _is_used(name: str, classes: list[type]) -> bool:
-    for each in classes:
+def is_called(name: str, task_class: type[Task]) -> bool:
+    """Whether the task's own source may refer to the method."""
+    for each in (c for c in task_class.__mro__ if c not in Task.__mro__):
         try:
             source = inspect.getsource(inspect.getmodule(each) or each)
         except (OSError, TypeError):

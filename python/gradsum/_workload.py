@@ -27,12 +27,14 @@ from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
 from gradsum._predictions import encode_predictions
+from gradsum._progress import AT_START, ProgressFields, current
 from gradsum._samples import Batch, Samples, hash64
 from gradsum._seeds import seed_all
 from gradsum._sources import Sources
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec, load_task
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
+from gradsum._update import Update
 
 
 @dataclass
@@ -46,7 +48,7 @@ class ModelAttributes:
         self._attributes.mark()
 
     def changes(self) -> list[Change]:
-        if self._attributes.any_replaced():
+        if self._attributes.any_replaced_in_model():
             self._model.settle_buffers()
         self._model.settle_extra_state()
         return self._attributes.changes()
@@ -78,6 +80,7 @@ class Workload:
         spec = TaskSpec(task, Path(os.fsdecode(folder)).absolute(), args_json, origins, seed)
         self._device = torch.device(device)
         self._probing = contextlib.ExitStack()
+        current.fields, current.probing = AT_START, False
         # First, so that loaders start while the model is built, and before sys.path is changed.
         self._loaders = Loaders(spec, loaders) if loaders else None
         self._sources = Sources(spec.folder)
@@ -99,6 +102,7 @@ class Workload:
             spec, self._task, samples, self._loaders, self._attributes, self._device
         )
         self.attributes = ModelAttributes(self._attributes, self._model)
+        self.update = Update(self._task, self._model, samples.datasets(), self._attributes)
         # Last, because torch.jit.script could not compile the check that BatchNormSync installs.
         self._batch_norm = BatchNormSync()
         when_compiling(self._prepare_compiler)
@@ -118,12 +122,15 @@ class Workload:
     def sources(self) -> list[tuple[str, str, bytes]]:
         return self._sources.listed()
 
+    def set_progress(self, fields: ProgressFields) -> None:
+        current.fields = fields
+
     def set_mode(self, mode: str) -> None:
         self._attributes.accept(self._model.set_mode(mode))
 
     def set_probing(self, probing: bool) -> None:
         self._probing.close()
-        self._batch_norm.probing = probing
+        self._batch_norm.probing = current.probing = probing
         self._attributes.set_thorough(probing)
         if probing:
             self._probing.enter_context(counters_restored(self._module))
@@ -198,7 +205,7 @@ class Workload:
         on_device = to_device(batch.collated, self._device, preserve)
         try:
             # TorchScript's optimizer would hide losses, dropout and BatchNorm from the dispatcher.
-            with optimized_execution(False):
+            with optimized_execution(False), self.update.around_step():
                 return method(self._model.module, on_device)
         except Exception as error:
             error.add_note(

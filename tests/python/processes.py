@@ -91,7 +91,9 @@ class Job:
             "optimizer": {"name": "sgd", "lr": 0.05, "momentum": 0.9},
             **settings,
         }
-        self.file.write_text(json.dumps(self.settings))
+        # A task with its own optimizers passes optimizer=None.
+        written = {k: v for k, v in self.settings.items() if (k, v) != ("optimizer", None)}
+        self.file.write_text(json.dumps(written))
 
     def start(self, program, *arguments):
         return Process(self.folder, program, *arguments)

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from gradsum._errors import describe
+from gradsum._progress import AT_START
 
 ORIGINS = {
     "task": "job.yaml:1",
@@ -44,8 +45,8 @@ def write_case(file, prelude, body):
     )
 
 
-def request_for(*indices, split="train"):
-    return split, list(indices), [2**64 - 1 - index for index in indices]
+def request_for(*indices, split="train", progress=AT_START):
+    return split, list(indices), [2**64 - 1 - index for index in indices], progress
 
 
 def failure_of(action):

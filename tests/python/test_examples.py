@@ -11,6 +11,8 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 GRADSUM = Path(os.environ.get("GRADSUM_BIN", CHECKOUT / "build/bin")) / "gradsum"
 DETECTOR = CHECKOUT / "examples/detector/job.yaml"
 RECOMMENDER = CHECKOUT / "examples/recommender/job.yaml"
+GAN = CHECKOUT / "examples/gan/job.yaml"
+AVERAGED = CHECKOUT / "examples/averaged_weights/job.yaml"
 
 
 def run_gradsum(*args):
@@ -42,3 +44,23 @@ def test_recommender_learns_on_two_shards(tmp_path):
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     assert (last["split"], last["samples"]) == ("eval", 5000)
     assert last["metric/accuracy"] > 0.75
+
+
+@pytest.mark.long
+def test_the_gans_optimizers_take_turns_and_find_the_ring(tmp_path):
+    out = tmp_path / "run"
+    run_gradsum("train", GAN, "--out", out, "--cpus", "2", "steps=1000")
+
+    records = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    assert ["loss/critic" in record for record in records[:4]] == [True, False, True, False]
+    assert records[-1]["metric/off_ring"] < 0.6
+
+
+@pytest.mark.long
+def test_the_averaged_classifier_learns_and_stops_early(tmp_path):
+    out = tmp_path / "run"
+    run_gradsum("train", AVERAGED, "--out", out, "--cpus", "2")
+
+    last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["step"] < 3000
+    assert last["metric/accuracy"] > 0.9
