@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <string>
 
-#include "absl/status/status.h"
-#include "absl/types/span.h"
+#include <absl/status/status.h>
+#include <absl/types/span.h>
 #include "gradsum/v1/state.pb.h"
 
 namespace gradsum {

@@ -122,7 +122,10 @@ bool Checkpointer::Advance(bool finished, StateKeeper& keeper) {
     Begin(ending, keeper);
   }
   // A shard has room for two versions, so a step from a later version would overwrite this one.
-  return !open_ || (!ending && (unconfirmed_.empty() || open_->version == run_.version));
+  // Where the devices update, this version's own step overwrites rows as soon as it commits.
+  const bool has_room = !run_.updates_on_devices() || run_.partition.schema().tables().empty();
+  return !open_ ||
+         (!ending && (unconfirmed_.empty() || (has_room && open_->version == run_.version)));
 }
 
 void Checkpointer::OnHeld(MemberId shard, int64_t number) {

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/protocol/state_changes.h"
 #include "common/serialization/name_list.h"
@@ -57,10 +58,13 @@ bool Coordinator::Advance() {
 
   // Wait until the workers have made the last commit, and those that lack the state have got it.
   if (!keeper_->Settle()) return false;
+  const size_t open_attempts = dispatcher_.attempts().size();
   if (std::optional<Evaluator::Result> evaluation = evaluator_.Collect()) {
     keeper_->CommitEvaluation(std::move(evaluation->record), evaluation->scored);
     return true;
   }
+  // A worker whose piece was collected may now be free to leave.
+  if (dispatcher_.attempts().size() < open_attempts) return true;
 
   // Decide whether the run goes on, and save it if that is due.
   const absl::Status skips = run_.skipped.Check();

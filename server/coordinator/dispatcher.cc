@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/config/schedule.h"
+#include "common/layout/layout.h"
 #include "common/protocol/clipping.h"
 #include "common/protocol/shares.h"
 

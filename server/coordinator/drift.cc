@@ -41,7 +41,9 @@ absl::StatusOr<Drift> MeasureDrift(const std::vector<v1::Fingerprint>& devices,
     for (int i = 0; i < tensors; ++i) {
       if (Same(device.sums(i), other.sums(i)) && Same(device.norms(i), other.norms(i))) continue;
       const double allowed = kMostDrift * std::max(device.norms(i), other.norms(i));
-      if (!is_first || std::abs(device.norms(i) - other.norms(i)) > allowed + kNegligibleNorm) {
+      const double gap =
+          Same(device.norms(i), other.norms(i)) ? 0 : std::abs(device.norms(i) - other.norms(i));
+      if (!is_first || !std::isfinite(gap) || gap > allowed + kNegligibleNorm) {
         return Differ(other, device,
                       i < parameters ? schema.parameters(i) : schema.untrained(i - parameters));
       }

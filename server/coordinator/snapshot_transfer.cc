@@ -88,7 +88,11 @@ void SnapshotTransfer::Acknowledge() {
   for (; acknowledged_ < least; ++acknowledged_) {
     To(source_).mutable_snapshot_taken()->set_transfer(id_);
   }
-  if (source_ != kDisk && least == sent_) members_.workers.at(source_).owes_snapshot = true;
+  if (source_ == kDisk) return;
+  // The source may be one of the receivers.
+  const auto own = taken_.find(source_);
+  members_.workers.at(source_).owes_snapshot =
+      least == sent_ || (own != taken_.end() && own->second < sent_);
 }
 
 void SnapshotTransfer::End(const absl::Status& outcome) {

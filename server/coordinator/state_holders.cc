@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/base/status.h"
 #include "server/metrics/metrics_log.h"
 
 namespace gradsum {

@@ -24,6 +24,8 @@ class StateHolders {
   // The latest state, with no records.
   v1::HeldState State() const;
   void ContinueFrom(const v1::StateId& id) { number_ = id.number(); }
+  // For a snapshot that replaces what the holders have.
+  void Renumber() { ++number_; }
 
   // Moves them on to the run's present position, after whatever `commit` has them do.
   void Commit(v1::Commit commit, std::optional<Record> record = std::nullopt);

@@ -3,6 +3,8 @@
 #include <functional>
 #include <memory>
 
+#include <absl/status/statusor.h>
+
 #include "common/base/blocking_queue.h"
 #include "common/protocol/snapshot.h"
 #include "gradsum/v1/coordinator.pb.h"

@@ -5,9 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
+#include <absl/synchronization/mutex.h>
 #include "common/base/bytes.h"
 #include "common/layout/layout.h"
+#include "gradsum/v1/coordinator.pb.h"
 #include "server/shard/store.h"
 
 namespace gradsum {

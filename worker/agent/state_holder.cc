@@ -19,6 +19,10 @@ void ForgetOldest(google::protobuf::RepeatedPtrField<std::string>& records) {
   if (records.size() > 2 * most) records.DeleteSubrange(0, records.size() - most);
 }
 
+std::pair<int64_t, bool> PlaceOf(const v1::HeldState& state) {
+  return {state.position().steps(), state.position().evaluation_due()};
+}
+
 }  // namespace
 
 void StateHolder::Commit(v1::Commit commit) {
@@ -120,7 +124,7 @@ void StateHolder::Receive(v1::SnapshotPart part) {
     *description_.mutable_untrained_hashes() = hashes;
   }
   // The records of a worker that has missed steps would have a gap.
-  if (held_ && held_->id().number() != part.state().id().number()) held_.reset();
+  if (held_ && PlaceOf(*held_) != PlaceOf(part.state())) held_.reset();
   Hold(part.state());
   incoming_.push_back(std::move(part));
   for (v1::DeviceOrder order; !incoming_.empty(); incoming_.pop_front()) {

@@ -260,7 +260,8 @@ Cause ExplainGradient(Probe& probe, const Parts& parts) {
       return Advice(
           "a hook, or a custom backward, clips or normalizes gradients. It sees each part's "
           "gradient, and not the whole batch's.",
-          "remove it, and set clip_grad_norm in the job, which clips the whole batch's gradient.");
+          "remove it, and set clip_grad_norm in the job, which clips the whole batch's gradient. "
+          "Or change .grad in the task's before_update.");
     }
   }
   const Measurement split = probe.Terms(parts);
