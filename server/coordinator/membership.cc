@@ -43,7 +43,7 @@ bool MayKeepLoaded(const v1::WorkerHello& hello, const v1::Job& job, const RunSt
   const auto may_have_changed = [&](const char* file) {
     return !identity.earlier && identity.allowed_changes.contains(file);
   };
-  return (getenv("M2") || run.lineage.Covers(hello.state().id())) &&
+  return run.lineage.Covers(hello.state().id()) &&
          std::ranges::none_of(std::array{"task", "data", "eval", "init"}, may_have_changed);
 }
 

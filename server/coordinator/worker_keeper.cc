@@ -39,7 +39,7 @@ class WorkerKeeper final : public StateKeeper {
     }
     if (transfer_ || !enough) return false;
     if (holders_.Source()) return true;
-    if (!getenv("M6") && offers_.AreWorthWaitingFor()) return false;
+    if (offers_.AreWorthWaitingFor()) return false;
 
     // The newest state is on workers, in the checkpoint, or else what the first worker has built.
     const std::optional<v1::HeldState> newest = offers_.Newest();
@@ -120,7 +120,7 @@ class WorkerKeeper final : public StateKeeper {
     if (members_.workers.at(worker).owes_update) return true;
     if (transfer_ && transfer_->source() == worker) return true;
     if (holders_.Source() != worker || run_.phase == RunState::Phase::kGathering) return false;
-    return !getenv("M5") && !checkpointer_.HasLatest() && (!has_handed_over_ || checkpointer_.is_pending());
+    return !checkpointer_.HasLatest() && (!has_handed_over_ || checkpointer_.is_pending());
   }
 
   bool IsLost() const override { return !holders_.Source(); }
@@ -168,7 +168,7 @@ class WorkerKeeper final : public StateKeeper {
   // An update that has failed may have been made in part. Such a state is never saved.
   void OnWorkerFailed(MemberId worker) override {
     WorkerInfo& info = members_.workers.at(worker);
-    if (std::exchange(info.owes_update, false) && !getenv("M4")) info.holds_state = false;
+    if (std::exchange(info.owes_update, false)) info.holds_state = false;
     if (!transfer_ || transfer_->is_to_disk()) return;
     transfer_->OnGone(worker);
     EndTransfer();
@@ -206,7 +206,7 @@ class WorkerKeeper final : public StateKeeper {
     });
     if (receivers.empty()) return realigns_ = false;
     // If the server dies meanwhile, the next must tell those that have it from those that don't.
-    if (to_all && !getenv("M1")) holders_.Renumber();
+    if (to_all) holders_.Renumber();
     CopyToWorkers(source, receivers);
     return true;
   }

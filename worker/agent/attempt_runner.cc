@@ -108,7 +108,7 @@ absl::Status AttemptRunner::Advance() {
 
   // Devices that run the optimizer must have the whole sum before the step can commit.
   if (stage_ == Stage::kAwaitingSum) {
-    const bool awaits = !getenv("M3") && pulls_sums_ && assignment_.pulls_update();
+    const bool awaits = pulls_sums_ && assignment_.pulls_update();
     if (awaits && pulled_.version != header_.attempt()) return absl::OkStatus();
     awaits && !pulled_.whole ? GiveUp() : Report(std::exchange(report_, {}));
   }
