@@ -3,21 +3,14 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <optional>
+#include <utility>
 #include <vector>
 
 #include "server/coordinator/coordinator.h"
-#include "tests/simulation/worker.h"
+#include "tests/simulation/auditor.h"
+#include "tests/simulation/disk_thread.h"
 
 namespace gradsum::simulation {
-
-// What outlives the server.
-struct Disk {
-  std::vector<Record> log;
-  std::optional<StoredCheckpoint> checkpoint;
-  std::vector<v1::ChunkState> checkpoint_chunks;
-  std::optional<Weights> model;
-};
 
 using Workers = std::vector<std::unique_ptr<Worker>>;
 
@@ -30,6 +23,8 @@ class Cluster {
   // Returns when the model is written, or the job has to start over. Takes and returns the workers
   // that go from one incarnation to the next with their devices as they are.
   Workers Run(Workers survivors);
+  // Whether the job has ended with an error, for the user to mend.
+  bool has_failed() const { return has_failed_; }
 
  private:
   struct WorkerSide {
@@ -39,6 +34,8 @@ class Cluster {
     // It is dead, or the coordinator is going to take it for dead.
     bool lost = false;
     bool connected = true;
+    // It has been told that training is done, so it won't join again.
+    bool is_finishing = false;
   };
   struct ShardSide {
     int speed = 1;
@@ -48,13 +45,15 @@ class Cluster {
   };
 
   void AddWorker(std::unique_ptr<Worker> worker = nullptr);
+  void BringBack();
+  void Wait();
+  void Tick();
   void InjectFault();
+  bool InjectWorkerFault();
   void OfferActions();
   void Obey(ShardSide& side, const v1::ServeResponse& order);
   void Execute(Commands commands);
-  void DoSomeIo();
-  void Save(Shard& shard, uint64_t version, int part);
-  void FinishSaving();
+  void Tell(const TellWorker& tell);
   std::shared_ptr<Shard> ShardAt(const v1::Endpoint& endpoint) const;
 
   const Problem& problem_;
@@ -66,16 +65,23 @@ class Cluster {
   std::map<MemberId, ShardSide> shards_;
   std::map<MemberId, WorkerSide> workers_;
   MemberId last_member_ = 0;
+  // They have their devices as they were, and have yet to dial this incarnation.
+  Workers away_;
 
-  std::deque<IoRequest> io_requests_;
-  const int io_speed_ = schedule_.AnySpeed();
-  int next_chunk_ = 0;
-  std::vector<v1::ChunkState> chunks_read_;
-  Weights saved_ = kStartingWeights;
+  DiskThread disk_thread_{
+      problem_,
+      schedule_,
+      disk_,
+      {coordinator_, [this](Commands commands) { Execute(std::move(commands)); },
+       [this](const v1::Endpoint& endpoint) { return ShardAt(endpoint); }}};
+  Auditor auditor_{problem_, schedule_, disk_};
   absl::Duration now_;
   bool begun_ = false;
   bool saving_ = false;
   bool ended_ = false;
+  bool has_failed_ = false;
+  // How often time has passed since anything else happened.
+  int idle_ticks_ = 0;
 };
 
 }  // namespace gradsum::simulation

@@ -1,6 +1,7 @@
 #include "tests/simulation/device.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -41,6 +42,15 @@ void Device::OfferActions() {
 }
 
 void Device::Obey(const v1::DeviceOrder& order) {
+  if (order.has_snapshot_request() && stage_ != Stage::kFetching) {
+    Require(stage_ == Stage::kIdle, "a snapshot is made between steps");
+    return updater_.Save(order.snapshot_request());
+  }
+  if (updater_.has_failed()) return;
+  if (order.has_snapshot_part()) return updater_.Load(order.snapshot_part());
+  if (order.has_commit()) {
+    return updater_.Commit(order.commit(), order.commit().keeps_gradient() ? outgoing : staged_);
+  }
   v1::DeviceEvent answer;
   if (order.has_load()) {
     rank_ = order.load().rank();
@@ -50,21 +60,21 @@ void Device::Obey(const v1::DeviceOrder& order) {
   if (answer.kind_case() != v1::DeviceEvent::KIND_NOT_SET) return send_(answer);
   if (order.has_upload()) return Upload();
   if (order.has_work()) return Begin(order.work());
-  if (order.has_piece()) buffer_ = order.piece().data().at(0);
+  if (order.has_piece()) replica_.buffer = order.piece().data().at(0);
   if (order.has_changed_rows()) {
     const char* value = order.changed_rows().values().data();
     for (const int64_t row : order.changed_rows().ids()) {
-      std::memcpy(&weights_[kDense + row], value, sizeof(float));
+      std::memcpy(&replica_.weights[kDense + row], value, sizeof(float));
       value += sizeof(float);
     }
   }
   if (stage_ == Stage::kFetching && order.has_rows()) {
-    std::memcpy(&weights_[kDense], order.rows().values().data(), kRows * sizeof(float));
+    std::memcpy(&replica_.weights[kDense], order.rows().values().data(), kRows * sizeof(float));
     Forward();
-    if (unread_) orders.push_front(*unread_);
-    unread_.reset();
+    orders.insert(orders.begin(), unread_.begin(), unread_.end());
+    unread_.clear();
   } else if (stage_ == Stage::kFetching) {
-    unread_ = order;
+    unread_.push_back(order);
   } else if (stage_ == Stage::kExchanging && order.has_exchange()) {
     const int64_t step = work_.assignment().step();
     Require(HasLocalSteps(problem_.job) || order.exchange().counts().at("loss") ==
@@ -78,17 +88,18 @@ void Device::Obey(const v1::DeviceOrder& order) {
 }
 
 void Device::Upload() {
-  Require(weights_ == kStartingWeights && buffer_ == 0, "a worker that has trained doesn't upload");
-  outgoing = rank_ == 0 ? weights_ : Weights();
-  SendBucket();
+  Require(replica_.weights == kStartingWeights && replica_.buffer == 0,
+          "a worker that has trained doesn't upload");
+  outgoing = rank_ == 0 ? replica_.weights : Weights();
+  if (!problem_.on_devices()) SendBucket();
   v1::DeviceEvent event;
   for (int block = kDense; rank_ == 0 && block < problem_.parts(); ++block) {
     event.mutable_row_block()->set_number(block);
-    event.mutable_row_block()->set_values(&weights_[block], sizeof(float));
+    event.mutable_row_block()->set_values(&replica_.weights[block], sizeof(float));
     send_(event);
   }
-  event.mutable_piece()->set_data(&buffer_, 1);
-  if (rank_ == 0) send_(event);
+  event.mutable_piece()->set_data(&replica_.buffer, 1);
+  if (rank_ == 0 && !problem_.on_devices()) send_(event);
   event.mutable_report();
   send_(event);
 }
@@ -96,7 +107,7 @@ void Device::Upload() {
 void Device::Begin(const v1::DeviceWork& work) {
   Require(stage_ == Stage::kIdle, "a device has one assignment at a time");
   work_ = work;
-  if (work.load_weights()) std::copy_n(staged_.begin(), kDense, weights_.begin());
+  if (work.load_weights()) std::copy_n(staged_.begin(), kDense, replica_.weights.begin());
   if (problem_.table != Problem::Table::kRemote) return Forward();
   stage_ = Stage::kFetching;
   v1::DeviceEvent event;
@@ -108,10 +119,14 @@ void Device::Forward() {
   const v1::Assignment& assignment = work_.assignment();
   const v1::DeviceShare& share = assignment.devices(0);
   const int64_t samples = SizeOf(share.range());
-  if (problem_.job.consistency().max_staleness() == 0 && samples > 0) {
-    is_torn_ = !std::equal(weights_.begin(), weights_.begin() + kDense,
-                           in_order_.at(assignment.step()).begin());
-    Require(!work_.changes_ahead().empty() || buffer_ == assignment.step(),
+  if (problem_.on_devices()) {
+    replica_.Check(problem_, assignment.step(), assignment.evaluate());
+    stage_ = Stage::kIdle;
+    if (updater_.Fails(Problem::Flaw::kFailsInStep)) return;
+  } else if (problem_.job.consistency().max_staleness() == 0 && samples > 0) {
+    is_torn_ = !std::equal(replica_.weights.begin(), replica_.weights.begin() + kDense,
+                           problem_.in_order.at(assignment.step()).begin());
+    Require(!work_.changes_ahead().empty() || replica_.buffer == assignment.step(),
             "buffers commit with their step");
   }
   const int64_t pass = std::min(samples, share.pass_size() > 0 ? share.pass_size() : kSamples);
@@ -135,11 +150,11 @@ void Device::Backward() {
   const v1::Range& range = assignment.devices(0).range();
   outgoing = {};
   for (int64_t position = range.begin(); position < range.end(); ++position) {
-    problem_.AddGradient(weights_, range.epoch(), position, outgoing);
+    problem_.AddGradient(replica_.weights, range.epoch(), position, outgoing);
   }
   v1::DeviceEvent event;
   if (!assignment.evaluate()) {
-    SendBucket();
+    if (!assignment.keeps_gradient()) SendBucket();
     for (int row = 0; row < kRows; ++row) {
       if (outgoing[kDense + row] == 0) continue;
       v1::Rows& rows = *event.mutable_row_gradients()->add_tables();
@@ -153,6 +168,10 @@ void Device::Backward() {
   if (SizeOf(range) == 0) return send_(event);
   report.set_samples(SizeOf(range));
   report.set_lr_factor(1);
+  if (assignment.keeps_gradient()) {
+    report.set_grad_norm(
+        std::sqrt(std::inner_product(outgoing.begin(), outgoing.end(), outgoing.begin(), 0.0)));
+  }
   v1::Term& seen = *report.add_metrics();
   seen.set_name("seen");
   seen.set_is_sum(true);
@@ -162,7 +181,7 @@ void Device::Backward() {
     v1::Term& sum = *report.add_metrics();
     sum.set_name("weights");
     sum.set_count(1);
-    sum.set_total(SumOf(weights_));
+    sum.set_total(SumOf(replica_.weights));
   } else {
     report.add_changes()->set_data(std::string(1, static_cast<char>(assignment.step() + 1)));
   }

@@ -1,26 +1,25 @@
 #pragma once
 
 #include <deque>
-#include <functional>
-#include <optional>
 #include <utility>
 
 #include "gradsum/v1/device.pb.h"
-#include "tests/simulation/problem.h"
-#include "tests/simulation/schedule.h"
+#include "tests/simulation/updater.h"
 
 namespace gradsum::simulation {
 
 // Stands in for a Trainer: computes the Problem's gradients, and checks what it is given.
 class Device {
  public:
-  using Send = std::function<void(v1::DeviceEvent)>;
+  using Send = Updater::Send;
 
-  // It loads its weights from `staged`.
+  // It loads its weights, or the sum of the gradients, from `staged`.
   Device(const Problem& problem, Schedule& schedule, const Weights& staged, Send send)
       : problem_(problem), schedule_(schedule), staged_(staged), send_(std::move(send)) {}
 
   void OfferActions();
+  const Replica& replica() const { return replica_; }
+  const Updater& updater() const { return updater_; }
 
   std::deque<v1::DeviceOrder> orders;
   // The dense part of its gradient, or of the weights that it uploads.
@@ -38,7 +37,6 @@ class Device {
   void Redo(v1::Redo::Cause cause, int64_t samples = 0);
 
   const Problem& problem_;
-  const std::vector<Weights> in_order_ = problem_.TrainInOrder();
   Schedule& schedule_;
   const Weights& staged_;
   const Send send_;
@@ -50,11 +48,10 @@ class Device {
   bool is_torn_ = false;
   Stage stage_ = Stage::kIdle;
   v1::DeviceWork work_;
-  // An exchange or a drop that came while it waited for rows.
-  std::optional<v1::DeviceOrder> unread_;
-  // A buffer that holds how many steps have been taken.
-  char buffer_ = 0;
-  Weights weights_ = kStartingWeights;
+  // What came while it waited for rows.
+  std::deque<v1::DeviceOrder> unread_;
+  Replica replica_;
+  Updater updater_{problem_, schedule_, replica_, send_};
 };
 
 }  // namespace gradsum::simulation

@@ -33,18 +33,21 @@ inline double Mask(int64_t begin, int64_t end) { return (1 << end) - (1 << begin
 
 struct Problem {
   enum class Table : uint8_t { kNone, kCopies, kRemote };
+  enum class Flaw : uint8_t { kNone, kFailsInStep, kFailsInUpdate, kImpureHook };
   struct Step {
     int64_t batch = 0;
     int64_t staleness = 0;
   };
 
+  bool on_devices() const { return job.update() == v1::UPDATE_DEVICES; }
+  int64_t last_step() const { return stops_after > 0 ? stops_after : job.steps(); }
   int parts() const { return table == Table::kNone ? kDense : kDense + kRows; }
 
   int64_t batches_in_epoch() const { return (kSamples - 1) / job.batch_size() + 1; }
   int64_t Begin(int64_t batch) const { return batch % batches_in_epoch() * job.batch_size(); }
   int64_t End(int64_t batch) const { return std::min(Begin(batch) + job.batch_size(), kSamples); }
   bool EvaluatesAfter(int64_t steps) const {
-    return steps % batches_in_epoch() == 0 || steps == job.steps();
+    return steps % batches_in_epoch() == 0 || steps == last_step();
   }
 
   static int RowOf(int64_t epoch, int64_t position) { return (position / 2 + epoch) % kRows; }
@@ -58,6 +61,17 @@ struct Problem {
 
   v1::Job job;
   Table table = Table::kNone;
+  // What TrainInOrder gives.
+  std::vector<Weights> in_order;
+
+  // The rest is for an optimizer on the devices.
+  bool has_unlike_devices = false;
+  // If positive, a hook calls gradsum.stop() after this step, or else after its evaluation.
+  int64_t stops_after = -1;
+  bool stops_in_evaluation = false;
+  // The user mends it once it has ended the job.
+  Flaw flaw = Flaw::kNone;
+  int64_t flawed_step = 0;
 };
 
 }  // namespace gradsum::simulation

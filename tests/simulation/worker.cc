@@ -49,6 +49,7 @@ Worker::Worker(const Problem& problem, Schedule& schedule)
       events_.emplace_back(FromDevice{rank, std::move(event)});
     });
   }
+  options.hello.set_sums_alone(devices_.size() == 1);
   WorkerIo& io = *this;
   agent_ = std::make_unique<WorkerAgent>(std::move(options), io);
 }

@@ -23,6 +23,7 @@ class Worker final : private WorkerIo {
   // Ends its part in an incarnation, and lets its devices finish. Returns whether it can join
   // again.
   bool Detach();
+  const std::deque<Device>& devices() const { return devices_; }
 
   std::deque<v1::WorkResponse> inbox;
   std::deque<v1::WorkRequest> outbox;

@@ -78,7 +78,7 @@ TEST_F(CoordinatorTest, LoadingThatWasHiddenStillCountsAgainstADevicesSpeed) {
 }
 
 TEST_F(CoordinatorTest, ClipsByTheNormOverAllShards) {
-  Begin("clip_grad_norm: 1");
+  Begin("clip_grad_norm: 1 update: UPDATE_SHARDS");
   Shard(kShardA, "summed {attempt: 2 squared_norm: 9}");
   EXPECT_FALSE(All<TellShard>().back().message.has_clip());
   Shard(kShardB, "summed {attempt: 2 squared_norm: 16}");
