@@ -34,6 +34,15 @@ def make_task(settings):
     return task_class(**settings.get("args", {}))
 
 
+def make_optimizer(task, model, settings):
+    """Return it and its scheduler."""
+    if settings is None:
+        return task.plain_optimizer(model)
+    options = dict(settings)
+    optimizer = OPTIMIZERS[options.pop("name")](model.parameters(), **options)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, task.lr_factor)
+
+
 def forward_in_groups(model, settings, inputs):
     """Each group has its own statistics, and the buffers become the groups' weighted mean."""
     groups = inputs.tensor_split(math.ceil(len(inputs) / settings["group_size"]))
@@ -73,9 +82,7 @@ def train_plainly(settings, initial_state=None, device="cpu", evaluates=True):
     model, run = task.model().to(device), PlainRun()
     samples = tree_map_only(torch.Tensor, lambda t: t.to(device), list(task.dataset("train")))
     model.load_state_dict(initial_state or {}, strict=False)
-    options = dict(settings["optimizer"])
-    optimizer = OPTIMIZERS[options.pop("name")](model.parameters(), **options)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, task.lr_factor)
+    optimizer, schedule = make_optimizer(task, model, settings["optimizer"])
     forward = partial(forward_in_groups, model, settings) if "group_size" in settings else model
     scaled = settings.get("precision") == "fp16"
     scale = FIRST_LOSS_SCALE if scaled else 1.0

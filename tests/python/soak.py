@@ -6,6 +6,7 @@ import contextlib
 import os
 import random
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from plain_loop import assert_equals_plain_loop, train_plainly
-from processes import living_processes, wait_until
+from processes import TASKS, living_processes, wait_until
 from watched_job import WatchedJob
 
 PEER_TIMEOUT = 3
@@ -93,7 +94,7 @@ class Soak:
         return reached
 
 
-def soak(folder, seconds, seed):
+def soak(folder, seconds, seed, update="shards"):
     """Return a few lines on what happened."""
     settings = {
         # The brake allows an epoch a second.
@@ -101,6 +102,8 @@ def soak(folder, seconds, seed):
         "optimizer": {"name": "sgd", "lr": 0.001, "momentum": 0.9},
         "checkpoint": {"every_steps": 7},
     }
+    if update == "devices":
+        settings |= {"task": "live.py:Live", "optimizer": None}
     with WatchedJob(folder, **settings) as job:
         run = Soak(job)
         reached = run.run(seconds, seed)
@@ -118,8 +121,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--update", choices=["shards", "devices"], default="shards")
     flags = parser.parse_args()
+    # As in a job, a task file may import its neighbours.
+    sys.path.append(str(TASKS))
     torch.set_num_threads(1)
     logs = Path(tempfile.mkdtemp(prefix="gradsum-soak-"))
     print(f"The run and its logs are in {logs}", flush=True)
-    print(*soak(logs, flags.minutes * 60, flags.seed), sep="\n")
+    print(*soak(logs, flags.minutes * 60, flags.seed, flags.update), sep="\n")

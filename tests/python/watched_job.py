@@ -12,9 +12,9 @@ from tasks.watched import settings
 class WatchedJob(Job):
     """Ends the processes that it has started on leaving its `with`."""
 
-    def __init__(self, folder, **more_settings):
+    def __init__(self, folder, task="watched.py:Watched", **more_settings):
         self.brake = folder / "brake"
-        super().__init__(folder, "watched.py:Watched", **settings(self.brake) | more_settings)
+        super().__init__(folder, task, **settings(self.brake) | more_settings)
         self.brake.touch()
         self._processes = contextlib.ExitStack()
         self.security = []
