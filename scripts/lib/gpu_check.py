@@ -47,13 +47,13 @@ PARTS = {
         ["test_features.py"],
     ),
     "equivalence": Part(
-        "precisions, losses and state against plain loops",
-        python=["test_equivalence.py", "test_exactness.py"],
+        "precisions, losses, state and optimizers against plain loops",
+        python=["test_equivalence.py", "test_exactness.py", "test_own_optimizers.py"],
     ),
     "memory": Part(
-        "the memory report, and running out of memory",
+        "the memory report, the peak with Adam, and running out of memory",
         [(NVML, "*"), (END_TO_END, "*GpuMemory*")],
-        ["test_out_of_memory.py"],
+        ["test_out_of_memory.py", "test_peak_memory.py"],
         one_at_a_time=True,
     ),
     "failures": Part(

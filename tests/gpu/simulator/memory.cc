@@ -48,6 +48,7 @@ struct Heap {
   std::map<uintptr_t, Block> blocks;
   std::map<uintptr_t, uintptr_t> pinned_ends;
   std::map<c10::DeviceIndex, int64_t> allocated;
+  std::map<c10::DeviceIndex, int64_t> peak;
   std::optional<c10::Device> only_device;
   // A deleter can't throw, so the next operation does.
   std::string fault;
@@ -136,6 +137,7 @@ c10::DataPtr Adopt(c10::Storage host, c10::Device device) {
   const auto lock = Lock();
   CheckRoom(device, host.nbytes());
   State().allocated[device.index()] += static_cast<int64_t>(host.nbytes());
+  State().peak[device.index()] = std::max(PeakBytes(device), AllocatedBytes(device));
   const uintptr_t begin = Number(host.data()) | kDeviceBit;
   const c10::Stream stream = CurrentStream(device);
   // A caching allocator hands out memory that the stream's earlier work may still be using.
@@ -167,6 +169,16 @@ int64_t Capacity(c10::Device device) {
 int64_t AllocatedBytes(c10::Device device) {
   const auto lock = Lock();
   return State().allocated[device.index()];
+}
+
+int64_t PeakBytes(c10::Device device) {
+  const auto lock = Lock();
+  return State().peak[device.index()];
+}
+
+void ResetPeak(c10::Device device) {
+  const auto lock = Lock();
+  State().peak[device.index()] = AllocatedBytes(device);
 }
 
 void Touch(const at::Tensor& tensor, Access access, const Work& work, std::string_view operation) {

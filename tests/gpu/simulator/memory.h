@@ -27,6 +27,9 @@ void AllowOnly(c10::Device device);
 // a list with one for each.
 int64_t Capacity(c10::Device device);
 int64_t AllocatedBytes(c10::Device device);
+// The most that was allocated at once.
+int64_t PeakBytes(c10::Device device);
+void ResetPeak(c10::Device device);
 
 enum class Access : uint8_t { kRead, kWrite };
 

@@ -123,6 +123,8 @@ TORCH_LIBRARY(simgpu, library) {
   // For simulated_gpu.py.
   library.def("get_rng_state", [] { return DeviceGenerator().get_state(); });
   library.def("set_rng_state", [](const at::Tensor& state) { DeviceGenerator().set_state(state); });
+  library.def("peak_bytes", [] { return PeakBytes(CurrentDevice()); });
+  library.def("reset_peak", [] { ResetPeak(CurrentDevice()); });
 }
 
 }  // namespace simulator

@@ -44,6 +44,14 @@ def get_amp_supported_dtype():
     return [torch.bfloat16, torch.float16]
 
 
+def max_memory_allocated():
+    return torch.ops.simgpu.peak_bytes()
+
+
+def reset_peak_memory_stats():
+    torch.ops.simgpu.reset_peak()
+
+
 def get_rng_state(device=None):
     return torch.ops.simgpu.get_rng_state()
 
