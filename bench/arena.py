@@ -100,6 +100,7 @@ class Arena:
             "ranks": setting.workers,
             "share": setting.share,
             "lr": RECOMMENDER_LEARNING_RATE if ddp.table else LEARNING_RATE,
+            "clip": setting.clip,
             "trial_steps": setting.warm_up,
             "hook": ddp.hook,
             "buckets_mib": BUCKETS_MIB[-1:] if one_bucket else BUCKETS_MIB,
@@ -127,6 +128,8 @@ class Arena:
         job |= {"batch_size": setting.share * setting.workers, "steps": 10**9}
         if ours.wire != "fp32":
             job["wire"] = ours.wire
+        if setting.clip:
+            job["clip_grad_norm"] = setting.clip
         if setting.model.startswith("resnet"):
             job["group_size"] = setting.share  # DDP's BatchNorm sees one rank's share.
         if setting.on_gpu:
@@ -136,7 +139,13 @@ class Arena:
         )
         processes = self._cleanup.enter_context(Processes(run.folder))
         self._place(run, processes, ours.shards)
-        return Contender(processes, run.commit_times)
+
+        def step_ends() -> Sequence[float]:
+            if setting.clip and run.least_grad_norm() <= setting.clip:
+                raise BenchmarkError(f"a step was not clipped; see {run.folder}")
+            return run.commit_times()
+
+        return Contender(processes, step_ends)
 
     def _place(self, run: TrainingRun, processes: Processes, shards: int | None) -> None:
         setting = self._setting

@@ -19,12 +19,16 @@ def main() -> bool:
     parser = make_parser(__doc__)
     parser.add_argument("--every", type=positive_int, default=100, help="steps between checkpoints")
     parser.add_argument("--checkpoints", type=positive_int, default=7, help="how many to time")
+    parser.add_argument(
+        "--update", choices=["shards", "devices"], default="shards", help="where the optimizer runs"
+    )
     flags = parser.parse_args()
     every: int = flags.every
     job = native_job(
         HIDDEN_10M_PARAMETERS,
         batch_size=BATCH_SIZE,
         steps=every * (flags.checkpoints + 1),
+        update=flags.update,
         checkpoint={"every_steps": every, "keep": 1},
     )
     run = TrainingRun("checkpoint", flags.bin, job)

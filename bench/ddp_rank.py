@@ -61,6 +61,8 @@ def train(plan: dict[str, Any], rank: int, problem: Problem, bucket_mib: float) 
         with torch.autocast(device.type, torch.bfloat16, enabled=plan["bf16"]):
             loss = problem.loss(model, batch)
         torch.autograd.backward(loss)
+        if plan["clip"]:
+            nn.utils.clip_grad_norm_(model.parameters(), plan["clip"], foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         yield time.time()

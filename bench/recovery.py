@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Times what the loss of one of three workers costs, beside torchrun's elastic restart."""
+"""Times what the loss of one of three workers costs, beside torchrun's elastic restart.
+
+Then it kills servers and starts them again, with the optimizer on the devices and no checkpoint.
+"""
 
 import os
 import random
@@ -28,6 +31,8 @@ STEPS_AROUND = 30
 WAIT_SECONDS = 300
 MOST_KILL_SECONDS = 1
 MOST_FREEZE_SECONDS = 15
+MOST_RESTART_SECONDS = 5
+SHARDS = 2
 
 
 class Trial(NamedTuple):
@@ -35,6 +40,12 @@ class Trial(NamedTuple):
     pause: float
     # An ordinary step from then on.
     step: float
+
+
+class Restart(NamedTuple):
+    # From starting the server again to the end of the next step.
+    pause: float
+    steps_redone: int
 
 
 def trial_from(signalled: float, later_commits: Sequence[float]) -> Trial:
@@ -60,6 +71,32 @@ def gradsum_trial(programs: Path, how: signal.Signals) -> Trial:
             lambda: run.worker_counts().count(WORKERS - 1) > STEPS_AROUND, "recovery", WAIT_SECONDS
         )
     return trial_from(signalled, run.commit_times()[run.worker_counts().index(WORKERS - 1) :])
+
+
+def restart_trial(programs: Path, victim: str) -> Restart:
+    job = native_job(HIDDEN_1M_PARAMETERS, batch_size=BATCH_SIZE, steps=100_000, update="devices")
+    run = TrainingRun("restart", programs, job)
+    with Processes(run.folder) as processes:
+        run.start_on_loopback(processes, WORKERS, SHARDS)
+        processes.wait_until(lambda: len(run.commit_times()) > STEPS_AROUND, "steps", WAIT_SECONDS)
+        if victim == "server":
+            command = run.coordinator_command(run.address(), shards=SHARDS, workers=WORKERS)
+        else:
+            command = run.shard_command(run.address(), listen="127.0.0.1:0")
+        pick_a_moment()
+        logged = len(run.commit_times())
+        processes.disable(victim, signal.SIGKILL)
+        # So that the restart falls anywhere between the others' attempts to reconnect.
+        time.sleep(random.uniform(1, 3))
+        started = time.time()
+        processes.start(f"{victim}-again", command)
+
+        def later_commits() -> list[tuple[int, float]]:
+            return [each for each in enumerate(run.reread_commit_times()) if each[1] > started]
+
+        processes.wait_until(lambda: bool(later_commits()), "a step", WAIT_SECONDS)
+        steps_kept, committed = later_commits()[0]
+    return Restart(committed - started, max(logged - steps_kept, 0))
 
 
 def torchrun_trial() -> Trial:
@@ -98,14 +135,9 @@ def report(name: str, trials: Sequence[Trial]) -> float:
     return max(costs)
 
 
-def main() -> bool:
-    parser = make_parser(__doc__)
-    parser.add_argument("--trials", type=positive_int, default=5, help="kills of each trainer")
-    flags = parser.parse_args()
-    pairs = [
-        (gradsum_trial(flags.bin, signal.SIGKILL), torchrun_trial()) for _ in range(flags.trials)
-    ]
-    frozen = [gradsum_trial(flags.bin, signal.SIGSTOP) for _ in range(2)]
+def check_workers(programs: Path, trials: int) -> bool:
+    pairs = [(gradsum_trial(programs, signal.SIGKILL), torchrun_trial()) for _ in range(trials)]
+    frozen = [gradsum_trial(programs, signal.SIGSTOP) for _ in range(2)]
     print("From the signal to the next commit, less one step:")
     kill_cost = report("gradsum, SIGKILL", [ours for ours, _ in pairs])
     report("torchrun, SIGKILL", [theirs for _, theirs in pairs])
@@ -114,6 +146,33 @@ def main() -> bool:
     limits = f"{MOST_KILL_SECONDS} s for a kill and {MOST_FREEZE_SECONDS} s for a freeze"
     print(f"{'PASS: within' if passed else 'FAIL: over'} {limits}")
     return passed
+
+
+def check_servers(programs: Path, trials: int) -> bool:
+    print("From starting a killed server again to the next commit:", flush=True)
+    passed = True
+    for name, victim in (("the coordinator", "server"), ("a shard", "shard1")):
+        restarts = [restart_trial(programs, victim) for _ in range(trials)]
+        pauses = [restart.pause for restart in restarts]
+        redone = sum(restart.steps_redone for restart in restarts)
+        print(
+            f"{name:18} {statistics.median(pauses):7.3f} s, from {min(pauses):.3f} to "
+            f"{max(pauses):.3f}; {redone} steps redone"
+        )
+        passed &= max(pauses) < MOST_RESTART_SECONDS and redone == 0
+    print(f"{'PASS: within' if passed else 'FAIL: over'} {MOST_RESTART_SECONDS} s and 0 steps")
+    return passed
+
+
+def main() -> bool:
+    checks = {"workers": check_workers, "servers": check_servers}
+    parser = make_parser(__doc__)
+    parser.add_argument("--only", choices=checks, help="lose only these")
+    parser.add_argument("--trials", type=positive_int, default=5, help="kills of each kind")
+    flags = parser.parse_args()
+    chosen = [check for name, check in checks.items() if flags.only in (None, name)]
+    results = [check(flags.bin, flags.trials) for check in chosen]
+    return all(results)
 
 
 if __name__ == "__main__":

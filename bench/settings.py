@@ -59,6 +59,8 @@ class Setting:
     hidden: tuple[int, ...] = ()
     workers: int = 2
     share: int = 32
+    # Both sides clip the gradient to this norm, unless it is 0.
+    clip: float = 0
     # 0 for one host, and infinite for links that are not shaped.
     megabits: float = 0
     # The steps before any is timed, and those by which DDP's bucket size is chosen.
@@ -93,6 +95,7 @@ _GPU = Setting(
 
 SETTINGS = {
     "own-hosts": _CLUSTER,
+    "clipping": replace(_CLUSTER, title="10M MLP, own hosts, every step clipped", clip=0.01),
     "shared-hosts": replace(
         _CLUSTER,
         title="10M MLP, a shard on each worker's host",

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import secrets
 import tempfile
 import time
@@ -19,6 +20,7 @@ LEARNING_RATE = 1e-4
 RECOMMENDER_LEARNING_RATE = 0.01
 HIDDEN_1M_PARAMETERS = (768, 512)
 HIDDEN_10M_PARAMETERS = (2048, 2048, 2048)
+HIDDEN_100M_PARAMETERS = (7168, 7168, 6144)
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class TrainingRun:
         self._metrics_bytes_read = 0
         self._commit_times: list[float] = []
         self._worker_counts: list[int] = []
+        self._least_grad_norm = math.inf
         self._evaluations: list[dict[str, Any]] = []
 
         defaults = {"optimizer": {"name": "adamw", "lr": LEARNING_RATE}, "checkpoint": False}
@@ -176,9 +179,20 @@ class TrainingRun:
                     if record["split"] == "train":
                         self._commit_times.append(record["time"])
                         self._worker_counts.append(record["workers"])
+                        norm = record.get("grad_norm") or math.inf
+                        self._least_grad_norm = min(self._least_grad_norm, norm)
                     else:
                         self._evaluations.append(record)
         return self._commit_times
+
+    def reread_commit_times(self) -> Sequence[float]:
+        """For a log that a restarted server may have cut back."""
+        records = map(json.loads, self._metrics.read_text().split("\n")[:-1])
+        return [record["time"] for record in records if record["split"] == "train"]
+
+    def least_grad_norm(self) -> float:
+        self.commit_times()
+        return self._least_grad_norm
 
     def first_step_seconds(self) -> float:
         with self._metrics.open("rb") as lines:
