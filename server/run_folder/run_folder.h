@@ -34,8 +34,9 @@ class RunFolder {
   absl::StatusOr<std::optional<StoredCheckpoint>> FindResumePoint(
       const v1::Job& job, const std::set<std::string>& allowed_changes);
 
-  // As RewindTo last left it.
+  // RewindTo writes the lineage too.
   Lineage ReadLineage() const;
+  absl::Status WriteLineage(const Lineage& lineage) const;
 
   // Writes a new run's job.yaml, and `address`, which lasts as long as the claim.
   absl::Status Describe(const v1::Job& job, const Address& address);
@@ -59,7 +60,6 @@ class RunFolder {
         checkpoints_(path_ / "checkpoints") {}
 
   absl::Status WriteNames() const;
-  absl::Status WriteLineage(const Lineage& lineage) const;
   absl::Status TryOutputs(const TrainingBegins& begins, const v1::Job& job) const;
 
   const std::filesystem::path path_;

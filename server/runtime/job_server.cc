@@ -115,6 +115,10 @@ absl::Status JobServer::RunToEnd() {
       termination = {status};
     }
     going_away_ = termination.rejoin;
+    // Its workers end with it, so the next server need not wait for their state.
+    if (!termination.rejoin && incarnation->host().TrainingHasBegun()) {
+      folder_->WriteLineage({}).IgnoreError();
+    }
     FaultPoint("farewell");
     incarnation->host().SendOff(termination, kFarewell);
     if (termination.status.ok()) Linger();

@@ -53,7 +53,7 @@ class FaultTest : public testing::TestWithParam<std::tuple<Moment, int>> {
   Job job_ = {.args = {.eval_samples = 7},
               .epochs = 4,
               .clip_grad_norm = point() == "clip" ? 0.5 : 0,
-              .more = std::string("checkpoint: {every_steps: 2, keep: 1}\n") +
+              .more = std::string("update: shards\ncheckpoint: {every_steps: 2, keep: 1}\n") +
                       (kills() ? "" : "deterministic: true\n")};
   Testbed bed_;
 };

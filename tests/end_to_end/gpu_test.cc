@@ -129,13 +129,16 @@ TEST(LongGpuTest, ARunResumesOnOtherGpus) {
 }
 
 // A rounding difference can move a value by a whole step of the format, so the two are only close.
-void ExpectLossyWiresTrainAsOnTheCpu(const std::string& layout) {
+void ExpectLossyWiresTrainAsOnTheCpu(const std::string& layout,
+                                     const std::string& update = "shards",
+                                     const std::string& cpu_layout = "--cpus 1") {
   for (const std::string wire : {"bf16", "int8"}) {
     SCOPED_TRACE(wire);
-    const Job job = {.args = {.nan_gradient_at = 13}, .more = "wire: " + wire + "\n"};
+    const Job job = {.args = {.nan_gradient_at = 13},
+                     .more = "update: " + update + "\nwire: " + wire + "\n"};
     Testbed on_cpu;
     Testbed on_gpus;
-    ASSERT_EQ(on_cpu.StartTrain(job, Flags("--cpus 1")).Wait(), 0);
+    ASSERT_EQ(on_cpu.StartTrain(job, Flags(cpu_layout)).Wait(), 0);
     ASSERT_EQ(on_gpus.StartTrain(job, Flags(layout)).Wait(), 0);
     const std::vector<double> expected = ReadResults(on_cpu.out()).Column("loss");
     EXPECT_THAT(ReadResults(on_gpus.out()).Column("loss"),
@@ -144,6 +147,10 @@ void ExpectLossyWiresTrainAsOnTheCpu(const std::string& layout) {
 }
 
 TEST(GpuTest, LossyWiresTrainOnAPair) { ExpectLossyWiresTrainAsOnTheCpu("--gpus 0,1"); }
+
+TEST(LongGpuTest, LossyWiresReturnSumsToTwoWorkers) {
+  ExpectLossyWiresTrainAsOnTheCpu("--gpus 0,1 --workers 2", "devices", "--cpus 1 --workers 2");
+}
 
 TEST(LongGpuTest, LossyWiresTrainOnOne) {
   ExpectLossyWiresTrainAsOnTheCpu("--gpus 0");

@@ -65,6 +65,26 @@ void Reducer::ExpectGradient(bool stays) {
   if (std::exchange(in_place_, false)) ClearGradients();
   begun_ = holds_buckets_ = false;
   stays_ = stays;
+  accumulated_.assign(parameters_.size(), false);
+}
+
+void Reducer::Accumulate(const std::function<void()>& backward, double loss_scale) {
+  if (CanStayInPlace(loss_scale)) return backward();
+  if (!begun_) Begin(OnBucket());
+  on_bucket_ = nullptr;
+  is_accumulating_ = true;
+  const absl::Cleanup stop = [this] { is_accumulating_ = false; };
+  backward();
+}
+
+void Reducer::AddToFlat(int tensor) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor own = std::exchange(parameters_[tensor].mutable_grad(), at::Tensor());
+  if (!own.defined()) return;
+  const at::Tensor gradient = AsReal(own.is_sparse() ? own.to_dense() : own);
+  const at::Tensor& view = gradient_views_[tensor];
+  accumulated_[tensor] ? view.add_(gradient) : view.copy_(gradient);
+  accumulated_[tensor] = true;
 }
 
 void Reducer::ClearGradients() {
@@ -74,7 +94,7 @@ void Reducer::ClearGradients() {
 
 bool Reducer::Backward(const std::function<void()>& backward, const OnBucket& on_bucket,
                        double loss_scale) {
-  in_place_ = stays_ && !group_->MayWaitForOtherDevices() && loss_scale == 1;
+  in_place_ = CanStayInPlace(loss_scale);
   if (in_place_) {
     if (backward) backward();
     used_.clear();
@@ -145,6 +165,7 @@ void Reducer::ContributeWeights(const OnBucket& on_bucket) {
 }
 
 void Reducer::OnGradient(int tensor) {
+  if (is_accumulating_) return AddToFlat(tensor);
   if (on_bucket_ == nullptr || !overlap_ || holds_buckets_) return;
   if (tensor < first_ungathered_) came_late_ = true;
   finished_[tensor] = true;
@@ -185,6 +206,12 @@ void Reducer::Gather(const Bucket& bucket) {
   if (partly_gathered_.defined()) take_part(layout_.Tensor(bucket.first_tensor));
   for (; first_ungathered_ < bucket.end_tensor; ++first_ungathered_) {
     const int i = first_ungathered_;
+    if (accumulated_[i]) {
+      AddToFlat(i);
+      used_[i] = 1;
+      if (loss_scale_ != 1) gradient_views_[i].mul_(1 / loss_scale_);
+      continue;
+    }
     // Taking it frees its memory for the rest of backward.
     at::Tensor gradient = std::exchange(parameters_[i].mutable_grad(), at::Tensor());
     if (!gradient.defined()) {

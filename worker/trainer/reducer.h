@@ -42,6 +42,10 @@ class Reducer {
   // wait, buckets are held until backward has ended.
   void ExpectExchanges() { holds_buckets_ = group_->MayWaitForOtherDevices(); }
 
+  // Runs the `backward` of a pass before the last. Its gradients add up in the flat gradient, so
+  // that several passes need no more memory than one.
+  void Accumulate(const std::function<void()>& backward, double loss_scale = 1);
+
   // Runs an attempt's last `backward`, if any, and hands over every bucket: the gradients of all
   // of its passes, divided by `loss_scale`, or zeros where there are none.
   //
@@ -74,7 +78,11 @@ class Reducer {
 
   std::vector<at::Tensor> ViewsOf(const at::Tensor& flat) const;
   void Begin(const OnBucket& on_bucket);
+  bool CanStayInPlace(double loss_scale) const {
+    return stays_ && !group_->MayWaitForOtherDevices() && loss_scale == 1;
+  }
   void OnGradient(int tensor);
+  void AddToFlat(int tensor);
   // Hands over the buckets that lie within the first `tensors` tensors.
   void HandOver(int tensors);
   void Gather(const Bucket& bucket);
@@ -96,6 +104,9 @@ class Reducer {
   bool begun_ = false;
   bool holds_buckets_ = false;
   bool stays_ = false;
+  bool is_accumulating_ = false;
+  // Which tensors have something in the flat gradient from earlier passes.
+  std::vector<bool> accumulated_ = std::vector<bool>(parameters_.size());
   // There was nothing to sum or unscale, so the gradients are where backward left them.
   bool in_place_ = false;
   DeviceGroup::Payload payload_ = DeviceGroup::Payload::kGradient;

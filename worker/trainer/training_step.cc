@@ -196,7 +196,7 @@ void TrainingStep::Backward(const Pass& pass, const StepResult& result,
     if (loss.defined()) runner_.workload().Backward(loss);
   };
   if (&pass != &passes_.back()) {
-    backward();
+    parts_.reducer.Accumulate(backward, loss_scale);
   } else if (!parts_.reducer.Backward(backward, parts_.bucket_sender(lr_factor_), loss_scale)) {
     redo_.set_cause(v1::Redo::CAUSE_RETRY);
   }

@@ -9,6 +9,8 @@
 #include "common/base/random.h"
 #include "common/protocol/tally.h"
 #include "common/tensor/guard.h"
+#include "common/tensor/real.h"
+#include "worker/model/gradient_hooks.h"
 #include "worker/model/mean_losses.h"
 #include "worker/model/terms.h"
 
@@ -153,21 +155,32 @@ Measurement Probe::Gradients(const Parts& parts, ProbeOptions options) {
         batch_counts.emplace(forward.sum.divisors().begin(), forward.sum.divisors().end());
     for (const v1::Term& term : forward.sum.losses()) counts[term.name()] = term.count();
   }
-  for (const at::Tensor& parameter : runner_.replica().trained()) parameter.mutable_grad().reset();
+  const std::vector<at::Tensor> parameters = runner_.replica().trained();
+  for (const at::Tensor& parameter : parameters) parameter.mutable_grad().reset();
+  // Each gradient moves to the host as it comes, so the check needs no more of a GPU than a step.
+  std::vector<at::Tensor> sums(parameters.size());
+  const auto move_to_host = [&](int tensor) {
+    const at::Tensor own = std::exchange(parameters[tensor].mutable_grad(), {});
+    if (!own.defined()) return;
+    const at::Tensor moved = AsReal(own.detach()).to(at::kCPU, at::kFloat);
+    at::Tensor& sum = sums[tensor];
+    sum = !sum.defined() ? moved : sum.is_sparse() ? moved.add(sum) : sum.add(moved);
+  };
   Measurement measured = Terms(parts, options, [&](StepResult result) {
     if (options.only_loss) {
       std::erase_if(result.losses,
                     [&](const auto& loss) { return loss.first != *options.only_loss; });
     }
     const at::Tensor loss = ShareOfLoss(result, batch_counts ? *batch_counts : ReadCounts(result));
+    std::optional<GradientHooks> hooks;
+    if (!runner_.device().is_cpu()) hooks.emplace(parameters, move_to_host);
     if (loss.defined()) runner_.workload().Backward(loss.mul(options.loss_scale));
   });
-  for (const at::Tensor& parameter : runner_.replica().trained()) {
-    at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
-    if (gradient.defined()) gradient = gradient.detach().to(at::kCPU, at::kFloat);
-    if (gradient.defined() && options.loss_scale != 1) gradient = gradient.div(options.loss_scale);
-    measured.gradients.push_back(std::move(gradient));
+  for (int i = 0; i < std::ssize(parameters); ++i) {
+    move_to_host(i);
+    if (sums[i].defined() && options.loss_scale != 1) sums[i] = sums[i].div(options.loss_scale);
   }
+  measured.gradients = std::move(sums);
   return measured;
 }
 

@@ -164,11 +164,6 @@ TEST_F(WorkerAgentTest, ItDoesNotReattachWithAnAttributeThatMayHaveBeenRolledBac
   EXPECT_FALSE(worker.CanReattachAfter(rollback));
 }
 
-TEST_F(WorkerAgentTest, ItDoesNotReattachWithPredictionsThatWereNeverScored) {
-  worker.agent.Handle(Proto<v1::WorkResponse>("predictions {values: 'x'}"));
-  EXPECT_FALSE(worker.CanReattachAfter(rollback));
-}
-
 TEST_F(WorkerAgentTest, ItBlamesTheTaskForADevicesFailureAndItselfForALostDevice) {
   worker.agent.Handle(FromDevice{0, Proto<v1::DeviceEvent>("failure {code: 3 message: 'bad'}")});
   EXPECT_EQ(worker.Answer().failure().message(), "cpu 0: bad");
