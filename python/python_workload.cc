@@ -132,6 +132,10 @@ class PythonUpdate final : public Adapted<TaskUpdate> {
   }
   bool TakeStopRequest() override { return Call<bool>("take_stop_request"); }
 
+  std::pair<std::vector<at::Tensor>, double> CommonState() override {
+    return Call<std::pair<std::vector<at::Tensor>, double>>("common_state");
+  }
+
   TaskState Save() override {
     auto [tree, tensors] = Call<std::pair<std::string, std::vector<at::Tensor>>>("save");
     return {std::move(tree), std::move(tensors)};

@@ -57,7 +57,7 @@ class Bfloat16ShardEncoder final : public ShardEncoder {
       : encoded_(Format::kBfloat16, chunks, chunk_size) {}
 
   void Encode(int slot, int64_t index, const at::Tensor& weights, bool /*is_update*/) override {
-    CodecFor(weights.device()).EncodeBfloat16(weights, encoded_.At(slot, index, weights));
+    CodecFor(c10::kCPU).EncodeBfloat16(weights, encoded_.At(slot, index, weights));
   }
   at::Tensor Encoded(int slot, int64_t index, const at::Tensor& weights,
                      bool /*as_update*/) const override {
@@ -126,8 +126,8 @@ class Int8ShardEncoder final : public ShardEncoder {
       mirror(slot).copy_(weights);
       return;
     }
-    CodecFor(weights.device())
-        .EncodeChange(weights, mirror(1 - slot), mirror(slot), changes_.At(slot, index, weights));
+    CodecFor(c10::kCPU).EncodeChange(weights, mirror(1 - slot), mirror(slot),
+                                     changes_.At(slot, index, weights));
   }
   at::Tensor Encoded(int slot, int64_t index, const at::Tensor& weights,
                      bool as_update) const override {

@@ -4,17 +4,21 @@ worker/task/task_update.h has the contracts.
 """
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from gradsum._attributes import Attributes
+from gradsum._dataset_guard import DatasetGuard
 from gradsum._errors import InputError
 from gradsum._holders import find_holders
 from gradsum._model import Model
 from gradsum._optimizers import Optimizers, is_scheduler
 from gradsum._progress import current, parse_record
+from gradsum._state_checks import has_state_dict
 from gradsum._task import Task
 from gradsum._task_members import is_called
 from gradsum._task_state import TaskState
@@ -24,9 +28,14 @@ _METHODS = ("configure_optimizers", "before_update", "after_update", "after_eval
 
 class Update:
     def __init__(
-        self, task: Task, model: Model, datasets: list[Any], attributes: Attributes
+        self,
+        task: Task,
+        model: Model,
+        datasets: list[Any],
+        attributes: Attributes,
+        guard: DatasetGuard,
     ) -> None:
-        self._task, self._model = task, model
+        self._task, self._model, self._guard = task, model, guard
         self._datasets, self._attributes = datasets, attributes
         self._members = [name for name in _METHODS if _overrides(task, name)]
         self._optimizers = Optimizers(None, ())
@@ -56,6 +65,7 @@ class Update:
             self._attributes.is_ignored,
         )
         self._watch(self._state)
+        self._guard.start()
         return bool(self._optimizers.all), "before_update" in self._members, self._members[0]
 
     def around_step(self) -> contextlib.AbstractContextManager[None]:
@@ -72,13 +82,25 @@ class Update:
 
     def after_update(self) -> None:
         self._run_hook("after_update")
+        self._guard.check_samples("after_update")
 
     def after_evaluation(self, record: str) -> None:
         self._run_hook("after_evaluation", parse_record(record))
+        self._guard.check_samples("after_evaluation")
 
     def take_stop_request(self) -> bool:
         wanted, current.wants_stop = current.wants_stop, False
         return wanted
+
+    def common_state(self) -> tuple[list[torch.Tensor], float]:
+        if self._state is None:
+            return [], 0
+        values = [vars(self._task).get(name) for name in self._state.names]
+        states = [v.state_dict() if has_state_dict(v) else v for v in tree_leaves(values)]
+        tensors = [leaf for leaf in tree_leaves(states) if isinstance(leaf, torch.Tensor)]
+        in_eval = sorted(name for name, trains in self._model.kept_modes().items() if not trains)
+        dense = [t for t in tensors if t.layout == torch.strided and not t.is_quantized]
+        return dense, zlib.crc32(repr(in_eval).encode())
 
     def save(self) -> tuple[str, list[torch.Tensor]]:
         if self._state is None:
@@ -98,7 +120,7 @@ class Update:
             return
         current.in_hook = True
         try:
-            with self._calling(name):
+            with self._calling(name), self._guard.watching(name):
                 getattr(self._task, name)(self._model.module, *arguments)
         finally:
             current.in_hook = False

@@ -21,6 +21,7 @@ from gradsum._batch_norm import BatchNormSync
 from gradsum._call_site import call_path, call_site
 from gradsum._compiled_losses import cut_graphs_at_losses, when_compiling
 from gradsum._data_source import DataSource
+from gradsum._dataset_guard import DatasetGuard
 from gradsum._errors import InputError, type_name
 from gradsum._global_counters import counters_restored
 from gradsum._holders import find_holders
@@ -102,7 +103,8 @@ class Workload:
             spec, self._task, samples, self._loaders, self._attributes, self._device
         )
         self.attributes = ModelAttributes(self._attributes, self._model)
-        self.update = Update(self._task, self._model, samples.datasets(), self._attributes)
+        guard = DatasetGuard(samples, has_loaders=loaders > 0)
+        self.update = Update(self._task, self._model, samples.datasets(), self._attributes, guard)
         # Last, because torch.jit.script could not compile the check that BatchNormSync installs.
         self._batch_norm = BatchNormSync()
         when_compiling(self._prepare_compiler)

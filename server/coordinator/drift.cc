@@ -14,11 +14,20 @@ constexpr double kNegligibleNorm = 1e-4;
 
 bool Same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
+// What a fingerprint's entry stands for.
+std::string NameOfEntry(int entry, const v1::Schema& schema) {
+  const int untrained = entry - schema.parameters_size();
+  if (untrained == schema.untrained_size()) return "a tensor in the task's checkpointed";
+  if (untrained > schema.untrained_size()) return "the set of modules in eval mode";
+  return '"' + (untrained < 0 ? schema.parameters(entry) : schema.untrained(untrained)).names(0) +
+         '"';
+}
+
 absl::Status Differ(const v1::Fingerprint& one, const v1::Fingerprint& other,
-                    const v1::TensorSpec& tensor) {
+                    const std::string& what) {
   return BadInput(
-      "after the optimizer and the hooks, \"", tensor.names(0), "\" differs between ", one.device(),
-      " and ", other.device(),
+      "after the optimizer and the hooks, ", what, " differs between ", one.device(), " and ",
+      other.device(),
       ". They run on every device, and must do the same on each.\nFix: don't let them change the "
       "model by is_leader, the time, a file, a generator of their own, or an attribute that step "
       "sets from its samples. For a kernel that isn't repeatable, set deterministic: true");
@@ -29,10 +38,10 @@ absl::Status Differ(const v1::Fingerprint& one, const v1::Fingerprint& other,
 absl::StatusOr<Drift> MeasureDrift(const std::vector<v1::Fingerprint>& devices,
                                    const v1::Schema& schema) {
   Drift drift;
-  const int parameters = schema.parameters_size();
-  const int tensors = parameters + schema.untrained_size();
+  const int least = schema.parameters_size() + schema.untrained_size();
   std::map<std::string, const v1::Fingerprint*> first_of_kind;
   for (const v1::Fingerprint& device : devices) {
+    const int tensors = std::max(least, devices.front().sums_size());
     if (device.sums_size() != tensors || device.norms_size() != tensors) {
       return absl::OutOfRangeError(device.device() + " sent a fingerprint of another model");
     }
@@ -44,8 +53,7 @@ absl::StatusOr<Drift> MeasureDrift(const std::vector<v1::Fingerprint>& devices,
       const double gap =
           Same(device.norms(i), other.norms(i)) ? 0 : std::abs(device.norms(i) - other.norms(i));
       if (!is_first || !std::isfinite(gap) || gap > allowed + kNegligibleNorm) {
-        return Differ(other, device,
-                      i < parameters ? schema.parameters(i) : schema.untrained(i - parameters));
+        return Differ(other, device, NameOfEntry(i, schema));
       }
       drift.has_drifted = true;
     }

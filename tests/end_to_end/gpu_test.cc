@@ -64,7 +64,7 @@ void ExpectTrainsAsOnOneDevice(const Job& job, const std::string& layout) {
   ExpectTrainedOnGpusAsOnOneDevice(bed, job);
 }
 
-TEST(GpuTest, OneTrainsWithTheShardOnIt) { ExpectTrainsAsOnOneDevice(TaggerJob(), "--gpus 0"); }
+TEST(GpuTest, OneTrainsWithTheOptimizerOnIt) { ExpectTrainsAsOnOneDevice(TaggerJob(), "--gpus 0"); }
 
 TEST(GpuTest, TheSecondTrainsAlone) {
   ExpectTrainsAsOnOneDevice(TaggerJob(), "--gpus 1 --shards 2");
@@ -98,7 +98,7 @@ TEST(LongGpuTest, TwoTrainAsTwoWorkers) {
   ExpectTrainsAsOnOneDevice(TaggerJob(), "--gpus 0,1 --workers 2 --shards 2");
 }
 
-TEST(LongGpuTest, TheShardOnTheGpuRunsEveryOptimizer) {
+TEST(LongGpuTest, TheGpuRunsEveryOptimizer) {
   for (const char* name : {"sgd", "adam", "adamw", "rmsprop", "adagrad"}) {
     SCOPED_TRACE(name);
     Job job = TaggerJob();

@@ -15,7 +15,8 @@ def test_bce_loss_under_precision_is_explained(tmp_path):
 
 
 def test_making_the_next_batch_does_not_hold_up_the_report(tmp_path):
-    job = Job(tmp_path, "regression.py:Patient", batch_size=4, epochs=1)
+    # With the update on the device, a step is logged only after the next batch is made.
+    job = Job(tmp_path, "regression.py:Patient", batch_size=4, epochs=1, update="shards")
     job.train("--gpus 0")
     assert len(job.records("train")) == 4
 

@@ -24,7 +24,7 @@ def test_statistics_are_the_whole_batchs_with_one_sample_per_device(tmp_path):
 
 @pytest.mark.long
 def test_checkpointed_layers_share_statistics_over_uneven_shares(tmp_path):
-    args = {"size": 12, "checkpointed": True}
+    args = {"size": 12, "recomputes": True}
     job = Job(tmp_path, "norms.py:CountedNorms", args=args, batch_size=7, epochs=2)
     job.train("--cpus 2")
     assert_equals_plain_loop(job)

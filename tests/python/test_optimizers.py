@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import processes
 from forked import Job
 from plain_loop import assert_record, assert_same_state, make_task
 
@@ -11,9 +12,13 @@ BATCH_SIZE, STEPS_PER_EPOCH = 7, 3
 EVERY_STEP = {"checkpoint": {"every_steps": 1, "keep": 9}}
 
 
-def recipe(folder, name, **settings):
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def recipe(folder, name, job_class=Job, **settings):
     defaults = {"batch_size": BATCH_SIZE, "epochs": 3, "optimizer": None}
-    return Job(folder, f"recipes.py:{name}", **(defaults | settings))
+    return job_class(folder, f"recipes.py:{name}", **(defaults | settings))
 
 
 def train_plainly(settings):
@@ -29,6 +34,9 @@ def train_plainly(settings):
         losses.append(loss.item())
         with torch.no_grad():
             if "clip_grad_norm" in settings:
+                # torch would scale a gradient twice if two parameters share its memory.
+                for parameter in model.parameters():
+                    parameter.grad = None if parameter.grad is None else parameter.grad.clone()
                 torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip_grad_norm"])
             for optimizer in optimizers:
                 optimizer.step()
@@ -72,14 +80,50 @@ def test_a_plateau_lowers_the_rate_and_then_stops_the_job(tmp_path):
     assert [steps[0]["lr"], steps[-1]["lr"]] == pytest.approx([0.05, 0.025])
 
 
-@pytest.mark.parametrize("name", ["HomeMade", "Unfreezing"])
-def test_a_resumed_run_has_all_the_state(tmp_path, name):
-    job = recipe(tmp_path / "first", name, **EVERY_STEP)
-    job.train_apart("--workers 2 --cpus 1")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("HomeMade", {}),
+        long("KeepingGradients", {}),
+        long("UnusualParameters", {"clip_grad_norm": 0.7}),
+        ("OnTheJobsOptimizer", {"optimizer": {"name": "adam", "lr": 0.05}, "clip_grad_norm": 0.7}),
+    ],
+)
+def test_a_resumed_run_has_all_the_state(tmp_path, name, settings):
+    job = recipe(tmp_path / "first", name, **settings, **EVERY_STEP)
+    job.train_apart("--workers 2 --cpus 1 --max-samples 2")
     assert_equals_plain_loop(job)
     resumed = job.copy_as_of(5, tmp_path / "resumed")
     resumed.train("--cpus 1")
     assert_equals_plain_loop(resumed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Unfreezing", {}),
+        ("ClampingLater", {"optimizer": {"name": "sgd", "lr": 0.05, "momentum": 0.9}}),
+    ],
+)
+def test_a_job_that_needs_another_layout_in_mid_run_restarts_itself(tmp_path, name, settings):
+    job = recipe(tmp_path, name, processes.Job, **settings)
+    assert "restarts from it" in job.train("--cpus 2").log
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "flags", "text"),
+    [
+        ("LeadersAverage", "--workers 2", "checkpointed"),
+        ("LeadersModes", "--workers 2", "eval mode"),
+        ("Curriculum", "--loaders 1", "loader processes don't run the hooks"),
+        ("ChangingTheDataset", "", '"is_noisy"'),
+    ],
+)
+def test_a_hook_whose_effect_would_not_reach_everywhere_stops_the_job(tmp_path, name, flags, text):
+    assert text in recipe(tmp_path, name).train_apart(f"--cpus 1 {flags}", exit_code=2).log
 
 
 @pytest.mark.long

@@ -45,10 +45,7 @@ def refusal(folder, task, flags=THREE, **settings):
         long("OwnBackward", r"calls backward.*autograd\.grad"),
         long("OwnAllReduce", r"gradsum\.Mean"),
         ("RunningCenter", r'"2\.center".*BatchNorm'),
-        long("ClampedWeights", r'"2\.weight".*clamp'),
         long("AverageBesideTheModel", r'"self\.average.*submodule'),
-        long("WideWeights", "float64.*float32"),
-        long("ComplexWeights", "complex.*view_as_real"),
         long("SparseBuffer", '"graph".*persistent=False'),
         long("LeftInEvalMode", r"eval mode.*model\.train\(\)"),
         long("NormInALoop", "loop over its samples"),
@@ -185,3 +182,9 @@ def test_an_evaluation_without_a_loss_logs_none(tmp_path):
     job = Job(tmp_path, "faulty.py:WithoutAnEvaluationLoss", **SETTINGS, **MENDED)
     job.train("--cpus 1")
     assert {"loss", "metric/rms"} & job.records("eval")[0].keys() == {"metric/rms"}
+
+
+@pytest.mark.long
+def test_a_parameter_that_forward_changes_by_its_samples_is_refused_on_one_device(tmp_path):
+    _, error = refusal(tmp_path, "MaxNorm", flags="--cpus 1")
+    assert re.search(r'"2\.rows\.weight".*after_update', error, re.DOTALL), error

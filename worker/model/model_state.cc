@@ -183,7 +183,12 @@ std::vector<int> ModelState::Keep(absl::FunctionRef<void()> change) {
   std::vector<int> written;
   for (int i = 0; i < std::ssize(untrained_); ++i) {
     Untrained& untrained = untrained_[i];
-    if (!untrained.watched.WasWritten()) continue;
+    // NumPy can write to a buffer unseen, and a later Undo must not take that back.
+    const at::Tensor& tensor = untrained.watched.tensor();
+    const bool was_written =
+        untrained.watched.WasWritten() ||
+        (untrained.is_buffer && tensor.is_cpu() && untrained.watched.start() != BytesOf(tensor));
+    if (!was_written) continue;
     if (untrained.watched.WasResized()) throw InputError(Resized("a hook", untrained.name));
     written.push_back(i);
     untrained.watched.Accept();

@@ -24,6 +24,7 @@ class NativeUpdate final : public TaskUpdate {
   void AfterUpdate() override { Run(config_.after_update); }
   void AfterEvaluation(const std::string& record) override;
   bool TakeStopRequest() override;
+  std::pair<std::vector<at::Tensor>, double> CommonState() override { return {Save().tensors, 0}; }
   TaskState Save() override;
   void Load(TaskState state) override;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -44,6 +45,10 @@ class TaskUpdate {
   virtual void AfterEvaluation(const std::string& record) = 0;
   // Whether a hook has called gradsum.stop() since this was last called.
   virtual bool TakeStopRequest() = 0;
+
+  // What every device must agree on outside the model's state_dict: the tensors of the task's named
+  // state, and a hash of its modules' modes.
+  virtual std::pair<std::vector<at::Tensor>, double> CommonState() = 0;
 
   // Copies no tensor if it can avoid it, so the result is valid only until the next other call.
   virtual TaskState Save() = 0;

@@ -1,40 +1,20 @@
-#include <optional>
+#include <cmath>
 #include <set>
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/stack.h>
 
 #include "common/base/fault_point.h"
 #include "common/base/random.h"
 #include "common/protocol/protocol.h"
 #include "common/protocol/timeline.h"
 #include "common/tensor/guard.h"
-#include "common/tensor/real.h"
+#include "worker/trainer/fingerprints.h"
 #include "worker/trainer/gradients.h"
 #include "worker/trainer/snapshots.h"
 #include "worker/trainer/updater.h"
 
 namespace gradsum {
 namespace {
-
-// An undefined tensor counts as zeros.
-v1::Fingerprint FingerprintOf(const std::vector<at::Tensor>& tensors, c10::Device device) {
-  v1::Fingerprint fingerprint;
-  std::vector<at::Tensor> figures;
-  for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined()) continue;
-    at::Tensor real = AsReal(tensor);
-    real = real.to(c10::promoteTypes(real.scalar_type(), at::kFloat));
-    figures.push_back(real.sum().to(device, at::kDouble));
-    figures.push_back(real.norm().to(device, at::kDouble));
-  }
-  const at::Tensor all = figures.empty() ? at::Tensor() : at::stack(figures).cpu();
-  for (int64_t next = 0; const at::Tensor& tensor : tensors) {
-    fingerprint.add_sums(tensor.defined() ? all.const_data_ptr<double>()[next++] : 0);
-    fingerprint.add_norms(tensor.defined() ? all.const_data_ptr<double>()[next++] : 0);
-  }
-  return fingerprint;
-}
 
 // The device holds the run's whole state. Commit shows an update from top to bottom.
 class DeviceUpdater final : public Updater {
@@ -47,6 +27,7 @@ class DeviceUpdater final : public Updater {
       optimizer_ = std::make_unique<JobOptimizer>(runner_.job().optimizer(), runner_.replica());
     }
     snapshots_ = std::make_unique<Snapshots>(runner_, optimizer_.get(), hashes_);
+    NoteHashedFigures();
     task_.Save();
   }
 
@@ -70,6 +51,7 @@ class DeviceUpdater final : public Updater {
     if (order.has_snapshot_part()) snapshots_->Load(order.snapshot_part());
     if (!order.has_commit()) {
       is_whole_ = order.snapshot_part().has_end();
+      if (is_whole_) NoteHashedFigures();
       return;
     }
     v1::DeviceEvent answer;
@@ -150,12 +132,33 @@ class DeviceUpdater final : public Updater {
   v1::Fingerprint Fingerprint() const {
     std::vector<at::Tensor> tensors = runner_.replica().parameters();
     for (size_t i = 0; i < hashes_.size(); ++i) {
-      const bool may_differ = hashes_[i] == 0 || std::cmp_less(i, runner_.replica().buffers());
+      const bool may_differ = has_hooks() || hashes_[i] == 0;
       tensors.push_back(may_differ ? runner_.replica().untrained()[i] : at::Tensor());
     }
     v1::Fingerprint fingerprint = FingerprintOf(tensors, runner_.device());
+    const auto [named_state, modes] = task_.CommonState();
+    AddCombined(FingerprintOf(named_state, runner_.device()), fingerprint);
+    fingerprint.add_sums(modes);
+    fingerprint.add_norms(modes);
     fingerprint.set_kind(kind_);
     return fingerprint;
+  }
+
+  // A hook may write through NumPy or a kernel of its own, which no dispatcher sees. So a tensor is
+  // left out of a snapshot only if it still has the figures that it had when its hash was taken.
+  void NoteHashedFigures() {
+    if (has_hooks()) hashed_ = FingerprintOf(runner_.replica().untrained(), runner_.device());
+  }
+
+  void ForgetOutdatedHashes() {
+    const v1::Fingerprint before = hashed_;
+    NoteHashedFigures();
+    const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+    for (int i = 0; i < before.sums_size(); ++i) {
+      if (same(before.sums(i), hashed_.sums(i)) && same(before.norms(i), hashed_.norms(i)))
+        continue;
+      hashes_[i] = 0;
+    }
   }
 
   // A failure goes to whoever asked, since this device may well be able to go on.
@@ -170,6 +173,7 @@ class DeviceUpdater final : public Updater {
     *last.mutable_end() = ToOutcome(Guard([&] {
       if (!is_whole_) ThrowIfError(absl::AbortedError("its last update did not finish"));
       runner_.state().Rest();
+      ForgetOutdatedHashes();
       snapshots_->Save(request, send);
     }));
     send(std::move(last));
@@ -189,6 +193,7 @@ class DeviceUpdater final : public Updater {
   const std::string kind_ = parts_.backend.Kind();
   // As in v1::SnapshotHeader.
   std::vector<uint64_t> hashes_;
+  v1::Fingerprint hashed_;
   // Null if the task has its own.
   std::unique_ptr<JobOptimizer> optimizer_;
   std::unique_ptr<Snapshots> snapshots_;

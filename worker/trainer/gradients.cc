@@ -1,6 +1,7 @@
 #include "worker/trainer/gradients.h"
 
 #include <map>
+#include <unordered_set>
 
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
@@ -47,6 +48,16 @@ at::Tensor InLayoutOf(const at::Tensor& like, const at::Tensor& values) {
       like.strides() == values.strides() || (like.is_contiguous() && values.is_contiguous());
   if (same_order && like.dtype() == values.dtype()) return values;
   return at::empty_like(like).copy_(values);
+}
+
+void SeparateGradients(const std::vector<at::Tensor>& parameters) {
+  std::unordered_set<const c10::StorageImpl*> seen;
+  for (const at::Tensor& parameter : parameters) {
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (!gradient.defined()) continue;
+    if (gradient.is_sparse()) gradient = gradient.to_dense();
+    if (!seen.insert(gradient.storage().unsafeGetStorageImpl()).second) gradient = gradient.clone();
+  }
 }
 
 at::Tensor Loans::Lend(const at::Tensor& part) {

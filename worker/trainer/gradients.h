@@ -11,6 +11,10 @@ namespace gradsum {
 // `values` with the type and the strides of `like`. It is copied only if it has others.
 at::Tensor InLayoutOf(const at::Tensor& like, const at::Tensor& values);
 
+// Autograd may give two parameters one gradient's memory, as for a.view(...) + b.view(...). This
+// gives each its own, and makes it dense, so that it can be added to and scaled in place.
+void SeparateGradients(const std::vector<at::Tensor>& parameters);
+
 // Lends out parts of an array that the next step overwrites. An optimizer may keep a gradient, as
 // it can on one device, so a part that is still in use at the end gets memory of its own.
 class Loans {

@@ -69,7 +69,10 @@ void Reducer::ExpectGradient(bool stays) {
 }
 
 void Reducer::Accumulate(const std::function<void()>& backward, double loss_scale) {
-  if (CanStayInPlace(loss_scale)) return backward();
+  if (CanStayInPlace(loss_scale)) {
+    backward();
+    return SeparateGradients(parameters_);
+  }
   if (!begun_) Begin(OnBucket());
   on_bucket_ = nullptr;
   is_accumulating_ = true;
@@ -97,12 +100,10 @@ bool Reducer::Backward(const std::function<void()>& backward, const OnBucket& on
   in_place_ = CanStayInPlace(loss_scale);
   if (in_place_) {
     if (backward) backward();
+    SeparateGradients(parameters_);
     used_.clear();
-    for (const at::Tensor& parameter : parameters_) {
-      at::Tensor& gradient = parameter.mutable_grad();
-      used_ += gradient.defined() ? '\1' : '\0';
-      if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
-    }
+    for (const at::Tensor& parameter : parameters_)
+      used_ += parameter.grad().defined() ? '\1' : '\0';
     return true;
   }
   Begin(on_bucket);

@@ -172,8 +172,7 @@ Measurement Probe::Gradients(const Parts& parts, ProbeOptions options) {
                     [&](const auto& loss) { return loss.first != *options.only_loss; });
     }
     const at::Tensor loss = ShareOfLoss(result, batch_counts ? *batch_counts : ReadCounts(result));
-    std::optional<GradientHooks> hooks;
-    if (!runner_.device().is_cpu()) hooks.emplace(parameters, move_to_host);
+    const GradientHooks hooks(parameters, move_to_host);
     if (loss.defined()) runner_.workload().Backward(loss.mul(options.loss_scale));
   });
   for (int i = 0; i < std::ssize(parameters); ++i) {

@@ -325,20 +325,18 @@ class RunningCenterAsANumber(Faulty):
         return [*super().layers(), Centered(as_buffer=False)]
 
 
-class Clamping(nn.Linear):
-    def __init__(self, in_place):
-        super().__init__(6, 6)
-        self.in_place = in_place
+class Renorming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Embedding(64, 6, max_norm=1.0)
 
     def forward(self, x):
-        if self.in_place:
-            self.weight.data.clamp_(-0.2, 0.2)
-        return functional.linear(x, self.weight.clamp(-0.2, 0.2), self.bias)
+        return x + self.rows((x[..., 0].detach() * 1000).long() % 64)
 
 
-class ClampedWeights(Faulty):
+class MaxNorm(Faulty):
     def layers(self):
-        return [*super().layers(), Clamping(in_place=not self.mended)]
+        return [*super().layers(), Renorming()]
 
 
 class AverageBesideTheModel(Faulty):
@@ -355,25 +353,6 @@ class AverageBesideTheModel(Faulty):
         for slow, fast in zip(self.average.parameters(), model.net.parameters(), strict=True):
             slow.lerp_(fast.detach(), 0.5)
         return super().loss(model.net, *batch)
-
-
-class WideWeights(Faulty):
-    def model(self):
-        return super().model() if self.mended else super().model().double()
-
-
-class ComplexWeights(Faulty):
-    def model(self):
-        model, phases = super().model(), torch.polar(torch.ones(3), torch.arange(3.0))
-        model.register_buffer("phases", phases)
-        model.filter = nn.Parameter(
-            torch.view_as_real(phases).clone() if self.mended else phases + 0
-        )
-        return model
-
-    def loss(self, model, x, tags, marked):
-        filter_ = torch.view_as_complex(model.filter) if self.mended else model.filter
-        return (model(x) * filter_ * model.phases - 1).abs().mean()
 
 
 class SparseBuffer(Faulty):

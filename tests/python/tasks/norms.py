@@ -18,9 +18,9 @@ def sample(index):
 
 
 class Net(nn.Module):
-    def __init__(self, checkpointed):
+    def __init__(self, recomputes):
         super().__init__()
-        self.checkpointed = checkpointed
+        self.recomputes = recomputes
         self.volume = nn.Sequential(nn.Conv3d(2, 2, 1), nn.BatchNorm3d(2), nn.Tanh())
         self.image = nn.Sequential(
             nn.Conv2d(6, 4, 3, padding=1),
@@ -41,7 +41,7 @@ class Net(nn.Module):
 
     def forward(self, volumes):
         images = self.volume(volumes).flatten(1, 2)
-        if self.checkpointed and self.training:
+        if self.recomputes and self.training:
             images = checkpoint(self.image, images, use_reentrant=True)
             vectors = checkpoint(self.sequence, images.flatten(2), use_reentrant=False)
         else:
@@ -50,11 +50,11 @@ class Net(nn.Module):
 
 
 class Norms(gradsum.Task):
-    def __init__(self, size, checkpointed=False):
-        self.size, self.checkpointed = size, checkpointed
+    def __init__(self, size, recomputes=False):
+        self.size, self.recomputes = size, recomputes
 
     def model(self):
-        return Net(self.checkpointed)
+        return Net(self.recomputes)
 
     def dataset(self, split):
         return [

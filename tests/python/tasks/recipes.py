@@ -168,3 +168,108 @@ class UnnamedAverage(Recipe):
 
     def plain_after_update(self, model, steps_done):
         self.average.update_parameters(model)
+
+
+class Unusual(nn.Module):
+    """Has each kind of parameter that only the devices can train, and two that share a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(3)
+        self.wide = nn.Linear(4, 1, dtype=torch.float64)
+        self.filter = nn.Parameter(torch.randn(3, dtype=torch.complex64))
+        self.first, self.second = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.ones(4))
+        self.average = nn.Parameter(torch.zeros(4), requires_grad=False)
+        self.register_buffer("updates", torch.zeros(2))
+
+    def forward(self, x):
+        if self.training:
+            self.wide.weight.data.clamp_(-0.3, 0.3)
+        x = torch.fft.irfft(torch.fft.rfft(x) * self.filter, 4)
+        return self.wide((x + (self.first.view(1, 4) + self.second.view(1, 4))).double()).float()
+
+
+class UnusualParameters(Recipe):
+    def model(self):
+        return Unusual()
+
+    def plain_after_update(self, model, steps_done):
+        # No dispatcher sees these writes.
+        model.average.numpy()[...] += model.first.detach().numpy()
+        model.updates.numpy()[...] += 1
+
+
+class OnTheJobsOptimizer(UnusualParameters):
+    def configure_optimizers(self, model):
+        return None
+
+    def plain_optimizers(self, model, total_steps):
+        return [torch.optim.Adam(model.parameters(), lr=0.05)]
+
+
+class ClampingLater(gradsum.Task):
+    model, dataset, step = Recipe.model, Recipe.dataset, Recipe.step
+    plain_optimizers, plain_after_update = Recipe.plain_optimizers, Recipe.plain_after_update
+
+    def loss_at(self, model, batch, steps_done):
+        if steps_done >= 4 and model.training:
+            model[0].weight.data.clamp_(-0.2, 0.2)
+        return Recipe.loss_at(self, model, batch, steps_done)
+
+
+class KeepingGradients(Recipe):
+    def plain_optimizers(self, model, total_steps):
+        self.last = {}
+        return super().plain_optimizers(model, total_steps)
+
+    def plain_after_update(self, model, steps_done):
+        for name, parameter in model.named_parameters():
+            if name in self.last:
+                parameter.sub_(self.last[name], alpha=0.02)
+            self.last[name] = parameter.grad
+
+
+class LeadersAverage(Recipe):
+    checkpointed = ("average",)
+
+    def plain_optimizers(self, model, total_steps):
+        self.average = torch.optim.swa_utils.AveragedModel(model)
+        return super().plain_optimizers(model, total_steps)
+
+    def after_update(self, model):
+        if gradsum.progress().is_leader:
+            self.average.update_parameters(model)
+
+
+class LeadersModes(Recipe):
+    def after_update(self, model):
+        if gradsum.progress().is_leader:
+            model[1].eval()
+
+
+class Scaled(torch.utils.data.Dataset):
+    def __init__(self, samples, task):
+        self.samples, self.task, self.is_noisy = samples, task, True
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        x, y = self.samples[index]
+        return x * self.task.scale, y
+
+
+class Curriculum(Recipe):
+    scale = 1.0
+
+    def dataset(self, split):
+        vars(self)[split] = Scaled(super().dataset(split), self)
+        return vars(self)[split]
+
+    def after_update(self, model):
+        self.scale /= 2
+
+
+class ChangingTheDataset(Curriculum):
+    def after_update(self, model):
+        self.train.is_noisy = False

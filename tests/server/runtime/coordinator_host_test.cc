@@ -138,7 +138,7 @@ class CoordinatorHostTest : public testing::Test {
 
   ScratchDir folder_;
   CoordinatorHost host_{
-      std::make_unique<Coordinator>(Proto<v1::Job>("batch_size: 12 steps: ", kSteps,
+      std::make_unique<Coordinator>(Proto<v1::Job>("optimizer {} batch_size: 12 steps: ", kSteps,
                                                    " checkpoint {enabled: true every_steps: 50}"),
                                     CoordinatorOptions{.min_workers = 3}, MakeSyncPolicy()),
       [this](const TrainingBegins&) {
