@@ -1,7 +1,7 @@
 #include "server/shard/local_shard_link.h"
 
-#include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <deque>
 #include <utility>
 
@@ -32,7 +32,7 @@ class LocalShardLink final : public ShardLink {
       if (place.size() != weights->size()) {
         return absl::OutOfRangeError("a pull asks for a form that this shard doesn't have");
       }
-      std::ranges::copy(*weights, place.begin());
+      std::memcpy(place.data(), weights->data(), place.size());
       GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));
     }
     return true;
