@@ -9,7 +9,7 @@ gradsum_library(gradsum_verify verify gradsum_model)
 gradsum_library(gradsum_trainer trainer gradsum_devices gradsum_optim gradsum_verify)
 gradsum_library(gradsum_agent agent gradsum_protocol)
 gradsum_library(gradsum_client client gradsum_agent gradsum_rpc gradsum_tensor)
-gradsum_library(gradsum_host host gradsum_client gradsum_devices gradsum_optim)
+gradsum_library(gradsum_host host gradsum_client gradsum_devices)
 gradsum_library(gradsum_worker . gradsum_classify gradsum_flags gradsum_host gradsum_trainer)
 
 if(TARGET gradsum_torch_cuda)

@@ -170,8 +170,9 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   if (const Setting* evaluation = root.Find("evaluation")) {
     *job.mutable_evaluation() = ReadEvaluation(*evaluation);
   }
-  if (const Setting* stop = root.Find("early_stop"))
+  if (const Setting* stop = root.Find("early_stop")) {
     *job.mutable_early_stop() = ReadEarlyStop(*stop);
+  }
   job.set_step_timeout_minutes(root.RealOr("step_timeout_minutes", Range::kNonNegative, 30));
   const Setting* skipped = root.Find("max_skipped");
   job.set_max_skipped(skipped != nullptr ? skipped->Whole(0, kMaxCount) : 5);

@@ -5,6 +5,7 @@
 
 #include <absl/status/status.h>
 #include <absl/types/span.h>
+
 #include "gradsum/v1/state.pb.h"
 
 namespace gradsum {

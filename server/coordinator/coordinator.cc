@@ -215,8 +215,9 @@ void Coordinator::Terminate(Termination termination) {
 Commands Coordinator::OnWorker(MemberId id, const v1::WorkRequest& request) {
   if (run_.phase == Phase::kEnded) return {};
   if (!members_.workers.contains(id)) {
-    if (request.has_hello() && run_.phase != Phase::kSaving)
+    if (request.has_hello() && run_.phase != Phase::kSaving) {
       members_.AddWorker(id, request.hello());
+    }
     return Flush();
   }
   WorkerInfo& worker = members_.workers.at(id);

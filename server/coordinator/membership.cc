@@ -144,8 +144,9 @@ void Membership::SetUpShards() {
     *setup.mutable_partition() = run_.partition;
     setup.set_index(index++);
     // Devices that run the optimizer clip by themselves, all but the tables' rows.
-    if (run_.updates_on_devices() && run_.partition.schema().tables().empty())
+    if (run_.updates_on_devices() && run_.partition.schema().tables().empty()) {
       setup.set_clips(false);
+    }
     *setup.mutable_optimizer() = ShardOptimizer(run_.job);
     setup.set_restores(run_.resume.has_value());
     setup.set_incarnation(run_.options.incarnation);

@@ -19,8 +19,9 @@ std::optional<v1::HeldState> StateOffers::Newest() const {
   for (const auto& [id, worker] : members_.workers) {
     if (!worker.offer || worker.state != WorkerInfo::State::kReady) continue;
     const v1::HeldState& offer = *worker.offer;
-    if (offer.position().steps() < 0 || offer.position().steps() > run_.plan.total_steps())
+    if (offer.position().steps() < 0 || offer.position().steps() > run_.plan.total_steps()) {
       continue;
+    }
     if (!newest || offer.id().number() > newest->id().number()) newest = offer;
     if (offer.id().number() != newest->id().number()) continue;
     // Only the leader's hook may have called for the stop, and a joiner has fewer records.

@@ -55,8 +55,9 @@ Tail ReadTail(const std::filesystem::path& path) {
     lines.push_back(std::move(text));
   }
   for (; !lines.empty(); lines.pop_back()) {
-    if (nlohmann::json line = Parse(lines.back()); !line.is_null())
+    if (nlohmann::json line = Parse(lines.back()); !line.is_null()) {
       return {PlaceOf(line), tail.end};
+    }
   }
   return tail;
 }

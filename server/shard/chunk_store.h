@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <absl/synchronization/mutex.h>
+
 #include "common/base/bytes.h"
 #include "common/layout/layout.h"
 #include "gradsum/v1/coordinator.pb.h"

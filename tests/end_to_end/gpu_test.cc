@@ -135,7 +135,7 @@ void ExpectLossyWiresTrainAsOnTheCpu(const std::string& layout,
   for (const std::string wire : {"bf16", "int8"}) {
     SCOPED_TRACE(wire);
     const Job job = {.args = {.nan_gradient_at = 13},
-                     .more = "update: " + update + "\nwire: " + wire + "\n"};
+                     .more = absl::StrCat("update: ", update, "\nwire: ", wire, "\n")};
     Testbed on_cpu;
     Testbed on_gpus;
     ASSERT_EQ(on_cpu.StartTrain(job, Flags(cpu_layout)).Wait(), 0);

@@ -3,6 +3,8 @@
 from itertools import accumulate
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from forked import Job
 from plain_tables import assert_equals, rounds_of, train_diloco
@@ -68,6 +70,25 @@ def test_no_worker_is_left_with_one_sample_for_its_batch_norm(tmp_path):
     job.train_apart("--workers 2 --cpus 1")
     shares = [(record["samples"], record["workers"]) for record in job.records("train")]
     assert shares == [(9, 2)] * 6 + [(3, 1)]
+
+
+def test_each_step_knows_its_place_in_the_run(tmp_path):
+    job = local_job(tmp_path, {"steps": 4}, "Timed", epochs=2)
+    job.train("--cpus 1")
+    places = [record["metric/place"] for record in job.records("train")]
+    assert places == pytest.approx([1800] * 9 + [1810] * 9)
+
+
+def test_parameters_in_bf16_train_through_fp32_copies_as_in_sync_mode(tmp_path):
+    # With this outer optimizer, one worker's rounds are ordinary steps.
+    consistency = {"steps": 4, "outer": {"lr": 1, "momentum": 0}}
+    settings = {"epochs": 2, "optimizer": {"name": "sgd", "lr": 0.002}, "clip_grad_norm": None}
+    local = local_job(tmp_path / "local", consistency, "InHalves", **settings)
+    sync = Job(tmp_path / "sync", "tables.py:InHalves", batch_size=7, **settings)
+    for job in (local, sync):
+        job.train("--cpus 1")
+    ours, theirs = (load_file(job.out / "model.safetensors") for job in (local, sync))
+    torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=0)
 
 
 def test_fp16_and_an_int8_wire_stay_close_to_diloco(tmp_path):

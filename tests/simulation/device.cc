@@ -60,6 +60,9 @@ void Device::Obey(const v1::DeviceOrder& order) {
   if (answer.kind_case() != v1::DeviceEvent::KIND_NOT_SET) return send_(answer);
   if (order.has_upload()) return Upload();
   if (order.has_work()) return Begin(order.work());
+  if (order.has_begin_round() || order.has_local_update() || order.has_end_round()) {
+    return TakePartInRound(order);
+  }
   if (order.has_piece()) replica_.buffer = order.piece().data().at(0);
   if (order.has_changed_rows()) {
     const char* value = order.changed_rows().values().data();
@@ -112,6 +115,26 @@ void Device::Begin(const v1::DeviceWork& work) {
   stage_ = Stage::kFetching;
   v1::DeviceEvent event;
   for (int row = 0; row < kRows; ++row) event.mutable_wanted_rows()->add_ids(row);
+  send_(event);
+}
+
+// Local steps leave the weights alone, and a round's change is the sum of its gradients. So the
+// result doesn't depend on the shares.
+void Device::TakePartInRound(const v1::DeviceOrder& order) {
+  Require(stage_ == Stage::kIdle, "the optimizer runs between steps");
+  if (order.has_begin_round()) {
+    std::copy_n(staged_.begin(), kDense, replica_.weights.begin());
+    sum_of_round_ = {};
+    return;
+  }
+  if (order.has_local_update()) {
+    for (int i = 0; i < kDense; ++i) sum_of_round_[i] += outgoing[i];
+  } else {
+    outgoing = sum_of_round_;
+    SendBucket();
+  }
+  v1::DeviceEvent event;
+  event.mutable_report()->set_grad_norm(1);
   send_(event);
 }
 

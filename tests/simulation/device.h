@@ -31,6 +31,7 @@ class Device {
   void Obey(const v1::DeviceOrder& order);
   void Upload();
   void Begin(const v1::DeviceWork& work);
+  void TakePartInRound(const v1::DeviceOrder& order);
   void Forward();
   void Backward();
   void SendBucket();
@@ -50,6 +51,7 @@ class Device {
   v1::DeviceWork work_;
   // What came while it waited for rows.
   std::deque<v1::DeviceOrder> unread_;
+  Weights sum_of_round_ = {};
   Replica replica_;
   Updater updater_{problem_, schedule_, replica_, send_};
 };

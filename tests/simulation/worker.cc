@@ -2,43 +2,9 @@
 
 #include <utility>
 
-#include "common/config/consistency.h"
 #include "common/protocol/shares.h"
 
 namespace gradsum::simulation {
-
-// Its steps leave the weights alone, and a round's change is the sum of its gradients. So the
-// result doesn't depend on the shares.
-class Worker::Optimizer final : public LocalOptimizer {
- public:
-  explicit Optimizer(Worker& worker) : worker_(worker) {}
-
-  void Reset() override { base_ = pulled; }
-  void BeginRound(uint64_t /*attempt*/, uint64_t /*last_counted*/) override {
-    Reset();
-    sum_ = {};
-  }
-  void Publish() override { worker_.staged_ = base_; }
-  void PassOn(const v1::BucketReady& /*bucket*/) override { outgoing = worker_.SumOfDevices(); }
-  void Take(const v1::BucketReady& bucket) override { bucket_ = bucket; }
-  double GradientNorm() override { return 1; }
-  void Step(double /*scale*/, double /*lr_factor*/) override {
-    for (int i = 0; i < kDense; ++i) sum_[i] += worker_.SumOfDevices()[i];
-  }
-  std::vector<v1::BucketReady> EndRound(double /*part*/) override {
-    outgoing = sum_;
-    return {bucket_};
-  }
-
-  Weights pulled = {};
-  Weights outgoing = {};
-
- private:
-  Worker& worker_;
-  Weights base_ = {};
-  Weights sum_ = {};
-  v1::BucketReady bucket_;
-};
 
 Worker::Worker(const Problem& problem, Schedule& schedule)
     : problem_(problem), schedule_(schedule) {
@@ -92,23 +58,16 @@ void Worker::ToDevice(int rank, const v1::DeviceOrder& order) {
   devices_[rank].orders.push_back(order);
 }
 
-absl::StatusOr<WorkerIo::Connection> Worker::Connect(const v1::Job& job,
-                                                     const v1::WorkerSetup& setup) {
-  Connection connection;
-  Links::Staging staging = {[this] { return SumOfDevices(); }, &staged_};
-  if (HasLocalSteps(job)) {
-    auto optimizer = std::make_unique<Optimizer>(*this);
-    staging = {[&own = *optimizer] { return own.outgoing; }, &optimizer->pulled};
-    connection.local = std::move(optimizer);
-  }
+absl::StatusOr<std::unique_ptr<ShardClient>> Worker::Connect(const v1::Job& /*job*/,
+                                                             const v1::WorkerSetup& setup) {
+  const Links::Staging staging = {[this] { return SumOfDevices(); }, &staged_};
   std::vector<std::shared_ptr<Shard>> shards;
   for (const v1::Endpoint& endpoint : setup.shards()) shards.push_back(find_shard_(endpoint));
   auto links =
       std::make_unique<Links>(setup.partition(), shards, schedule_, staging,
                               [this](auto event) { events_.emplace_back(std::move(event)); });
   links_ = links.get();
-  connection.shards = std::move(links);
-  return connection;
+  return links;
 }
 
 void Worker::CheckRound(const v1::Assignment& assignment) const {

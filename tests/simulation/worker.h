@@ -31,11 +31,10 @@ class Worker final : private WorkerIo {
   bool dead = false;
 
  private:
-  class Optimizer;
-
   void ToCoordinator(v1::WorkRequest request) override { outbox.push_back(std::move(request)); }
   void ToDevice(int rank, const v1::DeviceOrder& order) override;
-  absl::StatusOr<Connection> Connect(const v1::Job& job, const v1::WorkerSetup& setup) override;
+  absl::StatusOr<std::unique_ptr<ShardClient>> Connect(const v1::Job& job,
+                                                       const v1::WorkerSetup& setup) override;
   int64_t Now() override { return 0; }
   double EndSpan(const char* /*name*/, int64_t /*begin*/) override { return 0; }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/config/consistency.h"
 #include "common/protocol/shares.h"
 
 namespace gradsum {
@@ -12,14 +13,14 @@ using v1::PullRequest;
 
 AttemptRunner::AttemptRunner(WorkerIo& io, StateHolder& holder, const v1::Job& job,
                              const v1::Partition& partition, int devices,
-                             WorkerIo::Connection connection)
+                             std::unique_ptr<ShardClient> shards)
     : io_(io),
       holder_(holder),
       devices_(devices),
       has_tables_(!partition.schema().tables().empty()),
       pulls_sums_(partition.sums_only()),
-      shards_(std::move(connection.shards)) {
-  if (connection.local) round_.emplace(io, job, partition.schema(), std::move(connection.local));
+      shards_(std::move(shards)) {
+  if (HasLocalSteps(job)) round_.emplace(io, job, partition.schema());
 }
 
 absl::Status AttemptRunner::Begin(v1::Assignment assignment) {
@@ -55,15 +56,13 @@ absl::Status AttemptRunner::Advance() {
     v1::DeviceWork work;
     if (!FetchBase(work)) return absl::OkStatus();
     if (round_ && !assignment_.evaluate()) {
-      round_->Begin(assignment_);
+      ToAllDevices(round_->Begin(assignment_));
       ContinueRound(*round_);
       return absl::OkStatus();
     }
     *work.mutable_assignment() = assignment_;
-    if (round_) {
-      round_->optimizer().Reset();
-      round_->Publish(work);
-    }
+    // A dropped round leaves its own weights on the devices.
+    if (round_) work.set_load_weights(true);
     if (had_samples_) {
       Compute(std::move(work));
     } else {
@@ -88,6 +87,10 @@ absl::Status AttemptRunner::Advance() {
     }
     seconds_fetching_ = 0;
     if (round_ && !assignment_.local_steps().empty()) {
+      if (round_->has_ended()) {
+        Report(round_->TakeReport());
+        return absl::OkStatus();
+      }
       GRADSUM_RETURN_IF_ERROR(round_->OnReport(std::exchange(report_, {})));
       ContinueRound(*round_);
       return absl::OkStatus();
@@ -155,9 +158,7 @@ void AttemptRunner::Compute(v1::DeviceWork work) {
   const auto busy = static_cast<int>(std::ranges::count_if(
       shares, [](const v1::DeviceShare& share) { return SizeOf(share.range()) > 0; }));
   const bool shared = work.assignment().shares() > 1;
-  const auto on_bucket = [this](const v1::BucketReady& bucket) {
-    round_ ? round_->optimizer().Take(bucket) : shards_->Push(header_, bucket);
-  };
+  const auto on_bucket = [this](const v1::BucketReady& bucket) { shards_->Push(header_, bucket); };
   stage_ = Stage::kComputing;
   computation_.emplace(io_,
                        Computation::Options{header_.attempt(), devices_, busy, shared, on_bucket});
@@ -173,16 +174,23 @@ void AttemptRunner::Compute(v1::DeviceWork work) {
   }
 }
 
+void AttemptRunner::AskAllDevices(const v1::DeviceOrder& order) {
+  const auto on_bucket = [this](const v1::BucketReady& bucket) { shards_->Push(header_, bucket); };
+  stage_ = Stage::kComputing;
+  computation_.emplace(
+      io_, Computation::Options{
+               .attempt = header_.attempt(), .devices = devices_, .on_bucket = on_bucket});
+  ToAllDevices(order);
+}
+
 void AttemptRunner::ContinueRound(LocalRound& round) {
-  if (std::optional<v1::DeviceWork> work = round.NextWork(assignment_)) {
-    return Compute(*std::move(work));
-  }
-  const auto buckets = round.optimizer().EndRound(assignment_.part_of_round());
+  v1::DeviceOrder order = round.NextOrder(assignment_);
+  if (order.has_work()) return Compute(std::move(*order.mutable_work()));
+  AskAllDevices(order);
+  if (!order.has_end_round()) return;
   // The update overwrites the only copy of the base.
   loaded_ = 0;
   Pull(header_.attempt(), PullRequest::FORM_UPDATE);
-  for (const v1::BucketReady& bucket : buckets) shards_->Push(header_, bucket);
-  Report(round.TakeReport());
 }
 
 void AttemptRunner::Report(v1::Report report) {
@@ -234,16 +242,8 @@ absl::Status AttemptRunner::Obey(v1::WorkResponse order) {
   } else if (order.has_upload()) {
     header_.set_attempt(order.upload().attempt());
     header_.set_shares(1);
-    const auto on_bucket = [this](const v1::BucketReady& bucket) {
-      if (round_) round_->optimizer().PassOn(bucket);
-      shards_->Push(header_, bucket);
-    };
-    stage_ = Stage::kComputing;
-    computation_.emplace(
-        io_, Computation::Options{
-                 .attempt = header_.attempt(), .devices = devices_, .on_bucket = on_bucket});
     passed_on.mutable_upload();
-    ToAllDevices(passed_on);
+    AskAllDevices(passed_on);
   } else if (order.has_score()) {
     stage_ = Stage::kComputing;
     computation_.emplace(io_, Computation::Options{.attempt = order.score().attempt()});

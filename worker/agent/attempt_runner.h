@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "worker/agent/computation.h"
@@ -17,7 +18,7 @@ class AttemptRunner {
  public:
   // The references must outlive it.
   AttemptRunner(WorkerIo& io, StateHolder& holder, const v1::Job& job,
-                const v1::Partition& partition, int devices, WorkerIo::Connection connection);
+                const v1::Partition& partition, int devices, std::unique_ptr<ShardClient> shards);
 
   // Orders must be obeyed in turn, so one that can't be taken yet holds up those behind it.
   bool CanTake(const v1::WorkResponse& order) const;
@@ -47,6 +48,8 @@ class AttemptRunner {
   bool FetchBase(v1::DeviceWork& work);
   void BeginCommit(v1::Commit commit);
   void Compute(v1::DeviceWork work);
+  // For an order that involves no samples, and that every device answers.
+  void AskAllDevices(const v1::DeviceOrder& order);
   void ContinueRound(LocalRound& round);
   void Pull(uint64_t version, v1::PullRequest::Form form);
   void Request(RowRequest request);

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/protocol/clipping.h"
 #include "common/protocol/shares.h"
 #include "common/protocol/state_changes.h"
 #include "common/protocol/tally.h"
@@ -39,20 +38,28 @@ void AddLaterChanges(StateChanges& ahead, const v1::Report& step) {
 
 }  // namespace
 
-void LocalRound::Publish(v1::DeviceWork& work) {
-  work.set_load_weights(true);
-  work.mutable_assignment()->set_base(++last_version_);
-  optimizer_->Publish();
-}
-
-void LocalRound::Begin(const v1::Assignment& assignment) {
-  optimizer_->BeginRound(assignment.attempt(), assignment.last_counted());
+v1::DeviceOrder LocalRound::Begin(const v1::Assignment& assignment) {
+  v1::DeviceOrder order;
+  order.mutable_begin_round()->set_is_first(last_round_ == 0);
+  order.mutable_begin_round()->set_last_round_counted(last_round_ == assignment.last_counted());
+  last_round_ = assignment.attempt();
   report_.Clear();
   report_.set_attempt(assignment.attempt());
   work_.Clear();
+  step_.reset();
+  has_ended_ = false;
+  return order;
 }
 
-std::optional<v1::DeviceWork> LocalRound::NextWork(const v1::Assignment& assignment) {
+v1::DeviceOrder LocalRound::NextOrder(const v1::Assignment& assignment) {
+  v1::DeviceOrder order;
+  if (step_) {
+    order.mutable_local_update()->set_used(step_->used());
+    order.mutable_local_update()->set_lr_factor(step_->lr_factor());
+    order.mutable_local_update()->set_loss_is_finite(std::isfinite(TotalLoss(*step_)));
+    update_began_ = io_.Now();
+    return order;
+  }
   while (report_.local_steps_size() < assignment.local_steps_size()) {
     const v1::LocalStep& step = assignment.local_steps(report_.local_steps_size());
     // Devices without samples come last.
@@ -60,23 +67,31 @@ std::optional<v1::DeviceWork> LocalRound::NextWork(const v1::Assignment& assignm
       AddStep({});
       continue;
     }
-    Publish(work_);
     v1::Assignment& inner = *work_.mutable_assignment();
-    inner.set_attempt(inner.base());
+    inner.set_attempt(++last_attempt_);
     inner.set_step(assignment.step() + report_.local_steps_size());
     inner.set_shares(1);
+    inner.set_keeps_gradient(true);
+    *inner.mutable_progress() = assignment.progress();
     *inner.mutable_devices() = step.devices();
     inner.set_lr_factor(step.lr_factor());
     inner.set_loss_scale(job_.precision() == v1::PRECISION_FP16 ? loss_scale_.value() : 1);
-    return work_;
+    *order.mutable_work() = work_;
+    return order;
   }
-  return std::nullopt;
+  has_ended_ = true;
+  order.mutable_end_round()->set_part(assignment.part_of_round());
+  return order;
 }
 
-absl::Status LocalRound::OnReport(v1::Report step) {
-  const int64_t begin = io_.Now();
+absl::Status LocalRound::OnReport(v1::Report report) {
+  if (!step_) {
+    step_ = std::move(report);
+    return absl::OkStatus();
+  }
+  v1::Report step = *std::exchange(step_, std::nullopt);
+  const double norm = report.grad_norm();
   const bool scales = job_.precision() == v1::PRECISION_FP16;
-  const double norm = optimizer_->GradientNorm();
   const bool loss_is_finite = std::isfinite(TotalLoss(step));
   // After an overflow, the same step is taken again with a lower scale.
   if (scales && loss_is_finite && !std::isfinite(norm) && loss_scale_.Shrink()) {
@@ -86,10 +101,9 @@ absl::Status LocalRound::OnReport(v1::Report step) {
   if (scales) step.set_loss_scale(work_.assignment().loss_scale());
   if (loss_is_finite && std::isfinite(norm)) {
     GRADSUM_RETURN_IF_ERROR(CheckSharesAgree(step.changes(), schema_));
-    optimizer_->Step(ClipScale(job_.clip_grad_norm(), norm), step.lr_factor());
     if (scales) loss_scale_.NoteGoodStep();
     AddLaterChanges(*work_.mutable_changes_ahead(), step);
-    const double seconds = io_.EndSpan("local update", begin);
+    const double seconds = io_.EndSpan("local update", update_began_);
     for (v1::DeviceSeconds& own : *step.mutable_seconds()) own.set_compute(own.compute() + seconds);
   }
   AddStep(std::move(step));
@@ -102,6 +116,7 @@ void LocalRound::AddStep(v1::Report step) {
   if (step.ran_uncompiled()) report_.set_ran_uncompiled(true);
   step.clear_changes();
   step.clear_outline();
+  step.clear_used();
   *report_.add_local_steps() = std::move(step);
 }
 

@@ -190,8 +190,8 @@ absl::Status WorkerAgent::Connect() {
   const v1::Schema& schema = partition_.emplace(setup_.partition()).schema();
   // A device that waits for rows from a lost shard would never become idle.
   if (!schema.tables().empty()) reusable_ = false;
-  GRADSUM_ASSIGN_OR_RETURN(WorkerIo::Connection connection, io_.Connect(job_, setup_));
-  runner_.emplace(io_, holder_, job_, *partition_, devices(), std::move(connection));
+  GRADSUM_ASSIGN_OR_RETURN(auto shards, io_.Connect(job_, setup_));
+  runner_.emplace(io_, holder_, job_, *partition_, devices(), std::move(shards));
   stage_ = Stage::kConnecting;
   return absl::OkStatus();
 }

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <variant>
-#include <vector>
 
 #include <absl/status/statusor.h>
 
@@ -58,45 +57,15 @@ class ShardClient {
   virtual void Request(RowRequest request) = 0;
 };
 
-// For local steps: a worker's own weights and optimizer state. To the devices it stands in for the
-// shards, and to the ShardClient for the devices.
-class LocalOptimizer {
- public:
-  virtual ~LocalOptimizer() = default;
-
-  // Starts again from the weights that were pulled.
-  virtual void Reset() = 0;
-  // The same, and takes back the last round's steps of the optimizer unless that round counted.
-  virtual void BeginRound(uint64_t attempt, uint64_t last_counted) = 0;
-  // Stages its weights for the devices to load.
-  virtual void Publish() = 0;
-
-  // Each takes a bucket that every device has contributed: starting weights that are to be pushed,
-  // or a gradient.
-  virtual void PassOn(const v1::BucketReady& bucket) = 0;
-  virtual void Take(const v1::BucketReady& bucket) = 0;
-  // Both are for the gradient whose buckets were taken last.
-  virtual double GradientNorm() = 0;
-  virtual void Step(double scale, double lr_factor) = 0;
-
-  // Makes `part` times the way back to the round's start the gradient that is to be pushed.
-  virtual std::vector<v1::BucketReady> EndRound(double part) = 0;
-};
-
 class WorkerIo {
  public:
-  struct Connection {
-    // Null unless the job has local steps.
-    std::unique_ptr<LocalOptimizer> local;
-    std::unique_ptr<ShardClient> shards;
-  };
-
   virtual ~WorkerIo() = default;
 
   // A failure to send shows up as an event.
   virtual void ToCoordinator(v1::WorkRequest request) = 0;
   virtual void ToDevice(int rank, const v1::DeviceOrder& order) = 0;
-  virtual absl::StatusOr<Connection> Connect(const v1::Job& job, const v1::WorkerSetup& setup) = 0;
+  virtual absl::StatusOr<std::unique_ptr<ShardClient>> Connect(const v1::Job& job,
+                                                               const v1::WorkerSetup& setup) = 0;
 
   // In nanoseconds on the host's steady clock.
   virtual int64_t Now() = 0;

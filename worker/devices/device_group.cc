@@ -7,6 +7,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <ATen/ops/empty_like.h>
 #include <absl/strings/str_cat.h>
 #include <torch/version.h>
 
@@ -28,13 +29,22 @@ class PlainGroup final : public DeviceGroup {
         encoder_(spec_.rank == 0 ? MakeWorkerEncoder(arrays_) : nullptr) {}
 
   at::Tensor BeginGradient(bool /*stays*/) override { return arrays_.gradient(spec_.rank); }
+  bool HasOtherDevices() const override { return spec_.devices > 1; }
   void LoadWeights(const std::function<void(const at::Tensor&)>& load) override {
     load(arrays_.weights());
   }
 
   at::Tensor LoadSum(bool pulled) override {
     const at::Tensor& own = arrays_.gradient(spec_.rank);
-    return pulled ? own.copy_(arrays_.weights()) : own;
+    if (pulled) return own.copy_(arrays_.weights());
+    if (!HasOtherDevices()) return own;
+    // The other devices read `own` meanwhile.
+    if (!kept_sum_.defined()) kept_sum_ = at::empty_like(own);
+    const at::Tensor numbers = kept_sum_.copy_(arrays_.gradient(0)).view(spec_.type());
+    for (int rank = 1; rank < spec_.devices; ++rank) {
+      numbers.add_(arrays_.gradient(rank).view(spec_.type()));
+    }
+    return kept_sum_;
   }
 
   std::shared_ptr<SharedMemory> memory() const override { return arrays_.memory(); }
@@ -61,6 +71,7 @@ class PlainGroup final : public DeviceGroup {
   const StagingArrays arrays_;
   const GroupSpec spec_;
   const std::unique_ptr<WorkerEncoder> encoder_;
+  at::Tensor kept_sum_;
 };
 
 // CPU devices, which share one block of memory: the staged weights, then a gradient each. The

@@ -26,6 +26,7 @@ class DeviceGroup : public StagingArea {
   // the sum goes to every device of the group, and not to the shards.
   virtual at::Tensor BeginGradient(bool stays) = 0;
 
+  virtual bool HasOtherDevices() const = 0;
   // Whether Contribute and LoadWeights, or any later use of the device, may block until the other
   // devices have made the same call. They must then not be waiting for this device in an exchange.
   virtual bool MayWaitForOtherDevices() const { return false; }
@@ -37,8 +38,8 @@ class DeviceGroup : public StagingArea {
   // Gives `load` the staged weights, flat and on this device, for the length of the call.
   virtual void LoadWeights(const std::function<void(const at::Tensor&)>& load) = 0;
 
-  // Returns this device's flat gradient, which now holds a sum and is the caller's to change: the
-  // sum that was pulled, or else the one that stayed.
+  // Returns the sum that was pulled, or else the one that stayed, flat and the caller's to change
+  // until the next BeginGradient. Every device must have contributed all of its buckets.
   virtual at::Tensor LoadSum(bool pulled) = 0;
 };
 
@@ -80,7 +81,6 @@ class Backend {
 std::unique_ptr<Backend> OpenBackend(const Devices& devices, int rank);
 
 // A group whose staging area is `arrays`, shared by all its devices, with a gradient for each.
-// A sum can stay in it only if it has one device.
 std::shared_ptr<DeviceGroup> MakePlainGroup(StagingArrays arrays, const GroupSpec& spec = {});
 
 }  // namespace gradsum

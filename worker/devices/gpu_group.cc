@@ -62,7 +62,7 @@ class GpuGroup final : public DeviceGroup {
     const at::Tensor first =
         Gradient(spec.buckets.empty() ? Extent{0, spec.size} : spec.buckets[0]);
     collective_->Sum(first, 0);
-    if (spec.sums_only) collective_->Sum(first, Collective::kEveryRank);
+    collective_->Sum(first, Collective::kEveryRank);
     collective_->Broadcast(arrays_->weights(), 0);
     Follow(to_device_, collectives_);
   }
@@ -82,7 +82,8 @@ class GpuGroup final : public DeviceGroup {
     return arrays_->gradient(0);
   }
 
-  bool MayWaitForOtherDevices() const override { return collective_ != nullptr; }
+  bool HasOtherDevices() const override { return collective_ != nullptr; }
+  bool MayWaitForOtherDevices() const override { return HasOtherDevices(); }
 
   void Contribute(int bucket, Payload payload) override {
     const Extent extent = spec_.buckets[bucket];

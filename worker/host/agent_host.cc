@@ -9,13 +9,11 @@
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/codec/wire_formats.h"
-#include "common/config/consistency.h"
 #include "common/rpc/grpc_shard_link.h"
 #include "common/rpc/handover.h"
 #include "common/rpc/shared_shard_link.h"
 #include "common/tensor/guard.h"
 #include "worker/client/parameter_client.h"
-#include "worker/host/host_optimizer.h"
 
 namespace gradsum {
 namespace {
@@ -135,8 +133,8 @@ double AgentHost::EndSpan(const char* name, int64_t begin) {
   return SecondsBetween(begin, SteadyNanos());
 }
 
-absl::StatusOr<WorkerIo::Connection> AgentHost::Connect(const v1::Job& job,
-                                                        const v1::WorkerSetup& setup) {
+absl::StatusOr<std::unique_ptr<ShardClient>> AgentHost::Connect(const v1::Job& job,
+                                                                const v1::WorkerSetup& setup) {
   GRADSUM_ASSIGN_OR_RETURN(const Layout layout, Layout::Create(setup.partition()));
   if (setup.shards_size() != layout.shards()) {
     return absl::OutOfRangeError("the server named too few or too many shards");
@@ -150,10 +148,6 @@ absl::StatusOr<WorkerIo::Connection> AgentHost::Connect(const v1::Job& job,
       .connect_timeout = options_.connect_timeout,
       .emit = [this](ShardEvent event) { pool_.inbox().Push(std::move(event)); }};
   const v1::Schema& schema = setup.partition().schema();
-  Connection connection;
-  if (HasLocalSteps(job)) {
-    connection.local = MakeHostOptimizer(job, schema, layout, client.buckets, client.staging);
-  }
 
   std::vector<std::unique_ptr<ShardLink>> links;
   std::map<int, std::unique_ptr<RowLink>> row_links;
@@ -173,10 +167,9 @@ absl::StatusOr<WorkerIo::Connection> AgentHost::Connect(const v1::Job& job,
     }
     links.push_back(std::move(link));
   }
-  connection.shards = std::make_unique<ParameterClient>(
+  return std::make_unique<ParameterClient>(
       std::move(client), std::move(links),
       std::make_unique<RowClient>(layout, schema, std::move(row_links)), timeline_);
-  return connection;
 }
 
 }  // namespace gradsum

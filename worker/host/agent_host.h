@@ -64,7 +64,8 @@ class AgentHost final : private WorkerIo {
 
   void ToCoordinator(v1::WorkRequest request) override;
   void ToDevice(int rank, const v1::DeviceOrder& order) override { pool_.Send(rank, order); }
-  absl::StatusOr<Connection> Connect(const v1::Job& job, const v1::WorkerSetup& setup) override;
+  absl::StatusOr<std::unique_ptr<ShardClient>> Connect(const v1::Job& job,
+                                                       const v1::WorkerSetup& setup) override;
   int64_t Now() override { return SteadyNanos(); }
   double EndSpan(const char* name, int64_t begin) override;
 

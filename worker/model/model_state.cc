@@ -196,8 +196,9 @@ std::vector<int> ModelState::Keep(absl::FunctionRef<void()> change) {
   }
   for (auto& [name, flag] : flags_) {
     const bool on = flag.parameter.requires_grad();
-    if (std::exchange(flag.committed, on) != on)
+    if (std::exchange(flag.committed, on) != on) {
       committed_attributes_[name] = on ? "true" : "false";
+    }
   }
   return written;
 }

@@ -7,7 +7,6 @@
 
 #include "common/base/process_setup.h"
 #include "common/codec/wire_formats.h"
-#include "common/config/consistency.h"
 #include "common/protocol/protocol.h"
 #include "common/tensor/compute_threads.h"
 #include "common/tensor/guard.h"
@@ -52,8 +51,7 @@ class Device {
   v1::DeviceLoaded Load(const v1::DeviceLoad& load) {
     spec_.rank = load.rank();
     spec_.devices = load.devices_size();
-    // In local mode the devices' gradients go no further than the agent.
-    spec_.wire = HasLocalSteps(load.job()) ? Format::kFloat32 : FormatOf(load.job().wire());
+    spec_.wire = FormatOf(load.job().wire());
     backend_ = OpenBackend({load.devices().begin(), load.devices().end()}, load.rank());
     UseComputeThreads(load.threads());
     if (load.job().deterministic()) UseDeterministicKernels();

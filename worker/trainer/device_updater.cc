@@ -155,8 +155,9 @@ class DeviceUpdater final : public Updater {
     NoteHashedFigures();
     const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
     for (int i = 0; i < before.sums_size(); ++i) {
-      if (same(before.sums(i), hashed_.sums(i)) && same(before.norms(i), hashed_.norms(i)))
+      if (same(before.sums(i), hashed_.sums(i)) && same(before.norms(i), hashed_.norms(i))) {
         continue;
+      }
       hashes_[i] = 0;
     }
   }

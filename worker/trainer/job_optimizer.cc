@@ -35,8 +35,9 @@ JobOptimizer::JobOptimizer(const v1::Optimizer& optimizer, const Replica& replic
     if (type != tensor.scalar_type() || !tensor.is_non_overlapping_and_dense()) {
       parameter.weights = at::empty_like(tensor, type).copy_(tensor);
     }
-    for (const std::string& name : names)
+    for (const std::string& name : names) {
       parameter.arrays[name] = at::empty_like(parameter.weights);
+    }
     parameter.steps = at::zeros({}, at::kLong);
     parameters_.push_back(std::move(parameter));
   }

@@ -102,8 +102,9 @@ bool Reducer::Backward(const std::function<void()>& backward, const OnBucket& on
     if (backward) backward();
     SeparateGradients(parameters_);
     used_.clear();
-    for (const at::Tensor& parameter : parameters_)
+    for (const at::Tensor& parameter : parameters_) {
       used_ += parameter.grad().defined() ? '\1' : '\0';
+    }
     return true;
   }
   Begin(on_bucket);
@@ -144,11 +145,11 @@ std::vector<at::Tensor> Reducer::TakeSum(const std::string& used, bool pulled) {
   }
   if (!pulled && in_place_) return KeptSum();
   const at::Tensor flat = group_->LoadSum(pulled);
-  if (gradient_views_.empty()) gradient_views_ = ViewsOf(flat);
+  if (!sum_.is_same(flat)) sum_views_ = ViewsOf(sum_ = flat);
   std::vector<at::Tensor> sums(parameters_.size());
   for (size_t i = 0; i < sums.size(); ++i) {
     if (used[i] == 0) continue;
-    const at::Tensor& view = gradient_views_[i];
+    const at::Tensor& view = sum_views_[i];
     // A complex number must be aligned.
     sums[i] = parameters_[i].is_complex() ? at::view_as_complex(view.clone()) : loans_.Lend(view);
   }
@@ -159,8 +160,31 @@ void Reducer::ContributeWeights(const OnBucket& on_bucket) {
   Begin(on_bucket);
   const at::NoGradGuard no_grad;
   if (!parameters_.empty()) at::_foreach_copy_(gradient_views_, parameters_);
-  first_ungathered_ = layout_.tensors();
   payload_ = DeviceGroup::Payload::kWeights;
+  HandOverFilled();
+}
+
+void Reducer::ContributeChange(const std::vector<at::Tensor>& weights, double part,
+                               const OnBucket& on_bucket) {
+  ExpectGradient();
+  Begin(on_bucket);
+  const at::NoGradGuard no_grad;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const at::Tensor& change = gradient_views_[i];
+    if (!weights[i].defined()) {
+      change.zero_();
+      continue;
+    }
+    used_[i] = 1;
+    change.copy_(weight_views_[i]).sub_(weights[i]).mul_(part);
+    // An infinite weight that has stayed so, as in a mask, has not changed.
+    change.masked_fill_(weight_views_[i].eq(weights[i]), 0);
+  }
+  HandOverFilled();
+}
+
+void Reducer::HandOverFilled() {
+  first_ungathered_ = layout_.tensors();
   HandOver(layout_.tensors());
   on_bucket_ = nullptr;
 }

@@ -31,6 +31,8 @@ class Reducer {
 
   // Copies the staged weights into the parameters.
   void LoadWeights();
+  // What that copied, for as long as nothing new is pulled.
+  const std::vector<at::Tensor>& loaded_weights() const { return weight_views_; }
 
   // Call it at the start of each training attempt. With `stays`, no bucket leaves the worker.
   void ExpectGradient(bool stays = false);
@@ -68,6 +70,10 @@ class Reducer {
 
   // Hands over the weights in place of a gradient.
   void ContributeWeights(const OnBucket& on_bucket);
+  // Hands over `part` times the way from `weights` back to those that were loaded. A tensor that is
+  // undefined there counts as unused.
+  void ContributeChange(const std::vector<at::Tensor>& weights, double part,
+                        const OnBucket& on_bucket);
 
  private:
   struct Bucket {
@@ -79,12 +85,14 @@ class Reducer {
   std::vector<at::Tensor> ViewsOf(const at::Tensor& flat) const;
   void Begin(const OnBucket& on_bucket);
   bool CanStayInPlace(double loss_scale) const {
-    return stays_ && !group_->MayWaitForOtherDevices() && loss_scale == 1;
+    return stays_ && !group_->HasOtherDevices() && loss_scale == 1;
   }
   void OnGradient(int tensor);
   void AddToFlat(int tensor);
   // Hands over the buckets that lie within the first `tensors` tensors.
   void HandOver(int tensors);
+  // Hands over all that is in the flat gradient.
+  void HandOverFilled();
   void Gather(const Bucket& bucket);
 
   const std::vector<at::Tensor> parameters_;
@@ -97,6 +105,8 @@ class Reducer {
   at::Tensor gradient_;
   std::vector<at::Tensor> gradient_views_;
   std::vector<at::Tensor> weight_views_;
+  at::Tensor sum_;
+  std::vector<at::Tensor> sum_views_;
   Loans loans_;
   bool overlap_ = true;
 

@@ -10,6 +10,7 @@
 
 #include "common/base/fault_point.h"
 #include "common/base/input_error.h"
+#include "common/config/consistency.h"
 #include "common/protocol/protocol.h"
 #include "common/protocol/shares.h"
 #include "common/tensor/guard.h"
@@ -61,7 +62,11 @@ void Trainer::Attach(const v1::DeviceSetup& setup, const Layout& layout,
   tables_ = std::make_unique<Tables>(runner_.replica(), runner_.job().optimizer(), layout,
                                      absl::bind_front(&Trainer::FetchRows, this));
   const Updater::Parts parts = {runner_, *reducer_, agent_, backend_, rank_};
-  updater_ = layout.sums_only() ? MakeDeviceUpdater(parts, description_) : MakeShardUpdater(parts);
+  if (layout.sums_only()) {
+    updater_ = MakeDeviceUpdater(parts, description_);
+  } else {
+    updater_ = HasLocalSteps(runner_.job()) ? MakeLocalUpdater(parts) : MakeShardUpdater(parts);
+  }
 }
 
 void Trainer::Obey(const v1::DeviceOrder& order) {
@@ -82,7 +87,8 @@ void Trainer::Obey(const v1::DeviceOrder& order) {
   } else if (order.has_score()) {
     *answer.mutable_report() = ScorePredictions(runner_, std::exchange(predictions_, {}));
   } else if (!order.has_drop() && !order.has_exchange() && !order.has_rows()) {
-    const Timeline::Scope span = Span(order.has_commit() ? "update" : "copy state");
+    const Timeline::Scope span =
+        Span(order.has_commit() || order.has_local_update() ? "update" : "copy state");
     updater_->Obey(order);
     if (ChangesTask(order, runner_.update_traits())) loader_.StopLoadingAhead();
   }

@@ -36,11 +36,13 @@ class Updater {
   virtual ReportFinisher EndBackward(const v1::Assignment& /*assignment*/) {
     return [](v1::Report& /*report*/) {};
   }
-  // Takes a piece of state, a commit, or an order about a snapshot, and answers if it calls for it.
+  // Takes a piece of state, a commit, or an order about a snapshot or a round, and answers if
+  // it calls for that.
   virtual void Obey(const v1::DeviceOrder& order) = 0;
 };
 
 std::unique_ptr<Updater> MakeShardUpdater(const Updater::Parts& parts);
+std::unique_ptr<Updater> MakeLocalUpdater(const Updater::Parts& parts);
 // `description` is this device's own.
 std::unique_ptr<Updater> MakeDeviceUpdater(const Updater::Parts& parts,
                                            const v1::Description& description);

@@ -276,6 +276,14 @@ class FlatBatchNorm(Sparse):
         return Flat(**self.options)
 
 
+class Timed(WithBatchNorm):
+    def step(self, model, indices):
+        now = gradsum.progress()
+        output = super().step(model, indices)
+        output.metrics["place"] = 100 * now.total_steps + 10 * now.epochs_done
+        return output
+
+
 class Overtaken(Ordered):
     def build(self, remote_table):
         return Flat(momentum=1.0)

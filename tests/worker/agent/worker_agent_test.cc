@@ -84,21 +84,20 @@ class TestWorker final : public WorkerIo {
     say("bucket {used: '\\1' lr_factor: 1}");
     say("report {}");
   }
-  absl::StatusOr<Connection> Connect(const v1::Job& /*job*/,
-                                     const v1::WorkerSetup& setup) override {
+  absl::StatusOr<std::unique_ptr<ShardClient>> Connect(const v1::Job& /*job*/,
+                                                       const v1::WorkerSetup& setup) override {
     const Layout layout = Layout::Create(setup.partition()).value();
     std::vector<std::unique_ptr<ShardLink>> links;
     links.push_back(MakeLocalShardLink(shard));
-    return Connection{
-        .shards = std::make_unique<ParameterClient>(
-            ParameterClient::Options{.layout = layout,
-                                     .buckets = layout.Buckets(kSize),
-                                     .staging = staging_,
-                                     .emit = [this](auto event) { inbox_.Push(std::move(event)); }},
-            std::move(links),
-            std::make_unique<RowClient>(layout, v1::Schema(),
-                                        std::map<int, std::unique_ptr<RowLink>>()),
-            timeline_)};
+    return std::make_unique<ParameterClient>(
+        ParameterClient::Options{.layout = layout,
+                                 .buckets = layout.Buckets(kSize),
+                                 .staging = staging_,
+                                 .emit = [this](auto event) { inbox_.Push(std::move(event)); }},
+        std::move(links),
+        std::make_unique<RowClient>(layout, v1::Schema(),
+                                    std::map<int, std::unique_ptr<RowLink>>()),
+        timeline_);
   }
   int64_t Now() override { return 0; }
   double EndSpan(const char* /*name*/, int64_t /*begin*/) override { return 0; }
