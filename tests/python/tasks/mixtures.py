@@ -3,7 +3,7 @@
 import random
 
 import torch
-from faulty import Centered, Clamping, masked_mean
+from faulty import Centered, Renorming, masked_mean
 from state_layers import LAYERS
 from tagging import Tagging, criterion, tag_loss
 from torch import nn
@@ -30,7 +30,7 @@ SOUND_LAYERS = {name: make for name, make in LAYERS.items() if name != "unfreezi
 UNSOUND_LAYERS = {
     "center": lambda: Centered(as_buffer=True),
     "center_number": lambda: Centered(as_buffer=False),
-    "clamping": lambda: Clamping(in_place=True),
+    "max_norm": Renorming,
     "batch_mean": BatchMean,
 }
 # Each takes the model's output, its input, the labels and the marks.
