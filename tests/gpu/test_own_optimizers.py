@@ -41,6 +41,14 @@ def test_float64_loses_no_digits(tmp_path, layout):
 
 
 @pytest.mark.long
+def test_complex_and_clamped_parameters(tmp_path):
+    settings = {"batch_size": test_optimizers.BATCH_SIZE, "epochs": 3, "clip_grad_norm": 0.7}
+    job = Job(tmp_path, "recipes.py:UnusualParameters", optimizer=None, **settings)
+    job.train(PAIR)
+    test_optimizers.assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
 def test_a_worker_with_two_gpus_joins_and_outlives_the_first(tmp_path):
     with LiveJob(tmp_path) as job:
         server = job.start_server()

@@ -85,7 +85,7 @@ def test_a_plateau_lowers_the_rate_and_then_stops_the_job(tmp_path):
     [
         ("HomeMade", {}),
         long("KeepingGradients", {}),
-        long("UnusualParameters", {"clip_grad_norm": 0.7}),
+        long("WritingThroughNumPy", {"clip_grad_norm": 0.7}),
         ("OnTheJobsOptimizer", {"optimizer": {"name": "adam", "lr": 0.05}, "clip_grad_norm": 0.7}),
     ],
 )

@@ -162,6 +162,10 @@ void RegisterTensorOperators() {
       .impl("dense_dim", native::dense_dim_sparse)
       .impl("is_coalesced", native::is_coalesced_sparse)
       .impl("_coalesced_", native::_coalesced_sparse_);
+  // These keys would resolve a lazy conjugate or negative with a copy, and so call it without end.
+  for (const DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative}) {
+    LibraryFor(key).impl("_copy_from", torch::CppFunction::makeFallthrough());
+  }
   for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
     LibraryFor(key)
         .impl("_thnn_fused_lstm_cell", LstmCell)

@@ -193,13 +193,15 @@ class UnusualParameters(Recipe):
     def model(self):
         return Unusual()
 
+
+class WritingThroughNumPy(UnusualParameters):
     def plain_after_update(self, model, steps_done):
         # No dispatcher sees these writes.
         model.average.numpy()[...] += model.first.detach().numpy()
         model.updates.numpy()[...] += 1
 
 
-class OnTheJobsOptimizer(UnusualParameters):
+class OnTheJobsOptimizer(WritingThroughNumPy):
     def configure_optimizers(self, model):
         return None
 
