@@ -106,6 +106,7 @@ def test_the_run_says_that_it_gives_up_the_promise(stalled):
     assert NOTICE in stalled[1]
 
 
+@pytest.mark.long
 def test_a_resume_with_another_bound_does_the_batch_that_was_overtaken(stalled, tmp_path):
     job = stalled[0].copy_as_of(2, tmp_path)
     assert "resuming from" in job.train("--cpus 2 consistency.max_staleness=0").log

@@ -36,6 +36,7 @@ def test_a_share_of_one_sample_takes_a_gradient_with_its_channels_last(tmp_path)
     assert_steps_equal_plain_loop(job)
 
 
+@pytest.mark.long
 def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path):
     job = Job(tmp_path, "norms.py:Branching", args={"size": 4}, batch_size=4, epochs=1)
     log = job.train("--cpus 2", exit_code=2).log
@@ -71,6 +72,7 @@ def test_each_group_has_its_own_statistics(tmp_path, task, flags):
     assert_equals_plain_loop(job)
 
 
+@pytest.mark.long
 def test_groups_make_a_random_job_the_same_on_any_number_of_workers(tmp_path):
     settings = {"batch_size": 10, "group_size": 3, "epochs": 3, "shuffle": True, "seed": 5}
     jobs = []

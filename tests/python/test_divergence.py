@@ -48,6 +48,7 @@ def test_a_blow_up_just_before_the_end_is_an_error(
     assert is_sound(job.out) if checkpoint else not (job.out / "model.safetensors").exists()
 
 
+@pytest.mark.long
 def test_a_bad_sample_in_the_last_batch_is_no_divergence(tmp_path):
     job = Job(tmp_path, "operations.py:Line", args={"bad_samples": [31]}, batch_size=8, epochs=2)
     job.train("--cpus 2")

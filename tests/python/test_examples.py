@@ -20,6 +20,7 @@ def run_gradsum(*args):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.long
 def test_detector_learns_on_two_devices(tmp_path):
     out = tmp_path / "run"
     run_gradsum("train", DETECTOR, "--out", out, "--cpus", "2", "epochs=1", "args.eval_size=51")

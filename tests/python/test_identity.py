@@ -175,6 +175,7 @@ def test_a_waiting_worker_does_not_join_another_job_that_starts_over_in_its_fold
         worker.wait_for(lambda: "has another run" in worker.log, "it has noticed")
 
 
+@pytest.mark.long
 def test_waiting_members_keep_to_their_own_run(tmp_path):
     first = processes.Job(tmp_path / "first", "operations.py:Gated", **SETTINGS)
     other = Job(tmp_path / "other", "operations.py:Line", **SETTINGS)

@@ -3,6 +3,8 @@
 import json
 import shlex
 
+import pytest
+
 from processes import Process
 
 
@@ -11,6 +13,7 @@ def gradsum(folder, *arguments, exit_code=0):
         return process.finish(exit_code)
 
 
+@pytest.mark.long
 def test_the_commands_that_init_prints_work_and_learn(tmp_path):
     printed = gradsum(tmp_path, "init", "it's new").output
     commands = [shlex.split(line) for line in printed.splitlines()[1:]]

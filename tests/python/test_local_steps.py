@@ -72,6 +72,7 @@ def test_no_worker_is_left_with_one_sample_for_its_batch_norm(tmp_path):
     assert shares == [(9, 2)] * 6 + [(3, 1)]
 
 
+@pytest.mark.long
 def test_each_step_knows_its_place_in_the_run(tmp_path):
     job = local_job(tmp_path, {"steps": 4}, "Timed", epochs=2)
     job.train("--cpus 1")
@@ -79,6 +80,7 @@ def test_each_step_knows_its_place_in_the_run(tmp_path):
     assert places == pytest.approx([1800] * 9 + [1810] * 9)
 
 
+@pytest.mark.long
 def test_parameters_in_bf16_train_through_fp32_copies_as_in_sync_mode(tmp_path):
     # With this outer optimizer, one worker's rounds are ordinary steps.
     consistency = {"steps": 4, "outer": {"lr": 1, "momentum": 0}}

@@ -58,7 +58,7 @@ def assert_equals_plain_loop(job):
     assert_same_state(load_file(job.out / "model.safetensors"), state)
 
 
-@pytest.mark.parametrize("layout", ["--cpus 3", "--workers 2 --cpus 1 --shards 2"])
+@pytest.mark.parametrize("layout", [long("--cpus 3"), "--workers 2 --cpus 1 --shards 2"])
 def test_two_optimizers_with_a_schedule_clipping_and_averaged_weights(tmp_path, layout):
     job = recipe(tmp_path, "Averaging", clip_grad_norm=0.7)
     job.train_apart(layout)

@@ -39,6 +39,7 @@ def test_a_stop_signal_saves_the_last_step_and_leaves_no_process(tmp_path, stop)
     assert "0.weight" in load_file(checkpoint)
 
 
+@pytest.mark.long
 def test_a_worker_rejoins_a_restarted_server_and_dropout_draws_the_same(tmp_path):
     settings = {
         "batch_size": 8,
@@ -71,9 +72,10 @@ def test_a_worker_rejoins_a_restarted_server_and_dropout_draws_the_same(tmp_path
     assert weights[0] == weights[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("checkpoint", "loads"),
-    [({"every_steps": 5}, 1), pytest.param(False, 2, marks=pytest.mark.long)],
+    [({"every_steps": 5}, 1), (False, 2)],
 )
 def test_a_worker_keeps_its_task_loaded_only_if_the_restarted_server_has_a_checkpoint(
     tmp_path, checkpoint, loads
@@ -91,6 +93,7 @@ def test_a_worker_keeps_its_task_loaded_only_if_the_restarted_server_has_a_check
     assert_equals_plain_loop(job)
 
 
+@pytest.mark.long
 def test_a_killed_loader_costs_only_its_worker(tmp_path):
     job = forked.Job(tmp_path, "regression.py:Slow", batch_size=4, steps=100_000)
     with job.serve() as (server, address):

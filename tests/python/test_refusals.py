@@ -28,27 +28,28 @@ def refusal(folder, task, flags=THREE, **settings):
     return job, job.train_apart(flags, exit_code=2).log.partition("error:")[2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("task", "cause"),
     [
         ("HiddenDivisor", r"hidden divisor.*Mean\.of\(.*floor=1"),
-        long("RareHiddenDivisor", "hidden divisor"),
+        ("RareHiddenDivisor", "hidden divisor"),
         ("LateHiddenDivisor", '"late".*hidden divisor'),
-        long("DivisorInASum", "hidden divisor.*term of its own"),
-        long("CountedSamples", '"seen".*Count steps'),
-        long("AlreadyAMean", r"already a mean.*Mean\.of"),
-        long("LostBackground", r"count is 0.*Mean\.of"),
+        ("DivisorInASum", "hidden divisor.*term of its own"),
+        ("CountedSamples", '"seen".*Count steps'),
+        ("AlreadyAMean", r"already a mean.*Mean\.of"),
+        ("LostBackground", r"count is 0.*Mean\.of"),
         ("OtherThanTheReference", "reference_loss"),
-        long("SummedPenalty", '"penalty".*plain scalar'),
+        ("SummedPenalty", '"penalty".*plain scalar'),
         ("RootAsAMetric", 'metric "rms".*evaluate'),
-        long("CollectedMetric", r'"self\.squares".*predictions'),
-        long("OwnBackward", r"calls backward.*autograd\.grad"),
-        long("OwnAllReduce", r"gradsum\.Mean"),
+        ("CollectedMetric", r'"self\.squares".*predictions'),
+        ("OwnBackward", r"calls backward.*autograd\.grad"),
+        ("OwnAllReduce", r"gradsum\.Mean"),
         ("RunningCenter", r'"2\.center".*BatchNorm'),
-        long("AverageBesideTheModel", r'"self\.average.*submodule'),
-        long("SparseBuffer", '"graph".*persistent=False'),
-        long("LeftInEvalMode", r"eval mode.*model\.train\(\)"),
-        long("NormInALoop", "loop over its samples"),
+        ("AverageBesideTheModel", r'"self\.average.*submodule'),
+        ("SparseBuffer", '"graph".*persistent=False'),
+        ("LeftInEvalMode", r"eval mode.*model\.train\(\)"),
+        ("NormInALoop", "loop over its samples"),
     ],
 )
 def test_mending_the_task_as_advised_gives_the_one_device_result(tmp_path, task, cause):

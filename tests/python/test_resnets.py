@@ -101,6 +101,7 @@ def test_evaluates_torchvisions_weights_to_the_same_loss(folder: Path, name: str
     assert record["loss"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", RESNETS)
 def test_starts_from_torchvisions_weights_for_the_same_seed(folder: Path, name: str) -> None:
     job = write_job(folder, {"model": name}, seed=7)
@@ -149,6 +150,7 @@ def test_two_workers_of_two_devices_train_as_a_plain_loop_does(folder: Path) -> 
         assert (weights[key] - expected).double().norm() <= 0.02 * change, key
 
 
+@pytest.mark.long
 def test_a_truncated_image_ends_the_job_with_its_path(folder: Path) -> None:
     image = folder / "data" / "train" / "ant" / "1.png"
     image.write_bytes(image.read_bytes()[:1000])

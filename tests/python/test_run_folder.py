@@ -150,6 +150,7 @@ def test_an_interrupted_export_leaves_nothing(finished):
     assert [file.name for file in finished.folder.glob("out.pt*")] in ([], ["out.pt"])
 
 
+@pytest.mark.long
 def test_frozen_weights_are_stored_once_and_every_reader_finds_them(tmp_path):
     settings = {"args": {"frozen_mib": 8}, "checkpoint": {"every_steps": 4}, **SETTINGS}
     job = Job(tmp_path, "operations.py:Line", **settings)

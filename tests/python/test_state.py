@@ -81,11 +81,12 @@ def test_extra_state_from_init_reaches_the_model(tmp_path):
     assert_equals_plain_loop(job, initial)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "settings"),
     [
         ("--cpus 1", {"optimizer": {"name": "adamw", "lr": 0.01, "eps": 1e-6}}),
-        long("--workers 2 --cpus 1 --shards 2", {"checkpoint": False}),
+        ("--workers 2 --cpus 1 --shards 2", {"checkpoint": False}),
     ],
 )
 def test_a_layer_that_is_unfrozen_later_trains_from_then_on(tmp_path, flags, settings):

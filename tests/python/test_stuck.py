@@ -71,14 +71,13 @@ def test_a_second_sigterm_ends_a_worker_at_once(tmp_path, stack):
     worker.finish(-signal.SIGTERM)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "stop", "cause"),
     [
         (["--cpus", 1, "--loaders", 1], signal.SIGSTOP, "was frozen"),
-        pytest.param(
-            ["--cpus", 1, "--loaders", 1], signal.SIGKILL, "loader", marks=pytest.mark.long
-        ),
-        pytest.param(["--cpus", 2], signal.SIGKILL, "lost cpu 1", marks=pytest.mark.long),
+        (["--cpus", 1, "--loaders", 1], signal.SIGKILL, "loader"),
+        (["--cpus", 2], signal.SIGKILL, "lost cpu 1"),
     ],
 )
 def test_a_child_that_is_frozen_or_has_forked_and_died_costs_only_its_worker(
@@ -101,6 +100,7 @@ def test_a_child_that_is_frozen_or_has_forked_and_died_costs_only_its_worker(
     assert_steps_equal_plain_loop(job)
 
 
+@pytest.mark.long
 def test_training_goes_on_and_stops_while_nothing_reads_the_servers_output(tmp_path, stack):
     job = Job(tmp_path, "operations.py:Line", batch_size=32, epochs=100_000)
     reader, writer = os.pipe()

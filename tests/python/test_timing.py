@@ -4,11 +4,14 @@ import json
 from collections import defaultdict
 from itertools import pairwise
 
+import pytest
+
 from forked import Job
 
 PARTS = ["seconds/data", "seconds/compute", "seconds/network", "seconds/wait"]
 
 
+@pytest.mark.long
 def test_slow_loading_shows_in_the_records_and_gets_one_remedy(tmp_path):
     job = Job(tmp_path, "targets.py:SlowToLoad", batch_size=4, steps=45)
     run = job.train("--cpus 1")

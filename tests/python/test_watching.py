@@ -92,6 +92,7 @@ def test_status_follows_a_job_from_waiting_to_finished(job):
     job.server.finish()
 
 
+@pytest.mark.long
 def test_status_needs_the_token_and_a_server(job):
     (job.folder / "token").write_text("secret")
     job.security = ["--token-file", "token"]
@@ -107,6 +108,7 @@ def test_status_needs_the_token_and_a_server(job):
     assert job.address in lost.log
 
 
+@pytest.mark.long
 def test_metrics_agree_with_the_log(job):
     job.start_server("--linger=600")
     assert scrape(job)["state", "waiting"] == 1
