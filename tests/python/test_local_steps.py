@@ -84,11 +84,11 @@ def test_each_step_knows_its_place_in_the_run(tmp_path):
 def test_parameters_in_bf16_train_through_fp32_copies_as_in_sync_mode(tmp_path):
     # With this outer optimizer, one worker's rounds are ordinary steps.
     consistency = {"steps": 4, "outer": {"lr": 1, "momentum": 0}}
-    settings = {"epochs": 2, "optimizer": {"name": "sgd", "lr": 0.002}, "clip_grad_norm": None}
+    settings = {"epochs": 2, "optimizer": {"name": "sgd", "lr": 0.002}, "clip_grad_norm": 1.5}
     local = local_job(tmp_path / "local", consistency, "InHalves", **settings)
-    sync = Job(tmp_path / "sync", "tables.py:InHalves", batch_size=7, **settings)
+    sync = Job(tmp_path / "sync", "tables.py:InHalves", batch_size=7, update="shards", **settings)
     for job in (local, sync):
-        job.train("--cpus 1")
+        job.train("--cpus 1 --max-samples 2")
     ours, theirs = (load_file(job.out / "model.safetensors") for job in (local, sync))
     torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=0)
 

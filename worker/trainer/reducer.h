@@ -84,8 +84,10 @@ class Reducer {
 
   std::vector<at::Tensor> ViewsOf(const at::Tensor& flat) const;
   void Begin(const OnBucket& on_bucket);
+  // Only where that saves the flat gradient, which adds up in fp32 and which local steps need
+  // anyway.
   bool CanStayInPlace(double loss_scale) const {
-    return stays_ && !group_->HasOtherDevices() && loss_scale == 1;
+    return stays_ && layout_.sums_only() && !group_->HasOtherDevices() && loss_scale == 1;
   }
   void OnGradient(int tensor);
   void AddToFlat(int tensor);
