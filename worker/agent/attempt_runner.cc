@@ -56,8 +56,9 @@ absl::Status AttemptRunner::Advance() {
     v1::DeviceWork work;
     if (!FetchBase(work)) return absl::OkStatus();
     if (round_ && !assignment_.evaluate()) {
-      ToAllDevices(round_->Begin(assignment_));
-      ContinueRound(*round_);
+      LocalRound& round = *round_;
+      ToAllDevices(round.Begin(assignment_));
+      ContinueRound(round);
       return absl::OkStatus();
     }
     *work.mutable_assignment() = assignment_;

@@ -89,7 +89,8 @@ absl::Status LocalRound::OnReport(v1::Report report) {
     step_ = std::move(report);
     return absl::OkStatus();
   }
-  v1::Report step = *std::exchange(step_, std::nullopt);
+  v1::Report step = *std::move(step_);
+  step_.reset();
   const double norm = report.grad_norm();
   const bool scales = job_.precision() == v1::PRECISION_FP16;
   const bool loss_is_finite = std::isfinite(TotalLoss(step));
