@@ -103,6 +103,8 @@ class Arena:
             "clip": setting.clip,
             "trial_steps": setting.warm_up,
             "hook": ddp.hook,
+            "whole_batch_norm": ddp.whole_batch_norm,
+            "compiled": setting.compiled,
             "buckets_mib": BUCKETS_MIB[-1:] if one_bucket else BUCKETS_MIB,
         }
         (folder / "plan.json").write_text(json.dumps(plan))
@@ -125,12 +127,13 @@ class Arena:
             job = native_job(setting.hidden)
         else:
             job = python_job(setting.model, setting.hidden)
+            job["args"]["compiled"] = setting.compiled
         job |= {"batch_size": setting.share * setting.workers, "steps": 10**9}
         if ours.wire != "fp32":
             job["wire"] = ours.wire
         if setting.clip:
             job["clip_grad_norm"] = setting.clip
-        if setting.model.startswith("resnet"):
+        if setting.model.startswith("resnet") and setting.workers > 1:
             job["group_size"] = setting.share  # DDP's BatchNorm sees one rank's share.
         if setting.on_gpu:
             job["precision"] = "bf16"

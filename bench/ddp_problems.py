@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from clicks import ClickLog, Dlrm, click_loss, local_table, starting_rows
-from models import make_model, make_samples
+from gloo_batch_norm import synchronize_batch_norm
+from models import compute_loss, make_model, make_samples
 
 
 class Classification:
@@ -18,7 +19,12 @@ class Classification:
         self.size = len(self._samples)
 
     def model(self) -> nn.Module:
-        return make_model(self._plan["model"], self._plan["hidden"])
+        model = make_model(self._plan["model"], self._plan["hidden"])
+        if self._plan["whole_batch_norm"]:
+            synchronize_batch_norm(model)
+        if self._plan["compiled"]:
+            model.compile()  # type: ignore[no-untyped-call]
+        return model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), lr=self._plan["lr"], fused=True)
@@ -29,8 +35,7 @@ class Classification:
         return batch
 
     def loss(self, model: nn.Module, batch: Sequence[torch.Tensor]) -> torch.Tensor:
-        inputs, labels = batch
-        return nn.functional.cross_entropy(model(inputs), labels)
+        return compute_loss(model, batch)
 
 
 class Recommendation:

@@ -1,6 +1,7 @@
 """The models and data that gradsum and its baselines both train."""
 
 import gzip
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,23 +10,27 @@ import torch
 from torch import nn
 
 from resnet import make_resnet
+from transformer import SHAPES, Gpt
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _SAMPLES = 15_360
 _RESNET_SIDES = {"resnet18": 64, "resnet50": 224}
-_DISTINCT_IMAGES = 1024
+_DISTINCT_SAMPLES = 1024
+
+# A class, or the next token for each token.
+Label = int | torch.Tensor
 
 
 class Samples:
     """`size` samples, which repeat the given ones as needed."""
 
-    def __init__(self, inputs: torch.Tensor, labels: list[int], size: int) -> None:
+    def __init__(self, inputs: torch.Tensor, labels: Sequence[Label], size: int) -> None:
         self._inputs, self._labels, self._size = inputs.unbind(), labels, size
 
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Label]:
         index %= len(self._labels)
         return self._inputs[index], self._labels[index]
 
@@ -47,17 +52,34 @@ def make_model(name: str, hidden: list[int]) -> nn.Module:
             layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()]
         head = [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16 * hidden[-1], 10)]
         return nn.Sequential(*layers, *head)
+    if name == "normed-cnn":
+        layers = [nn.AvgPool2d(4)]
+        for inputs, outputs in pairwise([1, *hidden]):
+            convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(7 * 7 * hidden[-1], 10))
+    if name in SHAPES:
+        return Gpt(SHAPES[name])
 
     torch.backends.cudnn.benchmark = True
     return nn.Sequential(_FromBytes(), make_resnet(name))
 
 
+def compute_loss(model: nn.Module, batch: Sequence[torch.Tensor]) -> torch.Tensor:
+    inputs, labels = batch
+    return nn.functional.cross_entropy(model(inputs), labels.flatten())
+
+
 def make_samples(model: str) -> Samples:
+    generator = torch.Generator().manual_seed(0)
+    if gpt := SHAPES.get(model):
+        shape = [_DISTINCT_SAMPLES, gpt.context + 1]
+        tokens = torch.randint(gpt.vocabulary, shape, generator=generator)
+        return Samples(tokens[:, :-1], tokens[:, 1:].unbind(), _SAMPLES)
     if side := _RESNET_SIDES.get(model):
-        generator = torch.Generator().manual_seed(0)
-        shape = [_DISTINCT_IMAGES, 3, side, side]
+        shape = [_DISTINCT_SAMPLES, 3, side, side]
         images = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
-        labels = torch.randint(1000, [_DISTINCT_IMAGES], generator=generator)
+        labels = torch.randint(1000, [_DISTINCT_SAMPLES], generator=generator)
         return Samples(images, labels.tolist(), _SAMPLES)
     images = _read_idx("train-images-idx3-ubyte.gz", header=16, count=_SAMPLES * 784)
     labels = _read_idx("train-labels-idx1-ubyte.gz", header=8, count=_SAMPLES)

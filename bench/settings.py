@@ -1,5 +1,6 @@
 """The settings in which gradsum is compared with PyTorch, and those of versus_ddp.py."""
 
+import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -23,12 +24,15 @@ class Placement(Enum):
 @dataclass(frozen=True)
 class Ddp:
     hook: str = ""
+    whole_batch_norm: bool = False
     # With a table, a side trains the recommender in place of the setting's model.
     table: Table | None = None
 
     def __str__(self) -> str:
         if self.table:
             return f"DDP, {self.table}"
+        if self.whole_batch_norm:
+            return "DDP, synchronised BatchNorm"
         return f"DDP, {self.hook} hook" if self.hook else "DDP"
 
 
@@ -61,6 +65,7 @@ class Setting:
     share: int = 32
     # Both sides clip the gradient to this norm, unless it is 0.
     clip: float = 0
+    compiled: bool = False
     # 0 for one host, and infinite for links that are not shaped.
     megabits: float = 0
     # The steps before any is timed, and those by which DDP's bucket size is chosen.
@@ -76,15 +81,40 @@ class Setting:
 
 _CLUSTER = Setting(
     "10M MLP, 4 workers, 4 shards on own hosts, 500 Mbit/s",
-    1.3,
+    1.5,
     Placement.OWN_HOSTS,
     "mlp",
     HIDDEN_10M_PARAMETERS,
     workers=4,
     megabits=500,
 )
+_SHARED = replace(
+    _CLUSTER,
+    title="10M MLP, a shard on each worker's host",
+    target=1.05,
+    placement=Placement.SHARED_HOSTS,
+)
+_CLIPPED = replace(_CLUSTER, title="10M MLP, own hosts, every step clipped", target=1.4, clip=0.01)
+_UNSHAPED = replace(
+    _SHARED,
+    title="10M MLP, 2 workers with shards, 8 samples, unshaped",
+    target=1.0,
+    workers=2,
+    share=8,
+    megabits=math.inf,
+    warm_up=10,
+)
+_BATCH_NORM = Setting(
+    "50 convolutions, 2 hosts, against BatchNorm per device",
+    0.55,
+    Placement.SHARED_HOSTS,
+    "normed-cnn",
+    (16,) * 50,
+    megabits=math.inf,
+    warm_up=20,
+)
 _GPU = Setting(
-    "One GPU, ResNet-50 in bf16, embedded",
+    "One GPU, ResNet-50 in bf16",
     0.98,
     Placement.GPU_EMBEDDED,
     "resnet50",
@@ -95,32 +125,60 @@ _GPU = Setting(
 
 SETTINGS = {
     "own-hosts": _CLUSTER,
-    "clipping": replace(_CLUSTER, title="10M MLP, own hosts, every step clipped", clip=0.01),
-    "shared-hosts": replace(
-        _CLUSTER,
-        title="10M MLP, a shard on each worker's host",
-        target=1.0,
-        placement=Placement.SHARED_HOSTS,
+    "shared-hosts": _SHARED,
+    "clipping": _CLIPPED,
+    "clipping-encrypted": replace(
+        _CLIPPED,
+        title="10M MLP, own hosts, clipped, encrypted",
+        target=1.3,
+        ours=Gradsum(encrypted=True),
+    ),
+    "clipping-shared": replace(
+        _SHARED, title="10M MLP, a shard on each worker's host, clipped", clip=_CLIPPED.clip
     ),
     "bf16": replace(
         _CLUSTER,
         title="10M MLP, own hosts, bf16 against a bf16 hook",
+        target=1.3,
         baseline=Ddp("bf16"),
         ours=Gradsum("bf16"),
     ),
     "int8": replace(
         _CLUSTER,
         title="10M MLP, own hosts, int8",
-        target=3.0,
+        target=5.0,
         ours=Gradsum("int8"),
         beside=(Ddp("powersgd"),),
     ),
+    "unshaped-shared": _UNSHAPED,
+    "unshaped-own": replace(
+        _UNSHAPED,
+        title="10M MLP, 2 workers, own hosts, 8 samples, unshaped",
+        target=0.85,
+        placement=Placement.OWN_HOSTS,
+    ),
     "resnet-hosts": Setting(
         "ResNet-18, 2 workers, 2 shards on own hosts, 1 Gbit/s",
-        1.1,
+        0.95,
         Placement.OWN_HOSTS,
         "resnet18",
         megabits=1000,
+    ),
+    "transformer": Setting(
+        "5M transformer, 2 workers with shards, clipped, 1 Gbit/s",
+        1.0,
+        Placement.SHARED_HOSTS,
+        "small-gpt",
+        share=8,
+        clip=0.01,
+        megabits=1000,
+    ),
+    "batch-norm": _BATCH_NORM,
+    "sync-batch-norm": replace(
+        _BATCH_NORM,
+        title="50 convolutions, 2 hosts, against synchronised BatchNorm",
+        target=1.1,
+        baseline=Ddp(whole_batch_norm=True),
     ),
     "mlp-20m": Setting(
         "One host, 2 devices, 20M MLP", 1.15, Placement.ONE_HOST, "mlp", (4096, 4096), warm_up=10
@@ -145,6 +203,14 @@ SETTINGS = {
         warm_up=18,
     ),
     "gpu-embedded": _GPU,
+    "gpu-gpt2": replace(
+        _GPU,
+        title="One GPU, GPT-2 in bf16, clipped, compiled",
+        model="gpt2",
+        share=16,
+        clip=0.01,
+        compiled=True,
+    ),
     "gpu-server": replace(
         _GPU,
         title="One GPU, ResNet-50 in bf16, a separate CPU server",

@@ -4,19 +4,21 @@ import torch
 from torch import nn
 
 import gradsum
-from models import Samples, make_model, make_samples
+from models import Samples, compute_loss, make_model, make_samples
 
 
 class Classifier(gradsum.Task):
-    def __init__(self, model: str, hidden: list[int]) -> None:
-        self._name, self._hidden = model, hidden
+    def __init__(self, model: str, hidden: list[int], compiled: bool = False) -> None:
+        self._name, self._hidden, self._compiled = model, hidden, compiled
 
     def model(self) -> nn.Module:
-        return make_model(self._name, self._hidden)
+        model = make_model(self._name, self._hidden)
+        if self._compiled:
+            model.compile()  # type: ignore[no-untyped-call]
+        return model
 
     def dataset(self, split: str) -> Samples | None:
         return make_samples(self._name) if split == "train" else None
 
     def step(self, model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
-        inputs, labels = batch
-        return nn.functional.cross_entropy(model(inputs), labels)
+        return compute_loss(model, batch)

@@ -6,6 +6,7 @@ The settings with several hosts need root. Those on a GPU are left out where the
 
 import argparse
 import json
+import math
 import os
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def parse_flags() -> argparse.Namespace:
 def wire_limit(setting: Setting, side: Ddp | Gradsum) -> float | None:
     """The least time that the links allow a step, where docs/performance.md gives one."""
     per_float = WIRE_BYTES.get(side.hook if isinstance(side, Ddp) else side.wire)
-    if not setting.megabits or per_float is None:
+    if setting.megabits in (0, math.inf) or per_float is None:
         return None
     model = make_model(setting.model, list(setting.hidden))
     seconds = sum(p.numel() for p in model.parameters()) * per_float / (setting.megabits * 1e6 / 8)
