@@ -36,6 +36,7 @@ endif()
 if(GRADSUM_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench/data_path)
 endif()
 
 if(SKBUILD)

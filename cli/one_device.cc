@@ -38,7 +38,8 @@ std::shared_ptr<OneDeviceFlags> AddOneDeviceFlags(CLI::App& app) {
   auto flags = std::make_shared<OneDeviceFlags>();
   AddJobArguments(app, flags->job, flags->overrides);
   flags->devices.AddTo(app);
-  for (const char* flag : {"--bucket-size", "--max-samples", DeviceFlags::kNoSharedMemoryFlag}) {
+  for (const char* flag :
+       {"--bucket-size", "--connections", "--max-samples", DeviceFlags::kNoSharedMemoryFlag}) {
     app.remove_option(app.get_option(flag));
   }
   return flags;

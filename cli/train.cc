@@ -71,6 +71,9 @@ std::vector<std::string> WorkerCommand(const TrainFlags& flags, const TaskRegist
   if (flags.devices.bucket_size) {
     command.push_back(absl::StrCat("--bucket-size=", *flags.devices.bucket_size));
   }
+  if (flags.devices.connections) {
+    command.push_back(absl::StrCat("--connections=", *flags.devices.connections));
+  }
   if (flags.devices.max_samples) {
     command.push_back(absl::StrCat("--max-samples=", *flags.devices.max_samples));
   }

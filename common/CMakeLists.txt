@@ -1,7 +1,8 @@
 gradsum_library(gradsum_base base
   absl::status absl::statusor absl::strings absl::str_format absl::synchronization absl::time
-  absl::span absl::cleanup PkgConfig::xxhash Threads::Threads)
+  absl::inlined_vector absl::span absl::cleanup PkgConfig::xxhash Threads::Threads)
 gradsum_library(gradsum_codec codec gradsum_tensor)
+gradsum_vectorise(codec/decode_fragments.cc)
 gradsum_vectorise(codec/vector_codec.cc)
 gradsum_library(gradsum_config config
   gradsum_base gradsum_proto PkgConfig::yaml_cpp nlohmann_json::nlohmann_json)

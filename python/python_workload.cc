@@ -71,6 +71,7 @@ class PythonData final : public Adapted<DataSource> {
       adapter_->attr("prefetch")(list);
     });
   }
+  bool ReadsTask() override { return Call<bool>("reads_task"); }
   void Fetch(const SampleRequest& request) override {
     InPython([&] { adapter_->attr("fetch")(ToPython(request)); });
   }

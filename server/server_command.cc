@@ -9,6 +9,7 @@
 
 #include "common/base/host_name.h"
 #include "common/base/log.h"
+#include "common/base/process_setup.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/config/home.h"
@@ -87,8 +88,9 @@ absl::Status Join(const std::string& coordinator, const ServerFlags& flags,
 
 absl::Status Run(const ServerFlags& flags) {
   CatchStopSignals();
-  // Each worker's stream sums and updates on a thread of its own.
+  // Chunks are summed and updated side by side, each on one thread.
   UseComputeThreads(1);
+  ScheduleForThroughput();
   // Probes are served first, since checking a checkpoint or waiting for the coordinator takes long.
   std::unique_ptr<Listener> probes;
   if (flags.health_listen) {

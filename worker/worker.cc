@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include <absl/functional/bind_front.h>
 #include <absl/synchronization/notification.h>
 
 #include "common/base/log.h"
@@ -60,7 +61,8 @@ absl::Status RunWorker(const WorkerOptions& options, Attachment attachment,
     host->Stop();
   });
   RunDevice(pool->first_device(), tasks,
-            [&](std::shared_ptr<StagingArea> staging) { host->SetStaging(std::move(staging)); });
+            {absl::bind_front(&AgentHost::SetStaging, host.get()),
+             absl::bind_front(&AgentHost::Exchange, host.get()), pool->barrier()});
   agent_thread.join();
   host.reset();
   pool.reset();

@@ -14,6 +14,7 @@
 #include "common/base/usable_cpus.h"
 #include "common/config/home.h"
 #include "common/flags/security_flags.h"
+#include "common/rpc/channel.h"
 #include "worker/classify/classify.h"
 #include "worker/devices/gpu_memory.h"
 #include "worker/devices/gpu_runtime.h"
@@ -87,6 +88,7 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   if (!flags.server) return BadInput("--server HOST:PORT is required; see --help");
   // Before CUDA opens its files.
   Launch launch = Launch::OfThisProcess();
+  PollConnectionsSeparately();
   WorkerOptions options;
   GRADSUM_ASSIGN_OR_RETURN(options.server, ParsePeerFlag("--server", *flags.server));
   const auto choose_devices = [&] {
@@ -154,6 +156,8 @@ void DeviceFlags::AddTo(CLI::App& app) {
            "Processes (for a C++ task, threads) per device that load samples ahead", /*least=*/0);
   AddCount(app, "--bucket-size", bucket_size, int64_t{1} << 40,
            "Floats of gradient that are reduced and sent together");
+  AddCount(app, "--connections", connections, 64,
+           "Connections to each shard in each direction. Default: by the number of cores");
   AddCount(app, "--max-samples", max_samples, int64_t{1} << 40,
            "The most samples that a device takes in one pass. Default: as many as fit");
   app.add_flag(kNoSharedMemoryFlag, no_shared_memory,
@@ -167,6 +171,7 @@ absl::StatusOr<std::unique_ptr<DevicePool>> DeviceFlags::StartDevices(
   options.loaders = static_cast<int>(loaders.value_or(0));
   options.shares_memory = !no_shared_memory;
   options.bucket_size = bucket_size.value_or(options.bucket_size);
+  options.connections = static_cast<int>(connections.value_or(0));
   return DevicePool::Start(devices, std::move(command));
 }
 

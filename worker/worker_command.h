@@ -24,6 +24,7 @@ struct DeviceFlags {
   std::optional<int64_t> threads;
   std::optional<int64_t> loaders;
   std::optional<int64_t> bucket_size;
+  std::optional<int64_t> connections;
   std::optional<int64_t> max_samples;
   bool no_shared_memory = false;
 

@@ -8,7 +8,7 @@
 
 namespace gradsum {
 
-// Hands items from any threads to one consumer thread. The queue is unbounded: the protocols that
+// Hands items from any threads to any others. The queue is unbounded: the protocols that
 // use it limit what can be outstanding.
 template <typename T>
 class BlockingQueue {

@@ -1,6 +1,7 @@
 #include "common/base/process_setup.h"
 
 #include <malloc.h>
+#include <sched.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -31,5 +32,10 @@ void SetUpProcess() {
 }
 
 void ReuseLargeBlocks() { mallopt(M_MMAP_MAX, 0); }
+
+void ScheduleForThroughput() {
+  const sched_param no_priority = {};
+  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &no_priority);
+}
 
 }  // namespace gradsum

@@ -9,4 +9,8 @@ void SetUpProcess();
 // next step. Call this after loading, since the large blocks of loading are better given back.
 void ReuseLargeBlocks();
 
+// From now on, the calling thread and those that it starts don't interrupt another thread when they
+// wake. Where cores are short, they then find several messages waiting, and switch less often.
+void ScheduleForThroughput();
+
 }  // namespace gradsum

@@ -29,6 +29,7 @@ class SharedMemory {
   SharedMemory& operator=(const SharedMemory&) = delete;
   ~SharedMemory();
 
+  const UniqueFd& file() const { return file_; }
   int fd() const { return file_.get(); }
   MutableBytes bytes() const { return bytes_; }
 

@@ -22,7 +22,7 @@ int64_t EncodedRoom(const StagingArrays::Shape& shape) {
 
 int64_t TotalRoom(const StagingArrays::Shape& shape) {
   return ((shape.in_place ? 0 : 1) + shape.gradients) * RoomFor(Format::kFloat32, shape.size) +
-         2 * EncodedRoom(shape);
+         2 * EncodedRoom(shape) + shape.spare_bytes;
 }
 
 at::Tensor Part(const at::Tensor& floats, Extent extent) {
@@ -59,6 +59,7 @@ void StagingArrays::Divide(const at::Tensor& block) {
   if (shape_.in_place) floats_.insert(floats_.begin(), floats_.front());
   encoded_out_ = take(EncodedRoom(shape_));
   encoded_in_ = take(EncodedRoom(shape_));
+  spare_ = take(shape_.spare_bytes);
 }
 
 at::Tensor StagingArrays::Outgoing(Extent extent, Format format) const {

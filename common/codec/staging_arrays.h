@@ -22,6 +22,8 @@ class StagingArrays {
     int gradients = 1;
     // What is pulled replaces the first gradient, so the staged weights take no room.
     bool in_place = false;
+    // Room for the owner's own use. In memory from a file, it starts as zeros.
+    int64_t spare_bytes = 0;
   };
 
   StagingArrays(const Shape& shape, c10::Device device);
@@ -34,6 +36,7 @@ class StagingArrays {
 
   const at::Tensor& weights() const { return floats_[0]; }
   const at::Tensor& gradient(int index) const { return floats_[1 + index]; }
+  const at::Tensor& spare() const { return spare_; }
 
   // The bytes that travel. In kFloat32 these are views of the first gradient and of the weights.
   at::Tensor Outgoing(Extent extent, Format format) const;
@@ -47,6 +50,7 @@ class StagingArrays {
   std::vector<at::Tensor> floats_;
   at::Tensor encoded_out_;
   at::Tensor encoded_in_;
+  at::Tensor spare_;
 };
 
 }  // namespace gradsum

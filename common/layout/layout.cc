@@ -111,8 +111,9 @@ std::vector<Segment> Layout::Segments(Extent extent) const {
   return segments;
 }
 
-std::vector<Extent> Layout::Buckets(int64_t bucket_size) const {
-  const int64_t stride = std::max<int64_t>(bucket_size / chunk_size_, 1) * chunk_size_;
+std::vector<Extent> Layout::Buckets(int64_t bucket_size, int devices) const {
+  const int64_t unit = devices * chunk_size_;
+  const int64_t stride = std::max<int64_t>(bucket_size / unit, 1) * unit;
   std::vector<Extent> buckets;
   for (int64_t begin = 0; begin < size(); begin += stride) {
     buckets.push_back({begin, std::min(stride, size() - begin)});

@@ -68,8 +68,9 @@ class Layout {
   // In order. Tensors with no elements have no segments.
   std::vector<Segment> Segments(Extent extent) const;
 
-  // Cuts the array into runs of whole chunks of about `bucket_size` floats.
-  std::vector<Extent> Buckets(int64_t bucket_size) const;
+  // Cuts the array into runs of whole chunks of about `bucket_size` floats. Each run but the last
+  // has a whole number of chunks for each of `devices`.
+  std::vector<Extent> Buckets(int64_t bucket_size, int devices = 1) const;
 
  private:
   Layout() = default;

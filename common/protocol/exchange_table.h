@@ -1,37 +1,48 @@
 #pragma once
 
-#include <deque>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "gradsum/v1/step.pb.h"
 
 namespace gradsum {
 
-// Matches the shares' exchanges in one attempt, first with first and so on, and adds them in the
+// After this long, a share that waits in an exchange says so. See v1::Wait.
+inline constexpr absl::Duration kExchangePatience = absl::Milliseconds(100);
+
+// Knows where the shares of one attempt wait for each other, and adds up their counts in the
 // shares' order. Shares that go different ways get an error where they would otherwise hang.
 class ExchangeTable {
  public:
-  explicit ExchangeTable(int shares) : waiting_(shares) {}
+  explicit ExchangeTable(int shares) : shares_(shares) {}
 
-  // Returns the sum if this was the last share to arrive at an exchange.
-  absl::StatusOr<std::optional<v1::Exchange>> Add(int share, const v1::Exchange& exchange);
+  // Returns the sum if this was the last share to send its counts.
+  absl::StatusOr<std::optional<v1::Counts>> Add(int share, const v1::Counts& counts);
+  absl::Status Note(int share, const v1::Wait& wait);
+  // As Note, for a share that has made its last exchange.
+  absl::Status Finish(int share, int exchanges);
 
-  // A share has made its last exchange.
-  absl::Status Finish();
-
-  // How many of a share's exchanges have no answer yet.
-  size_t Unanswered(int share) const { return waiting_[share].size(); }
-  // An exchange that some shares are waiting at, or null.
-  const v1::Exchange* Open() const;
+  bool AwaitsCounts(int share) const { return shares_[share].counts.has_value(); }
+  // Whether the share has done all that it can without the others.
+  bool IsHeldUp(int share) const;
+  // The label of an exchange that some share is waiting at, or empty.
+  std::string OpenLabel() const;
 
  private:
-  absl::Status CheckForDeadlock() const;
+  struct Share {
+    // Until they are answered.
+    std::optional<v1::Counts> counts;
+    v1::Wait wait;
+  };
 
-  std::vector<std::deque<v1::Exchange>> waiting_;
-  bool one_has_finished_ = false;
+  absl::Status CheckForDeadlock(const Share& changed) const;
+  static absl::Status CheckIsComing(const Share& waiter, const Share& other);
+
+  std::vector<Share> shares_;
 };
 
 }  // namespace gradsum

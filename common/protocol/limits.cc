@@ -57,10 +57,10 @@ absl::Status Check(const v1::Description& description) {
   return absl::OkStatus();
 }
 
-absl::Status Check(const v1::Exchange& exchange) {
-  GRADSUM_RETURN_IF_ERROR(CheckCount(std::ssize(exchange.counts()), kMaxTerms, "losses"));
-  for (const auto& [name, count] : exchange.counts()) GRADSUM_RETURN_IF_ERROR(CheckName(name));
-  return CheckName(exchange.label());
+absl::Status Check(const v1::Counts& counts) {
+  GRADSUM_RETURN_IF_ERROR(CheckCount(std::ssize(counts.values()), kMaxTerms, "losses"));
+  for (const auto& [name, count] : counts.values()) GRADSUM_RETURN_IF_ERROR(CheckName(name));
+  return absl::OkStatus();
 }
 
 absl::Status Check(const v1::Report& report) {
@@ -81,7 +81,8 @@ absl::Status Check(const v1::Report& report) {
 absl::Status CheckLimits(const v1::WorkRequest& request) {
   if (request.has_hello()) return Check(request.hello());
   if (request.has_loaded()) return Check(request.loaded());
-  if (request.has_exchange()) return Check(request.exchange());
+  if (request.has_counts()) return Check(request.counts());
+  if (request.has_wait()) return CheckName(request.wait().label());
   if (request.has_report()) return Check(request.report());
   if (request.has_progress()) return CheckName(request.progress().text());
   return CheckCount(request.redo().samples(), kMaxSamples, "samples");

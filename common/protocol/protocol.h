@@ -12,7 +12,7 @@
 namespace gradsum {
 
 // Raised whenever processes of two builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 7;
+inline constexpr int kProtocolVersion = 8;
 
 inline v1::Outcome ToOutcome(const absl::Status& status) {
   v1::Outcome outcome;
@@ -45,10 +45,12 @@ struct Termination {
   bool restart = false;
 };
 
-// Cuts an untrained tensor into messages that are small enough not to hold up a control stream.
+// A message of this size doesn't hold up a control stream.
+inline constexpr size_t kPieceBytes = 1 << 20;
+
+// Cuts an untrained tensor into pieces of that size.
 inline void ForEachPiece(int tensor, const std::string& bytes,
                          absl::FunctionRef<void(v1::StatePiece)> take) {
-  constexpr size_t kPieceBytes = 1 << 20;
   for (size_t offset = 0; offset < bytes.size(); offset += kPieceBytes) {
     v1::StatePiece piece;
     piece.set_tensor(tensor);

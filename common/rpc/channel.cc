@@ -1,8 +1,10 @@
 #include "common/rpc/channel.h"
 
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
+#include <grpc/grpc.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
@@ -28,6 +30,19 @@ std::vector<std::pair<const char*, int>> SettingsOfBothEnds(const Network& netwo
 }
 
 }  // namespace
+
+void PollConnectionsSeparately() {
+  std::vector<const char*> added;
+  // The second setting is for pings on a connection that no thread is waiting on.
+  for (const auto& [name, value] :
+       {std::pair("GRPC_POLL_STRATEGY", "poll"),
+        std::pair("GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS", "100")}) {
+    if (std::getenv(name) == nullptr) setenv(added.emplace_back(name), value, /*replace=*/0);
+  }
+  // gRPC reads them now, and no longer needs them. They are not for the task's own libraries.
+  grpc_init();
+  for (const char* name : added) unsetenv(name);
+}
 
 std::shared_ptr<grpc::Channel> MakeChannel(const Address& address, const Network& network) {
   grpc::ChannelArguments arguments;

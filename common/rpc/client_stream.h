@@ -14,20 +14,23 @@
 
 namespace gradsum {
 
-// The client's end of a two-way gRPC call. In and Out are messages, or grpc::ByteBuffer for frames.
+// The client's end of a two-way gRPC call, on which one thread may read while another writes.
 template <typename In, typename Out>
 class ClientStream final : public MessageStream<In, Out> {
  public:
+  using Call = std::unique_ptr<grpc::ClientReaderWriter<Out, In>>;
+
   ClientStream(std::shared_ptr<grpc::Channel> channel, const Credentials& credentials)
       : channel_(std::move(channel)) {
     credentials.Sign(context_);
   }
 
-  // `method` must outlive the stream. This is what a generated stub does, but generated stubs
-  // have no blocking calls on raw buffers.
-  void Start(const char* method) {
-    call_.reset(grpc::internal::ClientReaderWriterFactory<Out, In>::Create(
-        channel_.get(), {method, grpc::internal::RpcMethod::BIDI_STREAMING}, &context_));
+  // `method` is a generated stub's.
+  template <typename Stub>
+  void Start(Call (Stub::*method)(grpc::ClientContext*)) {
+    const auto stub = std::make_shared<Stub>(channel_);
+    stub_ = stub;
+    call_ = (*stub.*method)(&context_);
   }
 
   bool Read(In& message) override { return call_->Read(&message); }
@@ -44,9 +47,10 @@ class ClientStream final : public MessageStream<In, Out> {
 
  private:
   std::shared_ptr<grpc::Channel> channel_;
+  std::shared_ptr<void> stub_;
   // Cancels the call on destruction.
   grpc::ClientContext context_;
-  std::unique_ptr<grpc::ClientReaderWriter<Out, In>> call_;
+  Call call_;
 };
 
 }  // namespace gradsum

@@ -48,8 +48,7 @@ absl::Status Introduce(CoordinatorContact& contact, absl::Span<const Credentials
 }
 
 template <typename In, typename Out>
-std::unique_ptr<MessageStream<In, Out>> Open(const CoordinatorContact& contact,
-                                             const char* method) {
+std::unique_ptr<MessageStream<In, Out>> Open(const CoordinatorContact& contact, auto method) {
   auto stream = std::make_unique<ClientStream<In, Out>>(
       MakeChannel(contact.address, contact.network), contact.network.credentials);
   stream->Start(method);
@@ -104,11 +103,11 @@ absl::StatusOr<v1::JobStatus> AskForStatus(const CoordinatorContact& contact) {
 }
 
 std::unique_ptr<WorkStream> OpenWorkStream(const CoordinatorContact& contact) {
-  return Open<v1::WorkResponse, v1::WorkRequest>(contact, "/gradsum.v1.CoordinatorService/Work");
+  return Open<v1::WorkResponse, v1::WorkRequest>(contact, &v1::CoordinatorService::Stub::Work);
 }
 
 std::unique_ptr<ServeStream> OpenServeStream(const CoordinatorContact& contact) {
-  return Open<v1::ServeResponse, v1::ServeRequest>(contact, "/gradsum.v1.CoordinatorService/Serve");
+  return Open<v1::ServeResponse, v1::ServeRequest>(contact, &v1::CoordinatorService::Stub::Serve);
 }
 
 }  // namespace gradsum

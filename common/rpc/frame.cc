@@ -1,5 +1,6 @@
 #include "common/rpc/frame.h"
 
+#include <algorithm>
 #include <bit>
 #include <string>
 #include <utility>
@@ -48,14 +49,22 @@ absl::Status FrameReader::ReadHeader(google::protobuf::MessageLite& header) {
   return absl::DataLossError("a frame has a damaged header");
 }
 
-absl::Status FrameReader::ReadValues(MutableBytes values) {
-  int size = 0;
-  if (input_.ReadTag() == kValuesTag && input_.ReadVarintSizeAsInt(&size) &&
-      std::cmp_equal(size, values.size()) && input_.ReadRaw(values.data(), size) &&
-      !input_.Skip(1)) {
-    return absl::OkStatus();
+absl::StatusOr<Fragments> FrameReader::ReadValues(size_t size) {
+  int stated = 0;
+  if (input_.ReadTag() != kValuesTag || !input_.ReadVarintSizeAsInt(&stated) ||
+      std::cmp_not_equal(stated, size) || frame_.Length() - input_.CurrentPosition() != size ||
+      !frame_.Dump(&slices_).ok()) {
+    return absl::DataLossError("a frame's values don't have the size of its chunk");
   }
-  return absl::DataLossError("a frame's values don't have the size of its chunk");
+  Fragments values;
+  size_t prefix = input_.CurrentPosition();
+  for (const grpc::Slice& slice : slices_) {
+    const size_t skipped = std::min(prefix, slice.size());
+    prefix -= skipped;
+    values.Append(
+        {reinterpret_cast<const std::byte*>(slice.begin()) + skipped, slice.size() - skipped});
+  }
+  return values;
 }
 
 }  // namespace gradsum

@@ -2,14 +2,15 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/message_lite.h>
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
-#include "common/base/bytes.h"
+#include "common/base/fragments.h"
 
 // A frame is a Protobuf message with a header as field 1 and values as field 2, in that
 // order. Generated code would copy the values twice at each end.
@@ -26,16 +27,19 @@ grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header, Bytes va
 // Reads a frame in two steps, so that the header can decide where the values go.
 class FrameReader {
  public:
-  explicit FrameReader(grpc::ByteBuffer& frame) : slices_(&frame), input_(&slices_) {}
+  explicit FrameReader(grpc::ByteBuffer& frame) : frame_(frame), bytes_(&frame), input_(&bytes_) {}
 
   absl::Status ReadHeader(google::protobuf::MessageLite& header);
 
-  // Fails unless the rest of the frame is exactly values.size() bytes.
-  absl::Status ReadValues(MutableBytes values);
+  // The values where they lie, for as long as this object lives. Fails unless the rest of the frame
+  // is exactly `size` bytes.
+  absl::StatusOr<Fragments> ReadValues(size_t size);
 
  private:
-  grpc::ProtoBufferReader slices_;
+  grpc::ByteBuffer& frame_;
+  grpc::ProtoBufferReader bytes_;
   google::protobuf::io::CodedInputStream input_;
+  std::vector<grpc::Slice> slices_;
 };
 
 }  // namespace gradsum

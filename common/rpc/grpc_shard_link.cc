@@ -2,41 +2,51 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
+#include <future>
 #include <utility>
+#include <vector>
 
-#include <grpcpp/impl/codegen/proto_utils.h>
-
+#include "common/base/blocking_queue.h"
 #include "common/base/status.h"
+#include "common/base/streaming_copy.h"
 #include "common/rpc/await_server.h"
 #include "common/rpc/channel.h"
-#include "common/rpc/client_stream.h"
 #include "common/rpc/frame.h"
+#include "common/rpc/queued_call.h"
 
 namespace gradsum {
 namespace {
 
-// Equal, small windows make the flows on a link advance together. A chunk is updated only when the
-// last worker's gradient arrives, so a flow that runs ahead takes bandwidth from the slowest.
-constexpr int64_t kStreamWindowBytes = 2 << 20;
+// A call on a connection of its own, and the error that has ended it.
+template <typename In, typename Out>
+struct Connection {
+  explicit Connection(const ShardContact& contact)
+      : call(MakeChannel(contact.address, contact.network), contact.network.credentials) {}
+
+  QueuedCall<In, Out> call;
+  absl::Status status;
+};
+using PushConnection = Connection<v1::PushResponse, grpc::ByteBuffer>;
+using PullConnection = Connection<grpc::ByteBuffer, v1::PullRequest>;
 
 class GrpcShardLink final : public ShardLink {
  public:
   GrpcShardLink(const ShardContact& contact, Layout layout, int shard,
-                std::shared_ptr<const void> owner)
-      : contact_(contact),
-        layout_(std::move(layout)),
-        shard_(shard),
-        owner_(std::move(owner)),
-        push_(MakeChannel(contact.address, contact.network), contact.network.credentials),
-        pull_(MakeChannel(contact.address, contact.network), contact.network.credentials) {}
+                std::shared_ptr<const void> owner, int connections)
+      : contact_(contact), layout_(std::move(layout)), shard_(shard), owner_(std::move(owner)) {
+    for (int i = 0; i < std::clamp<int64_t>(layout_.ChunksOn(shard), 1, connections); ++i) {
+      idle_pushes_.Push(&pushes_.emplace_back(contact));
+      pulls_.emplace_back(contact);
+    }
+  }
 
   absl::Status Connect(absl::Duration timeout) override {
     GRADSUM_RETURN_IF_ERROR(Named(AwaitShard(contact_, timeout, [&] { return closed_.load(); })));
-    push_.Start(kPushMethod);
-    pull_.Start(kPullMethod);
+    for (PushConnection& push : pushes_) push.call.Start(kPushMethod);
+    for (PullConnection& pull : pulls_) pull.call.Start(kPullMethod);
     // Version 0 never exists, so this only finds out whether the right shard lets us in.
-    bool whole = false;
-    const absl::Status status = Named(Fetch(0, v1::PullRequest::FORM_MASTER, nullptr, whole));
+    const absl::Status status = Named(Fetch(0, 0, v1::PullRequest::FORM_MASTER, nullptr).status());
     return absl::IsUnavailable(status)
                ? absl::UnavailableError(absl::StrCat(
                      status.message(), "; if this recurs, check that shard's --advertise"))
@@ -44,23 +54,41 @@ class GrpcShardLink final : public ShardLink {
   }
 
   absl::Status Push(v1::PushHeader header, Bytes values) override {
-    if (push_status_.ok()) push_status_ = Named(Send(header, values));
-    return push_status_;
+    header.set_incarnation(contact_.incarnation);
+    PushConnection& push = *idle_pushes_.Pop().value_or(nullptr);
+    if (push.status.ok() && !push.call.Write(MakeFrame(header, values, owner_))) {
+      push.status = Named(push.call.Ending());
+    }
+    absl::Status status = push.status;
+    idle_pushes_.Push(&push);
+    return status;
   }
 
   absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
-    bool whole = false;
-    if (pull_status_.ok()) pull_status_ = Named(Fetch(version, form, &sink, whole));
-    GRADSUM_RETURN_IF_ERROR(pull_status_);
+    const auto pull_on = [&](int connection) {
+      absl::Status& status = pulls_[connection].status;
+      if (!status.ok()) return false;
+      const absl::StatusOr<bool> whole = Fetch(connection, version, form, &sink);
+      status = Named(whole.status());
+      return whole.value_or(false);
+    };
+    std::vector<std::future<bool>> others;
+    for (int connection = 1; connection < std::ssize(pulls_); ++connection) {
+      others.push_back(std::async(std::launch::async, pull_on, connection));
+    }
+    bool whole = pull_on(0);
+    for (std::future<bool>& other : others) whole = other.get() && whole;
+    for (const PullConnection& pull : pulls_) GRADSUM_RETURN_IF_ERROR(pull.status);
     return whole;
   }
 
+  int push_threads() const override { return static_cast<int>(pushes_.size()); }
   bool uses_network() const override { return true; }
 
   void Close() override {
     closed_ = true;
-    push_.Close();
-    pull_.Close();
+    for (PushConnection& push : pushes_) push.call.Close();
+    for (PullConnection& pull : pulls_) pull.call.Close();
   }
 
  private:
@@ -69,44 +97,33 @@ class GrpcShardLink final : public ShardLink {
     return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
   }
 
-  absl::Status Send(v1::PushHeader& header, Bytes values) {
-    header.set_incarnation(contact_.incarnation);
-    const int64_t window = PushWindow(std::ssize(values), header.shares());
-    while (sent_ - taken_ >= window && asked_ > taken_) {
-      v1::PushResponse response;
-      if (!push_.Read(response)) return push_.Ending();
-      taken_ = response.taken();
-    }
-    ++sent_;
-    if (2 * (sent_ - asked_) >= window) {
-      header.set_acknowledge(true);
-      asked_ = sent_;
-    }
-    return push_.Write(MakeFrame(header, values, owner_)) ? absl::OkStatus() : push_.Ending();
-  }
-
-  absl::Status Fetch(uint64_t version, PullForm form, ChunkSink* sink, bool& whole) {
+  // The connections take the shard's chunks in turn.
+  absl::StatusOr<bool> Fetch(int connection, uint64_t version, PullForm form, ChunkSink* sink) {
+    auto& call = pulls_[connection].call;
     v1::PullRequest request;
     request.set_incarnation(contact_.incarnation);
     request.set_version(version);
     request.set_form(form);
-    if (!pull_.Write(request)) return pull_.Ending();
-    for (int64_t i = 0; i < layout_.ChunksOn(shard_); ++i) {
+    request.set_first(connection);
+    request.set_stride(static_cast<int>(pulls_.size()));
+    if (!call.Write(request)) return call.Ending();
+    for (int64_t i = connection; i < layout_.ChunksOn(shard_); i += request.stride()) {
       const int64_t chunk = layout_.placement().PartAt(shard_, i);
       grpc::ByteBuffer frame;
-      if (!pull_.Read(frame)) return pull_.Ending();
+      if (!call.Read(frame)) return call.Ending();
       FrameReader reader(frame);
       v1::PullHeader header;
       GRADSUM_RETURN_IF_ERROR(reader.ReadHeader(header));
       if (header.version() != version || header.chunk() != chunk) {
         return absl::DataLossError("it sent a chunk that was not asked for");
       }
-      if (header.superseded() || sink == nullptr) return absl::OkStatus();
-      GRADSUM_RETURN_IF_ERROR(reader.ReadValues(sink->PlaceFor(chunk)));
+      if (header.superseded() || sink == nullptr) return false;
+      const MutableBytes place = sink->PlaceFor(chunk);
+      GRADSUM_ASSIGN_OR_RETURN(const Fragments values, reader.ReadValues(place.size()));
+      StreamingCopy(values, place.data());
       GRADSUM_RETURN_IF_ERROR(sink->Filled(chunk));
     }
-    whole = true;
-    return absl::OkStatus();
+    return true;
   }
 
   const ShardContact contact_;
@@ -114,29 +131,22 @@ class GrpcShardLink final : public ShardLink {
   const int shard_;
   const std::shared_ptr<const void> owner_;
   std::atomic<bool> closed_ = false;
-
-  // Used only by the pushing thread. The counts are of chunks since the stream began.
-  ClientStream<v1::PushResponse, grpc::ByteBuffer> push_;
-  absl::Status push_status_;
-  int64_t sent_ = 0;
-  int64_t asked_ = 0;
-  int64_t taken_ = 0;
-
-  // Used only by the pulling thread.
-  ClientStream<grpc::ByteBuffer, v1::PullRequest> pull_;
-  absl::Status pull_status_;
+  std::deque<PushConnection> pushes_;
+  BlockingQueue<PushConnection*> idle_pushes_;
+  std::deque<PullConnection> pulls_;
 };
 
 }  // namespace
 
-int64_t PushWindow(int64_t chunk_bytes, int shares) {
-  const int64_t bytes = std::min(kStreamWindowBytes, kShardBufferBytes / std::max(shares, 1));
-  return std::max<int64_t>(bytes / chunk_bytes, 1);
+int ConnectionsPerShard(int shards, int cpus) {
+  constexpr int kMostInAll = 8;
+  return (std::clamp(cpus / 4, 1, kMostInAll) + shards - 1) / shards;
 }
 
 std::unique_ptr<ShardLink> MakeGrpcShardLink(const ShardContact& contact, const Layout& layout,
-                                             int shard, std::shared_ptr<const void> owner) {
-  return std::make_unique<GrpcShardLink>(contact, layout, shard, std::move(owner));
+                                             int shard, std::shared_ptr<const void> owner,
+                                             int connections) {
+  return std::make_unique<GrpcShardLink>(contact, layout, shard, std::move(owner), connections);
 }
 
 }  // namespace gradsum

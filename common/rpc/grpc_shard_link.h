@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 
 #include "common/layout/layout.h"
@@ -9,15 +8,14 @@
 
 namespace gradsum {
 
-// The most bytes that all workers together may have on the way to one shard.
-inline constexpr int64_t kShardBufferBytes = 32 << 20;
+// How many connections to each of `shards` shards are worth having in each direction. One
+// connection is read by one core at a time, which a fast link outruns.
+int ConnectionsPerShard(int shards, int cpus);
 
-// How many chunks one of `shares` workers may send before the shard has taken them. At least 1.
-int64_t PushWindow(int64_t chunk_bytes, int shares);
-
-// A link to shard number `shard`. Pushes and pulls have a connection
-// each, so that neither waits behind the other. `owner` keeps the pushed memory alive.
+// A link to shard number `shard`. Pushes and pulls have `connections` connections each, so that
+// neither waits behind the other. `owner` keeps the pushed memory alive.
 std::unique_ptr<ShardLink> MakeGrpcShardLink(const ShardContact& contact, const Layout& layout,
-                                             int shard, std::shared_ptr<const void> owner);
+                                             int shard, std::shared_ptr<const void> owner,
+                                             int connections = 1);
 
 }  // namespace gradsum

@@ -2,13 +2,12 @@
 
 #include <utility>
 
-#include <grpcpp/impl/codegen/proto_utils.h>
-
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/rpc/await_server.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/client_stream.h"
+#include "gradsum/v1/shard.grpc.pb.h"
 
 namespace gradsum {
 namespace {
@@ -22,7 +21,7 @@ class GrpcRowLink final : public RowLink {
 
   absl::Status Connect(absl::Duration timeout) override {
     GRADSUM_RETURN_IF_ERROR(Named(AwaitShard(contact_, timeout, [] { return StopSignal() != 0; })));
-    stream_.Start(kServeRowsMethod);
+    stream_.Start(&v1::ShardService::Stub::ServeRows);
     GRADSUM_RETURN_IF_ERROR(Send({}));
     return Receive().status();
   }

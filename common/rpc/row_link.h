@@ -32,8 +32,6 @@ inline bool IsLargeFetch(const v1::ServeRowsResponse& response) {
   return response.version() == 0 && response.rows().values().size() >= 256 << 10;
 }
 
-inline constexpr char kServeRowsMethod[] = "/gradsum.v1.ShardService/ServeRows";
-
 std::unique_ptr<RowLink> MakeGrpcRowLink(const ShardContact& contact, int shard);
 
 }  // namespace gradsum

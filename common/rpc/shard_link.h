@@ -12,7 +12,7 @@ namespace gradsum {
 
 using PullForm = v1::PullRequest::Form;
 
-// Where pulled weights go.
+// Where pulled weights go. A link with several connections fills different chunks at once.
 class ChunkSink {
  public:
   virtual ~ChunkSink() = default;

@@ -6,13 +6,13 @@
 
 #include <absl/synchronization/mutex.h>
 #include <absl/synchronization/notification.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "common/base/status.h"
 #include "common/protocol/socket_stream.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/client_stream.h"
 #include "common/rpc/handover.h"
+#include "gradsum/v1/shard.grpc.pb.h"
 
 namespace gradsum {
 namespace {
@@ -61,6 +61,7 @@ class SharedShardLink final : public ShardLink {
     v1::SharedPush push;
     *push.mutable_header() = std::move(header);
     push.set_offset(values.data() - memory_->bytes().data());
+    absl::MutexLock turn(&pushing_);
     return pushes_->Write(push) ? absl::OkStatus() : Broken();
   }
 
@@ -82,6 +83,7 @@ class SharedShardLink final : public ShardLink {
     return true;
   }
 
+  int push_threads() const override { return remote_->push_threads(); }
   bool uses_network() const override { return !pushes_; }
 
   void Close() override {
@@ -93,7 +95,7 @@ class SharedShardLink final : public ShardLink {
 
  private:
   std::optional<HandoverSockets> MapMemory() {
-    call_->Start(kMapMemoryMethod);
+    call_->Start(&v1::ShardService::Stub::MapMemory);
     v1::MapMemoryRequest request;
     request.set_incarnation(contact_.incarnation);
     v1::MapMemoryResponse response;
@@ -120,6 +122,7 @@ class SharedShardLink final : public ShardLink {
   bool closed_ = false;
   // The call's keepalive tells each side when the other is frozen.
   std::unique_ptr<Call> call_;
+  absl::Mutex pushing_;
   std::unique_ptr<Pushes> pushes_;
   std::unique_ptr<Pulls> pulls_;
   absl::Status ending_;

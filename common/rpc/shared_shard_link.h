@@ -9,8 +9,6 @@
 
 namespace gradsum {
 
-inline constexpr char kMapMemoryMethod[] = "/gradsum.v1.ShardService/MapMemory";
-
 // A link on which a shard of this host reads gradients from `memory` and writes weights to it.
 // All that is pushed must lie there, and so must a sink's places, as one flat array. If Connect
 // finds that the shard is elsewhere, every call goes to `remote`.

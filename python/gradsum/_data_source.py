@@ -17,6 +17,7 @@ from gradsum._sample_fields import sample_fields
 from gradsum._samples import Batch, Request, Samples, hash64
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec
+from gradsum._task_members import overrides
 from gradsum._terms import named_numbers
 
 
@@ -53,6 +54,10 @@ class DataSource:
         return (
             batch if self._device.type == "cpu" else batch._replace(collated=pinned(batch.collated))
         )
+
+    def reads_task(self) -> bool:
+        runs_here = any(overrides(self._task, name) for name in ("collate", "counts"))
+        return runs_here or self._loaders is None
 
     def check_seeding(self, request: Request) -> None:
         _check_dataset_seeding(self._samples, self._spec, request)

@@ -61,6 +61,10 @@ def find_ignored_member(task_class: type[Task]) -> str | None:
     return None
 
 
+def overrides(task: Task, name: str) -> bool:
+    return getattr(getattr(task, name), "__func__", None) is not getattr(Task, name)
+
+
 def is_called(name: str, task_class: type[Task]) -> bool:
     """Whether the task's own source may refer to the method."""
     for each in (c for c in task_class.__mro__ if c not in Task.__mro__):

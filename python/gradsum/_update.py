@@ -20,7 +20,7 @@ from gradsum._optimizers import Optimizers, is_scheduler
 from gradsum._progress import current, parse_record
 from gradsum._state_checks import has_state_dict
 from gradsum._task import Task
-from gradsum._task_members import is_called
+from gradsum._task_members import is_called, overrides
 from gradsum._task_state import TaskState
 
 _METHODS = ("configure_optimizers", "before_update", "after_update", "after_evaluation")
@@ -37,7 +37,7 @@ class Update:
     ) -> None:
         self._task, self._model, self._guard = task, model, guard
         self._datasets, self._attributes = datasets, attributes
-        self._members = [name for name in _METHODS if _overrides(task, name)]
+        self._members = [name for name in _METHODS if overrides(task, name)]
         self._optimizers = Optimizers(None, ())
         # None if the task has nothing that could keep state.
         self._state: TaskState | None = None
@@ -148,16 +148,12 @@ class Update:
         self._attributes.watch(holders, state.names)
 
     def _check_lr_factor(self) -> None:
-        is_unused = _overrides(self._task, "lr_factor") and not self._model.find_tables()
+        is_unused = overrides(self._task, "lr_factor") and not self._model.find_tables()
         if self._optimizers.all and is_unused and not is_called("lr_factor", type(self._task)):
             raise InputError(
                 "the task's lr_factor scales only the job file's optimizer, but the task has its "
                 "own.\nFix: give it to a scheduler, as in LambdaLR(optimizer, self.lr_factor)"
             )
-
-
-def _overrides(task: Task, name: str) -> bool:
-    return getattr(getattr(task, name), "__func__", None) is not getattr(Task, name)
 
 
 @contextlib.contextmanager

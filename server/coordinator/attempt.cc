@@ -10,12 +10,6 @@
 #include "server/metrics/step_record.h"
 
 namespace gradsum {
-namespace {
-
-// A share's counts, and one BatchNorm exchange behind them.
-constexpr size_t kMostUnanswered = 2;
-
-}  // namespace
 
 Attempt::Attempt(uint64_t id, Kind kind, std::vector<Share> shares, std::vector<MemberId> shards,
                  Inputs inputs)
@@ -50,16 +44,15 @@ bool Attempt::Fits(const Share& share, const v1::Predictions& some) const {
 }
 
 absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) const {
+  const bool is_in_step = answer.counts().attempt() == id_ || answer.wait().attempt() == id_;
   if (followers_.contains(worker)) {
-    if (answer.exchange().attempt() != id_ && answer.predictions().attempt() != id_) {
-      return absl::OkStatus();
-    }
+    if (!is_in_step && answer.predictions().attempt() != id_) return absl::OkStatus();
     return absl::OutOfRangeError("it answered for samples that it wasn't given");
   }
   const int rank = ranks_.at(worker);
   const Share& share = shares_[rank];
-  if (answer.exchange().attempt() == id_ &&
-      (kind_ != Kind::kTrain || share.report || exchanges_.Unanswered(rank) >= kMostUnanswered)) {
+  if (is_in_step && (kind_ != Kind::kTrain || share.report ||
+                     (answer.has_counts() && exchanges_.AwaitsCounts(rank)))) {
     return absl::OutOfRangeError("it made an exchange out of turn");
   }
   if (answer.predictions().attempt() == id_ &&
@@ -81,11 +74,10 @@ absl::Status Attempt::Check(MemberId worker, const v1::WorkRequest& answer) cons
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<v1::Exchange>> Attempt::Add(MemberId worker,
-                                                         const v1::Exchange& exchange) {
-  if (exchange.attempt() != id_) return std::nullopt;
-  GRADSUM_ASSIGN_OR_RETURN(auto sum, exchanges_.Add(ranks_.at(worker), exchange));
-  if (sum && sum->label().empty()) counts_exchanged_ = true;
+absl::StatusOr<std::optional<v1::Counts>> Attempt::Add(MemberId worker, const v1::Counts& counts) {
+  if (counts.attempt() != id_) return std::nullopt;
+  GRADSUM_ASSIGN_OR_RETURN(auto sum, exchanges_.Add(ranks_.at(worker), counts));
+  if (sum) counts_exchanged_ = true;
   return sum;
 }
 
@@ -106,7 +98,11 @@ absl::Status Attempt::Add(MemberId worker, const v1::Report& report) {
   if (report.attempt() != id_ || share.report) return absl::OkStatus();
   share.report = report;
   ++reports_;
-  return exchanges_.Finish();
+  return exchanges_.Finish(ranks_.at(worker), report.exchanges());
+}
+
+absl::Status Attempt::Add(MemberId worker, const v1::Wait& wait) {
+  return wait.attempt() == id_ ? exchanges_.Note(ranks_.at(worker), wait) : absl::OkStatus();
 }
 
 void Attempt::Add(const v1::Predictions& predictions) {
@@ -130,15 +126,12 @@ bool Attempt::Complete() const {
 Attempt::Awaited Attempt::WhoIsAwaited() const {
   Awaited awaited;
   for (const Share& share : shares_) {
-    if (!share.report && exchanges_.Unanswered(ranks_.at(share.worker)) == 0) {
-      awaited.members.push_back(share.worker);
-    }
+    if (!exchanges_.IsHeldUp(ranks_.at(share.worker))) awaited.members.push_back(share.worker);
   }
   if (!awaited.members.empty()) {
-    const v1::Exchange* open = exchanges_.Open();
-    awaited.phase = open != nullptr && !open->label().empty()
-                        ? absl::StrCat("on the way to ", open->label(), " (BatchNorm)")
-                        : WorkersPhase();
+    const std::string open = exchanges_.OpenLabel();
+    awaited.phase =
+        open.empty() ? WorkersPhase() : absl::StrCat("on the way to ", open, " (BatchNorm)");
     return awaited;
   }
   const bool summing = !summed_.empty() && summed_.size() < shards_.size();
@@ -147,6 +140,9 @@ Attempt::Awaited Attempt::WhoIsAwaited() const {
   }
   awaited.phase = kind_ == Kind::kTrain ? "in the push and update" : "in taking the weights";
   if (!awaited.members.empty()) return awaited;
+  for (const Share& share : shares_) {
+    if (!share.report) awaited.members.push_back(share.worker);
+  }
   for (const auto& [worker, has_sum] : followers_) {
     if (!has_sum) awaited.members.push_back(worker);
   }

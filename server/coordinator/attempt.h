@@ -89,10 +89,11 @@ class Attempt {
   absl::Status Check(MemberId worker, const v1::WorkRequest& answer) const;
 
   // Each returns the whole batch's figure, once, when the last answer is in.
-  absl::StatusOr<std::optional<v1::Exchange>> Add(MemberId worker, const v1::Exchange& exchange);
+  absl::StatusOr<std::optional<v1::Counts>> Add(MemberId worker, const v1::Counts& counts);
   std::optional<double> Add(MemberId shard, const v1::Summed& summed);
 
   absl::Status Add(MemberId worker, const v1::Report& report);
+  absl::Status Add(MemberId worker, const v1::Wait& wait);
   void Add(const v1::Predictions& predictions);
   void Add(MemberId shard, const v1::Updated& updated);
 

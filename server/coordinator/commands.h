@@ -27,19 +27,27 @@ using MemberId = int64_t;
 struct TellWorker {
   MemberId worker = 0;
   v1::WorkResponse message;
-  // If set, `message` is a piece that only names an untrained tensor, and these are the tensor's
-  // bytes. They are cut as they are sent, so that no copy waits for each worker.
-  std::shared_ptr<const std::string> bytes;
+  // If there are any, they follow the pieces in `message`: untrained tensors, by their number. They
+  // are cut as they are sent, so that no copy waits for each worker.
+  std::vector<std::pair<int, std::shared_ptr<const std::string>>> tensors;
   // If set, it is sent in place of `message`. The coordinator keeps it for another try.
   std::shared_ptr<const v1::WorkResponse> shared;
 
   void ForEachMessage(absl::FunctionRef<void(const v1::WorkResponse&)> send) const {
-    if (!bytes) return send(shared ? *shared : message);
-    ForEachPiece(message.piece().tensor(), *bytes, [&](v1::StatePiece piece) {
-      v1::WorkResponse part;
-      *part.mutable_piece() = std::move(piece);
-      send(part);
-    });
+    if (tensors.empty()) return send(shared ? *shared : message);
+    v1::WorkResponse part = message;
+    size_t filled = 0;
+    for (const auto& [tensor, bytes] : tensors) {
+      ForEachPiece(tensor, *bytes, [&](v1::StatePiece piece) {
+        if (filled >= kPieceBytes) {
+          send(std::exchange(part, {}));
+          filled = 0;
+        }
+        filled += piece.data().size();
+        *part.mutable_state()->add_pieces() = std::move(piece);
+      });
+    }
+    if (part.has_state()) send(part);
   }
 };
 

@@ -122,12 +122,13 @@ void Dispatcher::OnAnswer(MemberId worker, const v1::WorkRequest& request) {
 
   if (request.has_predictions()) attempt->Add(request.predictions());
   if (request.has_report()) run_.StopOnError(attempt->Add(worker, request.report()));
-  if (!request.has_exchange()) return;
-  const auto added = attempt->Add(worker, request.exchange());
+  if (request.has_wait()) run_.StopOnError(attempt->Add(worker, request.wait()));
+  if (!request.has_counts()) return;
+  const auto added = attempt->Add(worker, request.counts());
   if (!added.ok()) return run_.StopOnError(added.status());
-  if (const std::optional<v1::Exchange>& sum = *added) {
+  if (const std::optional<v1::Counts>& sum = *added) {
     for (const Attempt::Share& share : attempt->shares()) {
-      *members_.ToWorker(share.worker).mutable_exchange() = *sum;
+      *members_.ToWorker(share.worker).mutable_counts() = *sum;
     }
   }
 }

@@ -144,17 +144,18 @@ ModelStateStore::Versions ModelStateStore::VersionsOf(const v1::Description& wor
 }
 
 void ModelStateStore::CatchUp(MemberId worker, Versions& versions, Outbox& out) const {
-  for (size_t i = 0; i < tensors_.size(); ++i) {
+  TellWorker tell = {.worker = worker};
+  for (int i = 0; i < std::ssize(tensors_); ++i) {
     if (std::exchange(versions.tensors[i], tensors_[i].set_by) == tensors_[i].set_by) continue;
-    TellWorker& tell = out.Add(TellWorker{.worker = worker, .bytes = tensors_[i].bytes});
-    tell.message.mutable_piece()->set_tensor(static_cast<int>(i));
+    tell.tensors.emplace_back(i, tensors_[i].bytes);
   }
   for (const auto& [name, attribute] : attributes_) {
     if (std::exchange(versions.attributes[name], attribute.set_by) == attribute.set_by) continue;
-    v1::StatePiece& piece = *out.Add(TellWorker{worker}).message.mutable_piece();
+    v1::StatePiece& piece = *tell.message.mutable_state()->add_pieces();
     piece.set_attribute(name);
     piece.set_data(attribute.bytes);
   }
+  if (!tell.tensors.empty() || tell.message.has_state()) out.Add(std::move(tell));
 }
 
 }  // namespace gradsum

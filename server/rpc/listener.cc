@@ -16,6 +16,7 @@
 #include <absl/time/clock.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/impl/service_type.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -144,12 +145,19 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(
   std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
   grpc::ServerBuilder builder;
   ConfigureServer(builder, network);
-  for (const auto& service : listener->services_) builder.RegisterService(service.get());
+  std::vector<QueuedService*> queued;
+  for (const auto& service : listener->services_) {
+    builder.RegisterService(service.get());
+    if (auto* one = dynamic_cast<QueuedService*>(service.get())) queued.push_back(one);
+  }
+  if (!queued.empty()) listener->queue_ = std::make_unique<CallQueue>(builder.AddCompletionQueue());
   const std::shared_ptr<Intake> intake = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
       network.credentials.ForServer());
   listener->server_ = builder.BuildAndStart();
   if (!listener->server_) return absl::InternalError("gRPC can't start a server");
+  if (listener->queue_) listener->queue_->Start();
+  for (QueuedService* service : queued) service->AcceptCalls(*listener->queue_);
   listener->accepting_ =
       std::jthread(AcceptUntilStopped, listener->socket_.get(), RaiseDescriptorLimit(), intake);
   return listener;
@@ -161,6 +169,7 @@ Listener::~Listener() {
   if (accepting_.joinable()) accepting_.join();
   socket_ = UniqueFd();
   if (server_) server_->Shutdown(std::chrono::system_clock::now());
+  if (queue_) queue_->Drain();
 }
 
 }  // namespace gradsum

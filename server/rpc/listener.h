@@ -9,6 +9,7 @@
 #include "common/base/unique_fd.h"
 #include "common/rpc/address.h"
 #include "common/rpc/channel.h"
+#include "server/rpc/call_queue.h"
 
 namespace grpc {
 class Server;
@@ -47,6 +48,8 @@ class Listener {
 
   Address address_;
   std::vector<std::shared_ptr<grpc::Service>> services_;
+  // Null if there is no QueuedService.
+  std::unique_ptr<CallQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   // gRPC's own listening socket stops accepting for good once descriptors have run out, and lets
   // connections use up the descriptors that a checkpoint needs.

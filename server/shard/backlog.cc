@@ -6,7 +6,7 @@
 #include <ATen/ops/dot.h>
 
 #include "common/base/status.h"
-#include "common/codec/codec.h"
+#include "common/codec/decode_fragments.h"
 #include "common/protocol/limits.h"
 #include "common/tensor/wrap.h"
 
@@ -18,14 +18,14 @@ Backlog::Backlog(const Layout& layout, int shard, Format wire)
       chunks_(layout.ChunksOn(shard)),
       places_(chunks_ + (layout.HasRowsOn(shard) ? 1 : 0)) {}
 
-Backlog::Norm Backlog::Add(const v1::PushHeader& header, Bytes values) {
+Backlog::Norm Backlog::Add(const v1::PushHeader& header, const Fragments& values) {
   const int64_t place = layout_.placement().LocalIndex(header.chunk());
   GRADSUM_ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Admit(header, place));
   if (!entry) return std::nullopt;
   const at::Tensor chunk =
       WrapFloats(absl::MakeSpan(entry->values)
                      .subspan(place * layout_.chunk_size(), layout_.Chunk(header.chunk()).size));
-  CodecFor(c10::kCPU).Decode(wire_, WrapBytes(values), /*add=*/false, chunk);
+  DecodeFragments(wire_, values, /*add=*/false, chunk);
   entry->used[place] = header.used();
   return NoteAdded(*entry, place, at::dot(chunk, chunk).item<double>());
 }

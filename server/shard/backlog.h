@@ -9,7 +9,7 @@
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
 
-#include "common/base/bytes.h"
+#include "common/base/fragments.h"
 #include "common/codec/format.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "gradsum/v1/shard.pb.h"
@@ -36,7 +36,7 @@ class Backlog {
   Backlog(const Layout& layout, int shard, Format wire);
 
   // Both take checked pushes, and ignore repeated ones and those that Keep has ruled out.
-  Norm Add(const v1::PushHeader& header, Bytes values);
+  Norm Add(const v1::PushHeader& header, const Fragments& values);
   Norm Add(const v1::PushHeader& header, const v1::RowGradients& rows);
 
   // Null unless it is whole.

@@ -7,7 +7,7 @@
 
 #include <absl/synchronization/mutex.h>
 
-#include "common/base/bytes.h"
+#include "common/base/fragments.h"
 #include "common/layout/layout.h"
 #include "gradsum/v1/coordinator.pb.h"
 #include "server/shard/store.h"
@@ -22,7 +22,7 @@ class ChunkStore : public Store {
   struct Share {
     int rank = 0;
     std::string used;
-    Bytes values;
+    Fragments values;
     std::shared_ptr<const void> owner;
   };
 
@@ -54,7 +54,7 @@ class ChunkStore : public Store {
         chunks_(layout.ChunksOn(setup.index())) {}
 
   // Called under the chunk's lock, which already counts this share.
-  virtual void Sum(const ShardAttempt& attempt, size_t index, Bytes values) = 0;
+  virtual void Sum(const ShardAttempt& attempt, size_t index, const Fragments& values) = 0;
 
   const bool sums_in_order_;
   VersionLedger& ledger_;

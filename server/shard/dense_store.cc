@@ -20,19 +20,21 @@ DenseStore::DenseStore(const v1::ShardSetup& setup, const Layout& layout, Versio
 
 DenseStore::~DenseStore() = default;
 
-void DenseStore::Sum(const ShardAttempt& attempt, size_t index, Bytes values) {
+void DenseStore::Sum(const ShardAttempt& attempt, size_t index, const Fragments& values) {
   if (attempt.base == 0) {
     weights_->Initialize(attempt.slot, index, values);
     return observer_.OnUpdated(attempt, index);
   }
   const int shares = chunks_[index].shares;
-  if (attempt.shares > 1 || always_copies_) {
+  Bytes sum = *values.begin();
+  const bool is_aligned = reinterpret_cast<uintptr_t>(sum.data()) % alignof(float) == 0;
+  if (attempt.shares > 1 || always_copies_ || !values.is_whole() || !is_aligned) {
     weights_->Accumulate(index, values, /*first=*/shares == 1);
-    values = weights_->Gradient(index);
+    sum = weights_->Gradient(index);
   }
   if (shares < attempt.shares) return;
-  weights_->Measure(index, values);
-  if (observer_.OnSummed(attempt)) Step(attempt, index, values);
+  weights_->Measure(index, sum);
+  if (observer_.OnSummed(attempt)) Step(attempt, index, sum);
 }
 
 void DenseStore::Step(const ShardAttempt& attempt, size_t index, Bytes gradient) {

@@ -41,12 +41,12 @@ class DenseStore final : public ChunkStore {
     std::optional<v1::ChunkState> set_aside;
   };
 
-  void Sum(const ShardAttempt& attempt, size_t index, Bytes values) override;
+  void Sum(const ShardAttempt& attempt, size_t index, const Fragments& values) override;
   // Needs the chunk's lock.
   void Step(const ShardAttempt& attempt, size_t index, Bytes gradient);
 
   const Placement placement_;
-  // False if a single share's values can serve as the sum where they lie.
+  // False if a single share in shared memory can serve as the sum where it lies.
   const bool always_copies_;
   const std::unique_ptr<DenseWeights> weights_;
   std::vector<Held> held_;

@@ -10,6 +10,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "common/base/huge_pages.h"
+#include "common/codec/decode_fragments.h"
 #include "common/codec/wire_formats.h"
 #include "common/config/optimizer_state.h"
 #include "common/optim/optimizer.h"
@@ -35,7 +36,6 @@ DenseWeights::DenseWeights(const v1::ShardSetup& setup, const Layout& layout)
     : optimizer_(setup.optimizer()),
       state_names_(StateNames(optimizer_, setup.partition().schema())),
       wire_(FormatOf(setup.wire())),
-      codec_(CodecFor(c10::kCPU)),
       encoder_(MakeShardEncoder(wire_, layout.ChunksOn(setup.index()), layout.chunk_size())) {
   const at::TensorOptions options = at::kFloat;
   const int64_t count = layout.ChunksOn(setup.index());
@@ -69,9 +69,9 @@ DenseWeights::DenseWeights(const v1::ShardSetup& setup, const Layout& layout)
   }
 }
 
-void DenseWeights::Initialize(int slot, size_t index, Bytes weights) {
+void DenseWeights::Initialize(int slot, size_t index, const Fragments& weights) {
   Version& version = chunks_[index].versions[slot];
-  version.weights.copy_(AsFloats(weights));
+  DecodeFragments(Format::kFloat32, weights, /*add=*/false, version.weights);
   encoder_->Encode(slot, index, version.weights, /*is_update=*/false);
   version.steps.assign(version.views.size(), 0);
   for (size_t i = 0; i < version.views.size(); ++i) {
@@ -105,8 +105,8 @@ void DenseWeights::SetState(int slot, size_t index, const v1::ChunkState& state)
   encoder_->Encode(slot, index, version.weights, /*is_update=*/false);
 }
 
-void DenseWeights::Accumulate(size_t index, Bytes values, bool first) {
-  codec_.Decode(wire_, WrapBytes(values), /*add=*/!first, chunks_[index].gradient);
+void DenseWeights::Accumulate(size_t index, const Fragments& values, bool first) {
+  DecodeFragments(wire_, values, /*add=*/!first, chunks_[index].gradient);
 }
 
 Bytes DenseWeights::Gradient(size_t index) const { return MemoryOf(chunks_[index].gradient); }

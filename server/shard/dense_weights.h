@@ -8,8 +8,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "common/base/bytes.h"
-#include "common/codec/codec.h"
+#include "common/base/fragments.h"
 #include "common/codec/encoders.h"
 #include "common/config/parameter_groups.h"
 #include "common/layout/layout.h"
@@ -28,7 +27,7 @@ class DenseWeights {
   DenseWeights(const v1::ShardSetup& setup, const Layout& layout);
 
   // Stores starting weights, with a fresh optimizer state.
-  void Initialize(int slot, size_t index, Bytes weights);
+  void Initialize(int slot, size_t index, const Fragments& weights);
 
   // A chunk's weights and optimizer state.
   v1::ChunkState State(int slot, size_t index) const;
@@ -37,7 +36,7 @@ class DenseWeights {
 
   // Adds to the chunk's gradient, or for the `first` share replaces it. `values` are in the job's
   // wire format. The other gradients here are fp32.
-  void Accumulate(size_t index, Bytes values, bool first);
+  void Accumulate(size_t index, const Fragments& values, bool first);
   Bytes Gradient(size_t index) const;
   void ScaleGradient(size_t index, double scale);
 
@@ -79,7 +78,6 @@ class DenseWeights {
   const v1::Optimizer optimizer_;
   const std::vector<std::string> state_names_;
   const Format wire_;
-  const Codec& codec_;
   const std::unique_ptr<ShardEncoder> encoder_;
   at::Tensor squared_norms_;
   std::vector<Chunk> chunks_;

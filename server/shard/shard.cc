@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "common/base/fault_point.h"
@@ -97,10 +98,10 @@ absl::StatusOr<size_t> Shard::PushedBytes(const v1::PushHeader& header) const {
   return EncodedBytes(PushedFormat(wire(), header), layout_.Chunk(header.chunk()).size);
 }
 
-absl::Status Shard::Push(const v1::PushHeader& header, Bytes values,
+absl::Status Shard::Push(const v1::PushHeader& header, Fragments values,
                          std::shared_ptr<const void> owner) {
   GRADSUM_ASSIGN_OR_RETURN(const size_t bytes, PushedBytes(header));
-  if (values.size() != bytes ||
+  if (values.bytes() != bytes ||
       header.used().size() != layout_.Segments(layout_.Chunk(header.chunk())).size()) {
     return absl::OutOfRangeError("a push doesn't have the size of its chunk");
   }
@@ -118,7 +119,8 @@ absl::Status Shard::Push(const v1::PushHeader& header, Bytes values,
     // The store adds the share. After the chunk's last share it calls OnSummed, makes what a pull
     // gets, and calls OnUpdated, which answers the pulls that wait for the chunk.
     const Timeline::Scope span(timeline_, "shard", "sum and update");
-    chunks_->Add(*attempt, piece, {header.rank(), header.used(), values, std::move(owner)});
+    chunks_->Add(*attempt, piece,
+                 {header.rank(), header.used(), std::move(values), std::move(owner)});
     return absl::OkStatus();
   });
 }
@@ -193,6 +195,7 @@ void Shard::Obey(const v1::ServeResponse& order) {
     if (order.has_drop()) {
       ledger_.Drop(order.drop().attempt());
       chunks_->ReleaseDropped();
+      exchanges_.Drop(order.drop().attempt());
     }
     if (order.has_hold()) {
       for (Store* store : stores_) ThrowIfError(store->Hold(order.hold().version()));
@@ -269,6 +272,7 @@ absl::Status Shard::Guarded(absl::FunctionRef<absl::Status()> body) {
 void Shard::Close() {
   ledger_.Close();
   chunks_->ReleaseDropped();
+  exchanges_.Drop(std::numeric_limits<uint64_t>::max());
   absl::MutexLock lock(&reporter_mutex_);
   reporter_ = nullptr;
 }

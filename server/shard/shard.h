@@ -13,6 +13,7 @@
 #include "common/protocol/timeline.h"
 #include "server/shard/backlog.h"
 #include "server/shard/chunk_store.h"
+#include "server/shard/exchanges.h"
 #include "server/shard/past_versions.h"
 
 namespace gradsum {
@@ -44,10 +45,12 @@ class Shard final : private Store::Observer {
   // The size of the values that go with `header`.
   absl::StatusOr<size_t> PushedBytes(const v1::PushHeader& header) const;
   // Keeps `owner` for as long as it needs the values, which may be past the call's end.
-  absl::Status Push(const v1::PushHeader& header, Bytes values, std::shared_ptr<const void> owner);
+  absl::Status Push(const v1::PushHeader& header, Fragments values,
+                    std::shared_ptr<const void> owner);
   // Calls back once the shard's chunk of that index exists in `version`, or never will.
   void Pull(uint64_t version, int64_t index, v1::PullRequest::Form form, OnChunk on_chunk);
   absl::StatusOr<v1::ServeRowsResponse> ServeRows(v1::ServeRowsRequest request);
+  Exchanges& exchanges() { return exchanges_; }
 
   // Takes a Clip, Apply, Keep, Drop or Hold from the coordinator.
   void Obey(const v1::ServeResponse& order);
@@ -81,6 +84,7 @@ class Shard final : private Store::Observer {
   // Null if the shard has no rows.
   std::unique_ptr<RowStore> rows_;
   std::vector<Store*> stores_ = {chunks_.get()};
+  Exchanges exchanges_;
   // Used only if attempts are deferred.
   Backlog backlog_;
   PastVersions past_versions_;

@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "common/codec/codec.h"
+#include "common/codec/decode_fragments.h"
 #include "common/codec/wire_formats.h"
 #include "common/tensor/wrap.h"
 
@@ -64,15 +65,9 @@ class SumStore final : public ChunkStore {
 
   static absl::Status NoState() { return absl::OutOfRangeError("this shard holds no weights"); }
 
-  void Sum(const ShardAttempt& attempt, size_t index, Bytes values) override {
+  void Sum(const ShardAttempt& attempt, size_t index, const Fragments& values) override {
     ChunkSum& sum = sums_[index];
-    const bool first = chunks_[index].shares == 1;
-    if (type_ == at::kDouble) {
-      const at::Tensor share = Wrap(values.data(), sum.values.numel(), at::kDouble, at::kCPU);
-      first ? sum.values.copy_(share) : sum.values.add_(share);
-    } else {
-      codec_.Decode(wire_, WrapBytes(values), /*add=*/!first, sum.values);
-    }
+    DecodeFragments(wire_, values, /*add=*/chunks_[index].shares > 1, sum.values);
     if (chunks_[index].shares < attempt.shares) return;
     sum.squared_norm = at::dot(sum.values, sum.values).item<double>();
     Encode(sum, sum.residuals[1 - attempt.slot], sum.residuals[attempt.slot]);

@@ -56,7 +56,7 @@ TEST(BatchNormTest, ACppModelUsesTheWholeBatchsStatisticsWithOneSamplePerDevice)
   Process& train = bed.StartTrain(NormedJob(), Layout{.workers = 2, .devices = 2, .shards = 2});
   ASSERT_EQ(train.Wait(), 0);
   EXPECT_TRUE(EqualToRounding(ReadResults(bed.out()), TrainPlainly(NormedJob())));
-  EXPECT_THAT(train.Stderr(), testing::HasSubstr("4 exchanges"));
+  EXPECT_THAT(train.Stderr(), testing::HasSubstr("5 exchanges"));
 }
 
 TEST(GpuBatchNormTest, ACppModelUsesTheWholeBatchsStatistics) {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/base/streaming_copy.h"
 #include "common/rpc/frame.h"
 #include "gradsum/v1/shard.pb.h"
 #include "tests/fuzz/require.h"
@@ -31,9 +32,10 @@ grpc::ByteBuffer Sliced(std::string_view bytes, size_t slice_size) {
 std::optional<Contents> Read(grpc::ByteBuffer frame, google::protobuf::MessageLite& header,
                              std::vector<std::byte>& values) {
   FrameReader reader(frame);
-  if (!reader.ReadHeader(header).ok() || !reader.ReadValues(absl::MakeSpan(values)).ok()) {
-    return std::nullopt;
-  }
+  if (!reader.ReadHeader(header).ok()) return std::nullopt;
+  const absl::StatusOr<Fragments> fragments = reader.ReadValues(values.size());
+  if (!fragments.ok()) return std::nullopt;
+  StreamingCopy(*fragments, values.data());
   const auto* first = reinterpret_cast<const char*>(values.data());
   return Contents{header.SerializeAsString(), {first, first + values.size()}};
 }

@@ -88,7 +88,7 @@ class GpuCollectiveTest : public testing::TestWithParam<bool> {
   }
 };
 
-TEST_P(GpuCollectiveTest, SumsGathersBroadcastsAndScatters) {
+TEST_P(GpuCollectiveTest, SumsGathersAndScatters) {
   OnEveryRank([](const Rank& rank) {
     const c10::StreamGuard guard(SideStream(rank.device));
     // The largest takes several turns through host memory.
@@ -101,16 +101,15 @@ TEST_P(GpuCollectiveTest, SumsGathersBroadcastsAndScatters) {
       const at::Tensor sum = first.add(second);
 
       at::Tensor values = rank.Values(size, type);
-      rank.collective.Sum(values, Collective::kEveryRank);
+      rank.collective.Sum(values);
       EXPECT_TRUE(values.cpu().equal(sum));
 
+      // In place, as a bucket is.
       values = rank.Values(size, type);
-      rank.collective.Sum(values, 1);
-      EXPECT_TRUE(values.cpu().equal(rank.number == 1 ? sum : first));
-
-      values = rank.Values(size, type);
-      rank.collective.Broadcast(values, 1);
-      EXPECT_TRUE(values.cpu().equal(second));
+      const at::Tensor slice = values.chunk(kRanks)[rank.number];
+      rank.collective.ReduceScatter(values, slice);
+      rank.collective.Gather(slice, values);
+      EXPECT_TRUE(values.cpu().equal(sum));
 
       const at::Tensor all = at::empty({int64_t{kRanks} * size}, values.options());
       rank.collective.Gather(rank.Values(size, type), all);
@@ -127,7 +126,7 @@ TEST_P(GpuCollectiveTest, AbortReleasesARankWhoseOtherNeverCalls) {
   OnEveryRank([](const Rank& rank) {
     const at::Tensor values = rank.Values(4);
     const auto sum_and_wait = [&] {
-      rank.collective.Sum(values, Collective::kEveryRank);
+      rank.collective.Sum(values);
       CurrentStream(rank.device).synchronize();
       rank.collective.CheckHealth();
     };
@@ -163,7 +162,7 @@ auto OnLoopback() { return testing::Each(testing::AnyOf("127.0.0.1", "::1")); }
 
 TEST_P(GpuCollectiveTest, UsesNoAddressBeyondLoopback) {
   OnEveryRank([](const Rank& rank) {
-    rank.collective.Sum(rank.Values(4), Collective::kEveryRank);
+    rank.collective.Sum(rank.Values(4));
     CurrentStream(rank.device).synchronize();
     EXPECT_THAT(LocalAddresses(), OnLoopback());
   });

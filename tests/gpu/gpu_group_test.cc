@@ -22,7 +22,7 @@ class GpuGroupTest : public testing::Test {
     runtime.Open(0);
     device_ = runtime.DeviceOf(0);
     group_ = MakeGpuGroup({.size = kAll.size, .wire = wire, .buckets = {kAll}}, runtime, device_,
-                          nullptr);
+                          NewMemoryFile().value(), nullptr);
   }
 
   void Contribute(float value) {
@@ -33,7 +33,7 @@ class GpuGroupTest : public testing::Test {
   void Stage(float value) {
     std::ranges::copy(BytesOf(std::vector<float>(kAll.size, value)),
                       group_->Incoming(kAll, Format::kFloat32).begin());
-    group_->Arrived(kAll, Format::kFloat32);
+    group_->Stage(0, 1, Format::kFloat32, /*is_idle=*/false);
   }
 
   c10::Device device_ = c10::kCPU;
@@ -55,7 +55,7 @@ TEST_F(GpuGroupTest, NewWeightsWaitUntilTheOldAreLoaded) {
   at::Tensor loaded;
   group_->LoadWeights([&](const at::Tensor& weights) { loaded = weights.clone(); });
   // The host's copy may change only once it has been read, so the same values arrive again.
-  group_->Arrived(kAll, Format::kFloat32);
+  group_->Stage(0, 1, Format::kFloat32, /*is_idle=*/false);
   EXPECT_TRUE(loaded.cpu().equal(at::ones({kAll.size})));
 }
 

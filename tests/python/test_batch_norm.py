@@ -37,11 +37,30 @@ def test_a_share_of_one_sample_takes_a_gradient_with_its_channels_last(tmp_path)
 
 
 @pytest.mark.long
-def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path):
+@pytest.mark.parametrize("layout", ["--cpus 2", "--workers 2 --cpus 1"])
+def test_devices_that_call_different_layers_are_told_about_group_size(tmp_path, layout):
     job = Job(tmp_path, "norms.py:Branching", args={"size": 4}, batch_size=4, epochs=1)
-    log = job.train("--cpus 2", exit_code=2).log
-    assert "left" in log or "right" in log
-    assert "group_size" in log
+    log = job.train(f"{layout} verify=false", exit_code=2).log
+    assert re.search('"(left|right)" and another at "(left|right)".*group_size', log), log
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["--cpus 2", "--workers 2 --cpus 1 update=devices"])
+def test_a_device_that_skips_a_layer_is_an_error_and_no_deadlock(tmp_path, layout):
+    job = Job(
+        tmp_path, "norms.py:Bypassing", args={"size": 4}, batch_size=4, epochs=1, verify=False
+    )
+    assert "another at the end of the step" in job.train(layout, exit_code=2).log
+
+
+@pytest.mark.long
+def test_a_layer_with_thousands_of_channels(tmp_path):
+    optimizer = {"name": "sgd", "lr": 1e-4}
+    job = Job(
+        tmp_path, "norms.py:Wide", args={"size": 16}, batch_size=8, epochs=1, optimizer=optimizer
+    )
+    job.train_apart("--workers 2 --cpus 2 --shards 2")
+    assert_equals_plain_loop(job)
 
 
 @pytest.mark.long

@@ -63,7 +63,7 @@ void Device::Obey(const v1::DeviceOrder& order) {
   if (order.has_begin_round() || order.has_local_update() || order.has_end_round()) {
     return TakePartInRound(order);
   }
-  if (order.has_piece()) replica_.buffer = order.piece().data().at(0);
+  if (order.has_state()) replica_.buffer = order.state().pieces(0).data().at(0);
   if (order.has_changed_rows()) {
     const char* value = order.changed_rows().values().data();
     for (const int64_t row : order.changed_rows().ids()) {
@@ -78,9 +78,9 @@ void Device::Obey(const v1::DeviceOrder& order) {
     unread_.clear();
   } else if (stage_ == Stage::kFetching) {
     unread_.push_back(order);
-  } else if (stage_ == Stage::kExchanging && order.has_exchange()) {
+  } else if (stage_ == Stage::kExchanging && order.has_counts()) {
     const int64_t step = work_.assignment().step();
-    Require(HasLocalSteps(problem_.job) || order.exchange().counts().at("loss") ==
+    Require(HasLocalSteps(problem_.job) || order.counts().values().at("loss") ==
                                                Mask(problem_.Begin(step), problem_.End(step)),
             "the counts cover each sample of the batch once");
     stage_ = Stage::kComputing;
@@ -161,8 +161,8 @@ void Device::Forward() {
   if (assignment.evaluate() || work_.alone() || samples == 0) return;
   stage_ = Stage::kExchanging;
   v1::DeviceEvent event;
-  event.mutable_exchange()->set_attempt(assignment.attempt());
-  (*event.mutable_exchange()->mutable_counts())["loss"] =
+  event.mutable_counts()->set_attempt(assignment.attempt());
+  (*event.mutable_counts()->mutable_values())["loss"] =
       Mask(share.range().begin(), share.range().end());
   send_(event);
 }

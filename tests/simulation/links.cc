@@ -1,5 +1,6 @@
 #include "tests/simulation/links.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -89,15 +90,18 @@ void Links::OfferActions(bool dead) {
 void Links::TakeAnswer(Peer& peer) {
   const int shard = peer.shard->index();
   const std::optional<Bytes> chunk = std::exchange(peer.answer, nullptr)->value_or(std::nullopt);
+  const uint64_t version = peer.pulls.front().first;
+  auto& [answers, whole, arrived] = pulls_[version];
   if (chunk) {
     const int64_t part = layout_.placement().PartAt(shard, peer.next_index++);
-    std::memcpy(&(*staging_.incoming)[part], chunk->data(), sizeof(float));
+    std::memcpy(&on_host_[part], chunk->data(), sizeof(float));
+    arrived[part] = true;
+    const auto buckets = static_cast<int>(std::ranges::find(arrived, false) - arrived.begin());
+    if (buckets > part) emit_(BucketsArrived{version, buckets});
     if (peer.next_index < layout_.ChunksOn(shard)) return;
   }
-  const uint64_t version = peer.pulls.front().first;
   peer.pulls.pop_front();
   peer.next_index = 0;
-  auto& [answers, whole] = pulls_.try_emplace(version, 0, true).first->second;
   whole = whole && chunk.has_value();
   if (++answers < layout_.ShardsWithChunks()) return;
   if (!whole) schedule_.Note("superseded pulls");
@@ -112,6 +116,11 @@ void Links::Push(v1::PushHeader header, const v1::BucketReady& bucket) {
     header.set_chunk(chunk);
     peers_[layout_.placement().ShardOf(chunk)].queued.push_back(header);
   }
+}
+
+void Links::Stage(int first, int end, v1::PullRequest::Form /*form*/, bool is_idle) {
+  if (!is_idle) schedule_.Note("buckets staged during backward");
+  std::copy(&on_host_[first], on_host_.data() + end, &(*staging_.incoming)[first]);
 }
 
 void Links::AbandonPushes() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -21,6 +22,7 @@ class Links final : public ShardClient {
   struct Staging {
     // The gradient as it is at this moment.
     std::function<Weights()> outgoing;
+    // As on a GPU, only Stage writes here. Each chunk is a bucket.
     Weights* incoming = nullptr;
   };
 
@@ -33,6 +35,7 @@ class Links final : public ShardClient {
   void Push(v1::PushHeader header, const v1::BucketReady& bucket) override;
   void AbandonPushes() override;
   void Pull(uint64_t version, v1::PullRequest::Form form) override;
+  void Stage(int first, int end, v1::PullRequest::Form /*form*/, bool is_idle) override;
   void Adopt(bool /*as_update*/) override {}
   int64_t NetworkBytes(v1::PullRequest::Form /*form*/) const override { return 0; }
   void Request(RowRequest request) override { row_requests_.push_back(std::move(request)); }
@@ -53,6 +56,13 @@ class Links final : public ShardClient {
     std::shared_ptr<Answer> answer;
   };
 
+  struct PullProgress {
+    // How many shards have answered, and whether all had the version.
+    int answers = 0;
+    bool whole = true;
+    std::array<bool, kDense> arrived = {};
+  };
+
   void TakeAnswer(Peer& peer);
 
   Schedule& schedule_;
@@ -62,8 +72,8 @@ class Links final : public ShardClient {
   std::deque<Peer> peers_;
   std::unique_ptr<RowClient> rows_;
   std::deque<RowRequest> row_requests_;
-  // For each version that is being pulled: how many shards have answered, and whether all had it.
-  std::map<uint64_t, std::pair<int, bool>> pulls_;
+  std::map<uint64_t, PullProgress> pulls_;
+  Weights on_host_ = {};
 };
 
 }  // namespace gradsum::simulation

@@ -35,6 +35,7 @@ class Worker final : private WorkerIo {
   void ToDevice(int rank, const v1::DeviceOrder& order) override;
   absl::StatusOr<std::unique_ptr<ShardClient>> Connect(const v1::Job& job,
                                                        const v1::WorkerSetup& setup) override;
+  void AllowExchanges(bool /*allowed*/) override {}
   int64_t Now() override { return 0; }
   double EndSpan(const char* /*name*/, int64_t /*begin*/) override { return 0; }
 

@@ -44,13 +44,16 @@ absl::Status AttemptRunner::Begin(v1::Assignment assignment) {
   if (loaded_ == header_.base()) return absl::OkStatus();
   if (has_tables_) Request(CatchUpRows{header_.base()});
   if (pulls_sums_) return absl::OkStatus();
-  if (pulling_ != header_.base()) Pull(header_.base(), PullRequest::FORM_FULL);
-  if (!pulling_update_) network_bytes_ += shards_->NetworkBytes(PullRequest::FORM_FULL);
+  if (pull_.version != header_.base()) Pull(header_.base(), PullRequest::FORM_FULL);
+  if (pull_.form != PullRequest::FORM_UPDATE)
+    network_bytes_ += shards_->NetworkBytes(PullRequest::FORM_FULL);
   return absl::OkStatus();
 }
 
 absl::Status AttemptRunner::Advance() {
   const bool pushes_rows = has_tables_ && header_.shares() > 0 && !assignment_.evaluate();
+  StageArrivedBuckets();
+
   // Wait for the base version, unless the devices have it, and then set them to work.
   if (stage_ == Stage::kFetching) {
     v1::DeviceWork work;
@@ -98,6 +101,9 @@ absl::Status AttemptRunner::Advance() {
     }
     stage_ = Stage::kPushingRows;
     stage_began_ = io_.Now();
+    StageArrivedBuckets();
+    // The report has to wait for the others, who may never finish if they wait for this worker.
+    if (pulls_sums_ && assignment_.pulls_update() && header_.shares() > 1) AnnounceEndOfExchanges();
     if (pushes_rows) {
       header_.set_lr_factor(report_.lr_factor());
       Request(PushRows{header_, computation_->TakeRowGradients()});
@@ -126,6 +132,23 @@ absl::Status AttemptRunner::Advance() {
   return absl::OkStatus();
 }
 
+void AttemptRunner::StageArrivedBuckets() {
+  const bool is_idle = stage_ != Stage::kComputing;
+  // Several GPUs gather each bucket, and must all do so at the same point among their collectives.
+  if (pull_.staged == pull_.arrived || (!is_idle && devices_ > 1)) return;
+  // What comes late of a dropped attempt would overwrite this one's gradient.
+  if ((pulls_sums_ || !is_idle) && pull_.version != header_.attempt()) return;
+  shards_->Stage(std::exchange(pull_.staged, pull_.arrived), pull_.arrived, pull_.form, is_idle);
+}
+
+void AttemptRunner::AnnounceEndOfExchanges() {
+  v1::WorkRequest request;
+  request.mutable_wait()->set_attempt(header_.attempt());
+  request.mutable_wait()->set_kind(v1::Wait::KIND_AT_END);
+  request.mutable_wait()->set_exchanges(report_.exchanges());
+  io_.ToCoordinator(std::move(request));
+}
+
 bool AttemptRunner::FetchBase(v1::DeviceWork& work) {
   if (loaded_ == header_.base()) return true;
   if (open_row_requests_ > 0) return false;
@@ -136,7 +159,7 @@ bool AttemptRunner::FetchBase(v1::DeviceWork& work) {
       GiveUp();
       return false;
     }
-    shards_->Adopt(pulling_update_);
+    shards_->Adopt(pull_.form == PullRequest::FORM_UPDATE);
     work.set_load_weights(true);
     ++versions_loaded_;
   }
@@ -154,15 +177,20 @@ void AttemptRunner::BeginCommit(v1::Commit commit) {
   if (has_tables_) Request(CatchUpRows{loaded_});
 }
 
+void AttemptRunner::BeginComputation(int busy, bool shared) {
+  const auto on_bucket = [this](const v1::BucketReady& bucket) { shards_->Push(header_, bucket); };
+  stage_ = Stage::kComputing;
+  computation_.emplace(io_,
+                       Computation::Options{header_.attempt(), devices_, busy, shared, on_bucket});
+}
+
 void AttemptRunner::Compute(v1::DeviceWork work) {
   const auto shares = std::exchange(*work.mutable_assignment()->mutable_devices(), {});
   const auto busy = static_cast<int>(std::ranges::count_if(
       shares, [](const v1::DeviceShare& share) { return SizeOf(share.range()) > 0; }));
   const bool shared = work.assignment().shares() > 1;
-  const auto on_bucket = [this](const v1::BucketReady& bucket) { shards_->Push(header_, bucket); };
-  stage_ = Stage::kComputing;
-  computation_.emplace(io_,
-                       Computation::Options{header_.attempt(), devices_, busy, shared, on_bucket});
+  BeginComputation(busy, shared);
+  work.set_busy_devices(busy);
   work.set_sent_at(io_.Now());
   work.set_alone(!shared && busy == 1);
   v1::DeviceOrder order;
@@ -176,11 +204,7 @@ void AttemptRunner::Compute(v1::DeviceWork work) {
 }
 
 void AttemptRunner::AskAllDevices(const v1::DeviceOrder& order) {
-  const auto on_bucket = [this](const v1::BucketReady& bucket) { shards_->Push(header_, bucket); };
-  stage_ = Stage::kComputing;
-  computation_.emplace(
-      io_, Computation::Options{
-               .attempt = header_.attempt(), .devices = devices_, .on_bucket = on_bucket});
+  BeginComputation(/*busy=*/0, /*shared=*/false);
   ToAllDevices(order);
 }
 
@@ -227,7 +251,7 @@ void AttemptRunner::Cancel() {
 bool AttemptRunner::CanTake(const v1::WorkResponse& order) const {
   return stage_ == Stage::kIdle ||
          (stage_ == Stage::kComputing && computation_ && !computation_->dropped() &&
-          (order.has_exchange() || order.has_drop()));
+          (order.has_counts() || order.has_drop()));
 }
 
 absl::Status AttemptRunner::Obey(v1::WorkResponse order) {
@@ -235,7 +259,7 @@ absl::Status AttemptRunner::Obey(v1::WorkResponse order) {
   if (order.has_assignment()) return Begin(std::move(*order.mutable_assignment()));
   if (computation_) {
     order.has_drop() ? computation_->Drop()
-                     : computation_->OnSum(std::move(*order.mutable_exchange()));
+                     : computation_->OnCounts(std::move(*order.mutable_counts()));
   } else if (order.has_commit()) {
     BeginCommit(std::move(*order.mutable_commit()));
   } else if (order.has_snapshot_request() || order.has_snapshot_part()) {
@@ -250,8 +274,8 @@ absl::Status AttemptRunner::Obey(v1::WorkResponse order) {
     computation_.emplace(io_, Computation::Options{.attempt = order.score().attempt()});
     passed_on.mutable_score();
     io_.ToDevice(0, passed_on);
-  } else if (order.has_piece()) {
-    *passed_on.mutable_piece() = std::move(*order.mutable_piece());
+  } else if (order.has_state()) {
+    *passed_on.mutable_state() = std::move(*order.mutable_state());
     ToAllDevices(passed_on);
   } else if (order.has_predictions()) {
     *passed_on.mutable_predictions() = std::move(*order.mutable_predictions());
@@ -273,6 +297,10 @@ absl::Status AttemptRunner::OnDevice(int rank, v1::DeviceEvent event) {
 
 absl::Status AttemptRunner::OnShards(const ShardEvent& event) {
   if (const auto* pulled = std::get_if<PullEnded>(&event)) pulled_ = *pulled;
+  if (const auto* some = std::get_if<BucketsArrived>(&event);
+      some && some->version == pull_.version) {
+    pull_.arrived = some->buckets;
+  }
   if (const auto* rows = std::get_if<RowsArrived>(&event)) {
     rows->rank ? io_.ToDevice(*rows->rank, rows->order) : ToAllDevices(rows->order);
   }
@@ -284,8 +312,7 @@ absl::Status AttemptRunner::OnShards(const ShardEvent& event) {
 }
 
 void AttemptRunner::Pull(uint64_t version, PullRequest::Form form) {
-  pulling_ = version;
-  pulling_update_ = form == PullRequest::FORM_UPDATE;
+  pull_ = {version, form};
   // An earlier pull of the same version may have been overwritten since.
   pulled_ = {};
   shards_->Pull(version, form);

@@ -43,10 +43,21 @@ class AttemptRunner {
     kCommitting
   };
 
+  struct LastPull {
+    uint64_t version = 0;
+    v1::PullRequest::Form form = {};
+    // How many of its buckets are on the host, and on their way from there to the GPUs.
+    int arrived = 0;
+    int staged = 0;
+  };
+
   absl::Status Begin(v1::Assignment assignment);
+  void StageArrivedBuckets();
+  void AnnounceEndOfExchanges();
   // Returns false until the devices have the base version, or `work` tells them to load it.
   bool FetchBase(v1::DeviceWork& work);
   void BeginCommit(v1::Commit commit);
+  void BeginComputation(int busy, bool shared);
   void Compute(v1::DeviceWork work);
   // For an order that involves no samples, and that every device answers.
   void AskAllDevices(const v1::DeviceOrder& order);
@@ -69,9 +80,8 @@ class AttemptRunner {
   // The version that the devices hold, or 0.
   uint64_t loaded_ = 0;
   int64_t versions_loaded_ = 0;
-  // The version that was pulled last, whether as an update, and the pull that ended last.
-  uint64_t pulling_ = 0;
-  bool pulling_update_ = false;
+  // The pull that was begun last, and the one that ended last.
+  LastPull pull_;
   PullEnded pulled_;
   int open_row_requests_ = 0;
   // Whether this worker had samples in the last attempt.

@@ -5,6 +5,11 @@
 
 namespace gradsum {
 
+Computation::Computation(WorkerIo& io, Options options)
+    : io_(io), options_(std::move(options)), exchanges_(options_.busy) {
+  io_.AllowExchanges(true);
+}
+
 absl::Status Computation::OnDevice(int rank, v1::DeviceEvent event) {
   v1::WorkRequest request;
   if (event.has_report() || event.has_redo()) reports_[rank] = event.report();
@@ -28,22 +33,36 @@ absl::Status Computation::OnDevice(int rank, v1::DeviceEvent event) {
 
   if (event.has_bucket()) OnBucket(event.bucket());
   if (event.has_row_gradients()) row_gradients_[rank] = std::move(*event.mutable_row_gradients());
-  // Either says that the device has made its last exchange.
-  if ((event.has_report() || event.has_done()) && rank < options_.busy) return exchanges_.Finish();
+  if (event.has_report() && rank < options_.busy) {
+    return exchanges_.Finish(rank, event.report().exchanges());
+  }
+  if (event.has_wait() && rank < options_.busy) return OnWait(rank, event.wait());
   if (event.has_progress()) *request.mutable_progress() = event.progress();
   if (event.has_predictions()) {
     *request.mutable_predictions() = std::move(*event.mutable_predictions());
   }
-  if (event.has_exchange()) {
-    GRADSUM_ASSIGN_OR_RETURN(auto sum, exchanges_.Add(rank, event.exchange()));
+  if (event.has_counts()) {
+    GRADSUM_ASSIGN_OR_RETURN(auto sum, exchanges_.Add(rank, event.counts()));
     if (sum && options_.shared) {
-      *request.mutable_exchange() = *std::move(sum);
+      *request.mutable_counts() = *std::move(sum);
     } else if (sum) {
-      OnSum(*std::move(sum));
+      OnCounts(*std::move(sum));
     }
   }
   if (request.kind_case() != v1::WorkRequest::KIND_NOT_SET) io_.ToCoordinator(std::move(request));
   return absl::OkStatus();
+}
+
+absl::Status Computation::OnWait(int rank, v1::Wait wait) {
+  const bool begins_wait_for_workers = wait.kind() == v1::Wait::KIND_FOR_WORKERS;
+  if (rank == 0 &&
+      (std::exchange(waits_for_workers_, begins_wait_for_workers) || begins_wait_for_workers)) {
+    v1::WorkRequest request;
+    *request.mutable_wait() = std::move(wait);
+    io_.ToCoordinator(std::move(request));
+    return absl::OkStatus();
+  }
+  return exchanges_.Note(rank, wait);
 }
 
 void Computation::OnBucket(const v1::BucketReady& bucket) {
@@ -56,16 +75,18 @@ void Computation::OnBucket(const v1::BucketReady& bucket) {
   buckets_.erase(bucket.bucket());
 }
 
-void Computation::OnSum(v1::Exchange sum) {
+void Computation::OnCounts(v1::Counts sum) {
   v1::DeviceOrder order;
-  *order.mutable_exchange() = std::move(sum);
+  *order.mutable_counts() = std::move(sum);
   ToBusyDevices(order);
 }
 
 void Computation::Drop() {
   v1::DeviceOrder order;
   order.mutable_drop();
-  if (!std::exchange(dropped_, true)) ToBusyDevices(order);
+  if (std::exchange(dropped_, true)) return;
+  io_.AllowExchanges(false);
+  ToBusyDevices(order);
 }
 
 void Computation::ToBusyDevices(const v1::DeviceOrder& order) {

@@ -20,17 +20,16 @@ class Computation {
     int devices = 1;
     // How many of the first devices have samples.
     int busy = 0;
-    // Other workers have samples too, so exchanges go through the coordinator.
+    // Other workers have samples too, so counts go through the coordinator.
     bool shared = false;
     // Gets each bucket once every device has contributed it.
     std::function<void(const v1::BucketReady&)> on_bucket;
   };
 
-  Computation(WorkerIo& io, Options options)
-      : io_(io), options_(std::move(options)), exchanges_(options_.busy) {}
+  Computation(WorkerIo& io, Options options);
 
   absl::Status OnDevice(int rank, v1::DeviceEvent event);
-  void OnSum(v1::Exchange sum);
+  void OnCounts(v1::Counts sum);
   // A dropped computation still runs until every device has answered, so that all of them make the
   // same collective calls.
   void Drop();
@@ -46,6 +45,7 @@ class Computation {
     int devices = 0;
   };
 
+  absl::Status OnWait(int rank, v1::Wait wait);
   void OnBucket(const v1::BucketReady& bucket);
   void ToBusyDevices(const v1::DeviceOrder& order);
 
@@ -53,6 +53,8 @@ class Computation {
   const Options options_;
   bool dropped_ = false;
   ExchangeTable exchanges_;
+  // The coordinator has heard that the first device does.
+  bool waits_for_workers_ = false;
   std::map<int, OpenBucket> buckets_;
   std::map<int, v1::RowGradients> row_gradients_;
   std::map<int, v1::Report> reports_;

@@ -26,6 +26,12 @@ struct DeviceFault {
 
 struct ShardsConnected {};
 
+// The first `buckets` buckets of the pull of `version` are in the host's memory. Only for GPUs.
+struct BucketsArrived {
+  uint64_t version = 0;
+  int buckets = 0;
+};
+
 // Every shard has answered the pull of `version`.
 struct PullEnded {
   uint64_t version = 0;
@@ -51,7 +57,8 @@ struct ShardFault {
 
 struct AskedToLeave {};
 
-using ShardEvent = std::variant<ShardsConnected, PullEnded, RowsArrived, RowsEnded, ShardFault>;
+using ShardEvent =
+    std::variant<ShardsConnected, BucketsArrived, PullEnded, RowsArrived, RowsEnded, ShardFault>;
 using AgentEvent =
     std::variant<v1::WorkResponse, FromDevice, DeviceFault, ShardEvent, AskedToLeave, Termination>;
 

@@ -199,12 +199,12 @@ absl::Status WorkerAgent::Connect() {
 // After a rollback the devices' state is too new. The coordinator corrects every tensor whose hash
 // is unknown, but nothing takes an attribute back to the value that the task was built with.
 void WorkerAgent::NoteStateChange(const v1::WorkResponse& order) {
-  if (!order.has_piece()) return;
-  const int tensor = order.piece().tensor();
-  if (!order.piece().attribute().empty()) {
-    reusable_ = false;
-  } else if (tensor >= 0 && tensor < description_.untrained_hashes_size()) {
-    description_.set_untrained_hashes(tensor, 0);
+  for (const v1::StatePiece& piece : order.state().pieces()) {
+    if (!piece.attribute().empty()) {
+      reusable_ = false;
+    } else if (piece.tensor() >= 0 && piece.tensor() < description_.untrained_hashes_size()) {
+      description_.set_untrained_hashes(piece.tensor(), 0);
+    }
   }
 }
 

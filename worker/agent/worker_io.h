@@ -48,7 +48,8 @@ class ShardClient {
 
   // Stages `version`, after any pull that is under way, and then gives a PullEnded.
   virtual void Pull(uint64_t version, v1::PullRequest::Form form) = 0;
-  // As StagingArea::Adopt.
+  // As in StagingArea. With several GPUs, these two send each device an order.
+  virtual void Stage(int first, int end, v1::PullRequest::Form form, bool is_idle) = 0;
   virtual void Adopt(bool as_update) = 0;
   // What one pull in that form puts on the network. A push is as large as an update.
   virtual int64_t NetworkBytes(v1::PullRequest::Form form) const = 0;
@@ -64,6 +65,8 @@ class WorkerIo {
   // A failure to send shows up as an event.
   virtual void ToCoordinator(v1::WorkRequest request) = 0;
   virtual void ToDevice(int rank, const v1::DeviceOrder& order) = 0;
+  // Lets the devices make exchanges, or releases those that wait in one and refuses any more.
+  virtual void AllowExchanges(bool allowed) = 0;
   virtual absl::StatusOr<std::unique_ptr<ShardClient>> Connect(const v1::Job& job,
                                                                const v1::WorkerSetup& setup) = 0;
 

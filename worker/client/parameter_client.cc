@@ -10,29 +10,40 @@
 #include "common/tensor/guard.h"
 
 namespace gradsum {
-namespace {
+
+using Stager = StagingArea::Stager;
 
 // Takes one pull from one shard into the staging area.
-struct StagingSink final : ChunkSink {
-  StagingSink(const ParameterClient::Options& client, PullForm form)
-      : options(client), format(PulledFormat(client.wire, form)) {}
+class ParameterClient::Sink final : public ChunkSink {
+ public:
+  Sink(ParameterClient& client, const QueuedPull& pull)
+      : client_(client),
+        version_(pull.version),
+        format_(PulledFormat(client.options_.wire, pull.form)) {}
 
   MutableBytes PlaceFor(int64_t chunk) override {
-    return options.staging->Incoming(options.layout.Chunk(chunk), format);
+    return staging_.Incoming(client_.layout_.Chunk(chunk), format_);
   }
+
   absl::Status Filled(int64_t chunk) override {
     FaultPoint("pull");
-    if (!first_came_at) first_came_at = SteadyNanos();
-    options.staging->Arrived(options.layout.Chunk(chunk), format);
+    if (first_came_at_ == 0) first_came_at_ = SteadyNanos();
+    const Extent extent = client_.layout_.Chunk(chunk);
+    staging_.Arrived(extent, format_);
+    if (staging_.stager() != Stager::kNobody) client_.NoteArrived(version_, extent);
     return absl::OkStatus();
   }
 
-  const ParameterClient::Options& options;
-  const Format format;
-  std::optional<int64_t> first_came_at;
-};
+  // 0 if nothing has come.
+  int64_t first_came_at() const { return first_came_at_; }
 
-}  // namespace
+ private:
+  ParameterClient& client_;
+  StagingArea& staging_ = *client_.options_.staging;
+  const uint64_t version_;
+  const Format format_;
+  std::atomic<int64_t> first_came_at_ = 0;
+};
 
 ParameterClient::ParameterClient(Options options, std::vector<std::unique_ptr<ShardLink>> links,
                                  std::unique_ptr<RowClient> rows, Timeline& timeline)
@@ -146,9 +157,10 @@ absl::Status ParameterClient::RunPulls(Peer& peer) {
   GRADSUM_RETURN_IF_ERROR(peer.link->Connect(options_.connect_timeout));
   NoteConnected();
   while (const std::optional<QueuedPull> pull = peer.pulls.Pop()) {
-    StagingSink sink(options_, pull->form);
+    options_.staging->AwaitRoom();
+    Sink sink(*this, *pull);
     GRADSUM_ASSIGN_OR_RETURN(const bool whole, peer.link->Pull(pull->version, pull->form, sink));
-    if (sink.first_came_at) timeline_.Add(peer.pull_lane, "pull", *sink.first_came_at);
+    if (sink.first_came_at() != 0) timeline_.Add(peer.pull_lane, "pull", sink.first_came_at());
     absl::MutexLock lock(&mutex_);
     PullProgress& progress = open_pulls_[pull->version];
     progress.whole = progress.whole && whole;
@@ -157,6 +169,37 @@ absl::Status ParameterClient::RunPulls(Peer& peer) {
     open_pulls_.erase(pull->version);
   }
   return absl::OkStatus();
+}
+
+void ParameterClient::NoteArrived(uint64_t version, Extent chunk) {
+  const std::vector<Extent>& buckets = options_.buckets;
+  absl::MutexLock lock(&mutex_);
+  PullProgress& progress = open_pulls_[version];
+  progress.floats.resize(buckets.size());
+  progress.floats[chunk.begin / buckets[0].size] += chunk.size;
+  const int before = progress.buckets;
+  int& next = progress.buckets;
+  while (next < std::ssize(buckets) && progress.floats[next] == buckets[next].size) ++next;
+  if (next > before) options_.emit(BucketsArrived{version, next});
+}
+
+void ParameterClient::Stage(int first, int end, PullForm form, bool is_idle) {
+  const Format format = PulledFormat(options_.wire, form);
+  if (options_.staging->stager() != Stager::kEveryDevice) {
+    return options_.staging->Stage(first, end, format, is_idle);
+  }
+  v1::DeviceOrder order;
+  order.mutable_stage()->set_first(first);
+  order.mutable_stage()->set_end(end);
+  order.mutable_stage()->set_is_encoded(format != Format::kFloat32);
+  options_.to_all_devices(order);
+}
+
+void ParameterClient::Adopt(bool as_update) {
+  if (options_.staging->stager() != Stager::kEveryDevice) return options_.staging->Adopt(as_update);
+  v1::DeviceOrder order;
+  order.mutable_adopt()->set_as_update(as_update);
+  options_.to_all_devices(order);
 }
 
 absl::Status ParameterClient::RunRows() {

@@ -31,6 +31,7 @@ class ParameterClient final : public ShardClient {
     absl::Duration connect_timeout;
     // It is called on all of those threads.
     RowClient::Emit emit;
+    std::function<void(const v1::DeviceOrder&)> to_all_devices;
   };
 
   // `links` has one for each shard with chunks.
@@ -41,7 +42,8 @@ class ParameterClient final : public ShardClient {
   void Push(v1::PushHeader header, const v1::BucketReady& bucket) override;
   void AbandonPushes() override;
   void Pull(uint64_t version, PullForm form) override;
-  void Adopt(bool as_update) override { options_.staging->Adopt(as_update); }
+  void Stage(int first, int end, PullForm form, bool is_idle) override;
+  void Adopt(bool as_update) override;
   int64_t NetworkBytes(PullForm form) const override;
   void Request(RowRequest request) override { row_requests_.Push(std::move(request)); }
 
@@ -67,7 +69,11 @@ class ParameterClient final : public ShardClient {
   struct PullProgress {
     size_t answers = 0;
     bool whole = true;
+    // For each bucket, how many of its floats have come, and how many buckets are complete.
+    std::vector<int64_t> floats;
+    int buckets = 0;
   };
+  class Sink;
 
   // An error or an exception in `run` becomes a ShardFault.
   void StartThread(std::function<absl::Status()> run);
@@ -75,6 +81,7 @@ class ParameterClient final : public ShardClient {
   absl::Status RunPulls(Peer& peer);
   absl::Status RunRows();
   void NoteConnected();
+  void NoteArrived(uint64_t version, Extent chunk);
 
   const Options options_;
   const Layout& layout_ = options_.layout;

@@ -7,7 +7,7 @@
 
 namespace gradsum {
 
-// Sums, gathers and broadcasts tensors among the devices of one worker, each of which has a rank.
+// Sums and gathers tensors among the devices of one worker, each of which has a rank.
 //
 // Every rank must make the same calls in the same order, with contiguous tensors of the same type
 // and size. The work is ordered on the current stream of the tensors' device. A call may block
@@ -15,13 +15,13 @@ namespace gradsum {
 // Methods throw.
 class Collective {
  public:
-  static constexpr int kEveryRank = -1;
-
   virtual ~Collective() = default;
 
-  // Replaces `values` with their sum over the ranks, on `root` or on kEveryRank.
-  virtual void Sum(const at::Tensor& values, int root) = 0;
-  virtual void Broadcast(const at::Tensor& values, int root) = 0;
+  // Replaces `values` with their sum over the ranks.
+  virtual void Sum(const at::Tensor& values) = 0;
+
+  // In these two, `own` may be this rank's part of `all`.
+  //
   // Fills `all` with every rank's `own`, in the order of the ranks.
   virtual void Gather(const at::Tensor& own, const at::Tensor& all) = 0;
   // Sums `all` over the ranks, cuts the sum into equal parts, and gives each rank its part.

@@ -1,12 +1,7 @@
 #include "worker/collective/host_collective.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
-#include <climits>
 #include <cstdint>
 #include <stdexcept>
 #include <system_error>
@@ -14,6 +9,7 @@
 
 #include <absl/time/clock.h>
 
+#include "common/base/futex.h"
 #include "common/base/shared_memory.h"
 #include "common/tensor/wrap.h"
 
@@ -53,8 +49,7 @@ class ProcessBarrier {
         throw std::system_error(std::make_error_code(std::errc::timed_out),
                                 "waiting for the worker's other devices");
       }
-      const timespec timeout = absl::ToTimespec(left);
-      syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, &timeout);
+      AwaitChange(generation_, generation, left);
     }
     ThrowIfBroken();
   }
@@ -74,7 +69,7 @@ class ProcessBarrier {
  private:
   void Open() {
     ++generation_;
-    syscall(SYS_futex, &generation_, FUTEX_WAKE, INT_MAX);
+    AnnounceChange(generation_);
   }
 
   // Counts the openings of the barrier. Waiters sleep on it.
@@ -93,13 +88,7 @@ class HostCollective final : public Collective {
         barrier_(*reinterpret_cast<ProcessBarrier*>(memory_->bytes().data())),
         slots_(WrapBytes(memory_->bytes().subspan(kHeaderBytes)).view({ranks, kSlotBytes})) {}
 
-  void Sum(const at::Tensor& values, int root) override {
-    Transfer(values, {0, ranks_}, root == kEveryRank || root == rank_ ? values : at::Tensor());
-  }
-
-  void Broadcast(const at::Tensor& values, int root) override {
-    Transfer(values, {root, root + 1}, root == rank_ ? at::Tensor() : values);
-  }
+  void Sum(const at::Tensor& values) override { Transfer(values, {0, ranks_}, values); }
 
   void Gather(const at::Tensor& own, const at::Tensor& all) override {
     const at::Tensor parts = all.view({ranks_, own.numel()});

@@ -52,22 +52,12 @@ class NcclCollective final : public Collective {
   NcclCollective& operator=(const NcclCollective&) = delete;
   ~NcclCollective() override { Abort(); }
 
-  void Sum(const at::Tensor& values, int root) override {
+  void Sum(const at::Tensor& values) override {
     const std::lock_guard lock(mutex_);
     void* data = values.data_ptr();
-    const ncclDataType_t type = TypeToSum(values);
-    Check(
-        root == kEveryRank
-            ? ncclAllReduce(data, data, values.numel(), type, ncclSum, Live(), StreamOf(values))
-            : ncclReduce(data, data, values.numel(), type, ncclSum, root, Live(), StreamOf(values)),
-        "sum");
-  }
-
-  void Broadcast(const at::Tensor& values, int root) override {
-    const std::lock_guard lock(mutex_);
-    Check(ncclBroadcast(values.data_ptr(), values.data_ptr(), values.nbytes(), ncclUint8, root,
-                        Live(), StreamOf(values)),
-          "broadcast");
+    Check(ncclAllReduce(data, data, values.numel(), TypeToSum(values), ncclSum, Live(),
+                        StreamOf(values)),
+          "sum");
   }
 
   void Gather(const at::Tensor& own, const at::Tensor& all) override {

@@ -9,6 +9,7 @@
 #include <ATen/Version.h>
 #include <ATen/ops/empty_like.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
 #include <torch/version.h>
 
 #include "common/base/log.h"
@@ -36,7 +37,8 @@ class PlainGroup final : public DeviceGroup {
 
   at::Tensor LoadSum(bool pulled) override {
     const at::Tensor& own = arrays_.gradient(spec_.rank);
-    if (pulled) return own.copy_(arrays_.weights());
+    // The next pull brings nothing before this device has made its update.
+    if (pulled) return HasOtherDevices() ? own.copy_(arrays_.weights()) : arrays_.weights();
     if (!HasOtherDevices()) return own;
     // The other devices read `own` meanwhile.
     if (!kept_sum_.defined()) kept_sum_ = at::empty_like(own);
@@ -133,12 +135,20 @@ class GpuBackend final : public Backend {
     return absl::StrCat(runtime_.QueryUsage(gpu_).value_or(GpuUsage()).name,
                         ReadMemory().total_bytes, TORCH_VERSION);
   }
-  std::string MakeRendezvous() override { return interconnect_->MakeRendezvous(); }
+  // The path of the host's arrays, and after a line break what the interconnect needs.
+  std::string MakeRendezvous() override {
+    file_ = ValueOrThrow(NewMemoryFile());
+    return absl::StrCat(PathOfMemoryFile(file_), "\n", interconnect_->MakeRendezvous());
+  }
 
   std::shared_ptr<DeviceGroup> Join(const GroupSpec& spec) override {
-    return MakeGpuGroup(
-        spec, runtime_, device_,
-        interconnect_ ? interconnect_->Connect(spec.rendezvous, spec.rank, spec.devices) : nullptr);
+    if (!interconnect_) {
+      return MakeGpuGroup(spec, runtime_, device_, ValueOrThrow(NewMemoryFile()), nullptr);
+    }
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(spec.rendezvous, absl::MaxSplits('\n', 1));
+    return MakeGpuGroup(spec, runtime_, device_, ValueOrThrow(OpenMemoryFile(parts.first)),
+                        interconnect_->Connect(parts.second, spec.rank, spec.devices));
   }
 
  private:
@@ -147,6 +157,7 @@ class GpuBackend final : public Backend {
   const c10::Device device_;
   // Null if the worker has one GPU.
   std::unique_ptr<Interconnect> interconnect_;
+  UniqueFd file_;
 };
 
 }  // namespace

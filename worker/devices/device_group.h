@@ -9,6 +9,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "common/codec/staging_arrays.h"
+#include "worker/collective/collective.h"
 #include "worker/devices/device_choice.h"
 #include "worker/devices/gpu_runtime.h"
 #include "worker/devices/staging_area.h"
@@ -27,9 +28,11 @@ class DeviceGroup : public StagingArea {
   virtual at::Tensor BeginGradient(bool stays) = 0;
 
   virtual bool HasOtherDevices() const = 0;
-  // Whether Contribute and LoadWeights, or any later use of the device, may block until the other
+  // Whether Contribute and Stage, or any later use of the device, may block until the other
   // devices have made the same call. They must then not be waiting for this device in an exchange.
-  virtual bool MayWaitForOtherDevices() const { return false; }
+  bool MayWaitForOtherDevices() const { return collective() != nullptr; }
+  // Null unless the group has several GPUs.
+  virtual Collective* collective() const { return nullptr; }
 
   // Hands over a bucket of the gradient. Buckets go in order. If the call throws, repeat the
   // bucket.

@@ -4,15 +4,16 @@
 
 #include "worker/collective/collective.h"
 #include "worker/devices/device_group.h"
-#include "worker/devices/gpu_runtime.h"
 
 namespace gradsum {
 
-// A worker's GPUs. Gradients are summed onto the first, encoded there, and copied to pinned memory;
-// weights or sums come back that way. Collectives and the copies in each direction have a stream
-// each, so all three run beside backward. `collective` is null if the worker has one GPU.
+// A group of one or more GPUs. Each bucket is cut into a slice for each GPU, which sums that slice
+// and copies it to and from the host, so every GPU's link to the host carries an equal part.
+//
+// `host_memory` is the same file from NewMemoryFile for all of them. `collective` is null if there
+// is only one. `runtime` must outlive the group.
 std::shared_ptr<DeviceGroup> MakeGpuGroup(const GroupSpec& spec, const GpuRuntime& runtime,
-                                          c10::Device device,
+                                          c10::Device device, UniqueFd host_memory,
                                           std::unique_ptr<Collective> collective);
 
 }  // namespace gradsum

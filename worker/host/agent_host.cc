@@ -8,6 +8,7 @@
 #include "common/base/periodic.h"
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
+#include "common/base/usable_cpus.h"
 #include "common/codec/wire_formats.h"
 #include "common/rpc/grpc_shard_link.h"
 #include "common/rpc/handover.h"
@@ -26,6 +27,7 @@ WorkerAgent::Options AgentOptions(const WorkerOptions& worker, const DevicePool&
   options.load.set_threads(worker.threads);
   options.load.set_loaders(worker.loaders);
   options.setup.set_bucket_size(worker.bucket_size);
+  options.setup.set_barrier(PathOfMemoryFile(pool.barrier().file()));
   options.hello.set_sums_alone(pool.size() == 1 || pool.devices()[0] != kCpu);
   return options;
 }
@@ -43,6 +45,22 @@ void AgentHost::SetStaging(std::shared_ptr<StagingArea> staging) {
 std::shared_ptr<StagingArea> AgentHost::staging() {
   absl::MutexLock lock(&mutex_);
   return staging_;
+}
+
+v1::ExchangeResponse AgentHost::Exchange(v1::ExchangeRequest request,
+                                         absl::FunctionRef<bool()> keeps_waiting) {
+  const std::shared_ptr<ExchangeLink> link = [this] {
+    absl::MutexLock lock(&mutex_);
+    return exchange_link_;
+  }();
+  absl::StatusOr<v1::ExchangeResponse> response = link->Exchange(std::move(request), keeps_waiting);
+  if (response.ok()) return *std::move(response);
+  pool_.inbox().Push(ShardEvent(ShardFault{response.status()}));
+  return {};
+}
+
+void AgentHost::AllowExchanges(bool allowed) {
+  allowed ? pool_.barrier().Reset() : pool_.barrier().Drop();
 }
 
 void AgentHost::Stop() {
@@ -142,11 +160,18 @@ absl::StatusOr<std::unique_ptr<ShardClient>> AgentHost::Connect(const v1::Job& j
   timeline_.Enable(setup.trace() ? Timeline::Mode::kJoinRuns : Timeline::Mode::kOff);
   ParameterClient::Options client = {
       .layout = layout,
-      .buckets = layout.Buckets(options_.bucket_size),
+      .buckets = layout.Buckets(options_.bucket_size, pool_.size()),
       .wire = FormatOf(job.wire()),
       .staging = staging(),
       .connect_timeout = options_.connect_timeout,
-      .emit = [this](ShardEvent event) { pool_.inbox().Push(std::move(event)); }};
+      .emit = [this](ShardEvent event) { pool_.inbox().Push(std::move(event)); },
+      .to_all_devices =
+          [this](const v1::DeviceOrder& order) {
+            for (int rank = pool_.size() - 1; rank >= 0; --rank) pool_.Send(rank, order);
+          }};
+  const int connections = options_.connections > 0
+                              ? options_.connections
+                              : ConnectionsPerShard(layout.shards(), UsableCpus());
   const v1::Schema& schema = setup.partition().schema();
 
   std::vector<std::unique_ptr<ShardLink>> links;
@@ -159,9 +184,14 @@ absl::StatusOr<std::unique_ptr<ShardClient>> AgentHost::Connect(const v1::Job& j
     if (layout.HasRowsOn(shard)) {
       row_links[shard] = is_own ? options_.link_to_own_rows() : MakeGrpcRowLink(contact, shard);
     }
+    // The first shard shares its process with the coordinator.
+    if (shard == layout.shards() - 1) {
+      absl::MutexLock lock(&mutex_);
+      exchange_link_ = MakeGrpcExchangeLink(contact, shard);
+    }
     if (shard >= layout.ShardsWithChunks()) continue;
     auto link = is_own ? options_.link_to_own_shard()
-                       : MakeGrpcShardLink(contact, layout, shard, client.staging);
+                       : MakeGrpcShardLink(contact, layout, shard, client.staging, connections);
     if (!is_own && options_.shares_memory) {
       link = MakeSharedShardLink(contact, layout, shard, client.staging->memory(), std::move(link));
     }

@@ -6,6 +6,7 @@
 
 #include "common/protocol/timeline.h"
 #include "common/rpc/control_stream.h"
+#include "common/rpc/exchange_link.h"
 #include "common/rpc/row_link.h"
 #include "common/rpc/shard_link.h"
 #include "worker/agent/worker_agent.h"
@@ -27,6 +28,8 @@ struct WorkerOptions {
   int loaders = 0;
   // In floats.
   int64_t bucket_size = 1 << 20;
+  // To each shard, in each direction. 0 leaves it to ConnectionsPerShard.
+  int connections = 0;
   // Reach shards on this host through shared memory.
   bool shares_memory = true;
   // Set where the server is in this process: links to its shard.
@@ -47,6 +50,9 @@ class AgentHost final : private WorkerIo {
 
   // The first device's thread calls it, before it says that its setup is done.
   void SetStaging(std::shared_ptr<StagingArea> staging);
+  // For the first device too. As in ExchangeLink, but the agent hears of any error.
+  v1::ExchangeResponse Exchange(v1::ExchangeRequest request,
+                                absl::FunctionRef<bool()> keeps_waiting);
 
   // Takes part until the incarnation ends or this worker has to leave. `on_termination` hears of
   // that on another thread, even while this one is stuck on a device or a shard.
@@ -64,6 +70,7 @@ class AgentHost final : private WorkerIo {
 
   void ToCoordinator(v1::WorkRequest request) override;
   void ToDevice(int rank, const v1::DeviceOrder& order) override { pool_.Send(rank, order); }
+  void AllowExchanges(bool allowed) override;
   absl::StatusOr<std::unique_ptr<ShardClient>> Connect(const v1::Job& job,
                                                        const v1::WorkerSetup& setup) override;
   int64_t Now() override { return SteadyNanos(); }
@@ -75,6 +82,7 @@ class AgentHost final : private WorkerIo {
   Timeline timeline_;
   absl::Mutex mutex_;
   std::shared_ptr<StagingArea> staging_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<ExchangeLink> exchange_link_ ABSL_GUARDED_BY(mutex_);
   // What `on_termination` needs of the agent's state.
   std::atomic<bool> has_trained_ = false;
   std::atomic<bool> failed_before_commit_ = false;

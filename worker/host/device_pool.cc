@@ -27,7 +27,10 @@ bool DevicePool::FirstDevice::Read(v1::DeviceOrder& order) {
 
 absl::StatusOr<std::unique_ptr<DevicePool>> DevicePool::Start(const Devices& devices,
                                                               std::vector<std::string> command) {
-  std::unique_ptr<DevicePool> pool(new DevicePool(devices));
+  GRADSUM_ASSIGN_OR_RETURN(UniqueFd file, NewMemoryFile());
+  GRADSUM_ASSIGN_OR_RETURN(DeviceBarrier barrier,
+                           DeviceBarrier::Map(std::move(file), static_cast<int>(devices.size())));
+  std::unique_ptr<DevicePool> pool(new DevicePool(devices, std::move(barrier)));
   command.emplace_back(kDeviceFlag);
   for (int rank = 1; rank < pool->size(); ++rank) {
     int ends[2];
@@ -72,6 +75,7 @@ void DevicePool::Send(int rank, const v1::DeviceOrder& order) {
 }
 
 void DevicePool::Dismiss() {
+  barrier_.Drop();
   first_.Close();
   for (const auto& child : children_) child->stream->Close();
 }

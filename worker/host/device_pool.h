@@ -11,6 +11,7 @@
 #include "common/base/child_process.h"
 #include "common/protocol/socket_stream.h"
 #include "worker/agent/events.h"
+#include "worker/collective/device_barrier.h"
 #include "worker/devices/device_choice.h"
 #include "worker/devices/device_stream.h"
 
@@ -34,6 +35,7 @@ class DevicePool {
   const Devices& devices() const { return devices_; }
   std::string Name(int rank) const { return DeviceName(devices_[rank], rank); }
 
+  const DeviceBarrier& barrier() const { return barrier_; }
   AgentInbox& inbox() { return inbox_; }
   // What the first device reads and writes.
   StreamToAgent& first_device() { return first_; }
@@ -70,10 +72,12 @@ class DevicePool {
     std::jthread reader;
   };
 
-  explicit DevicePool(Devices devices) : devices_(std::move(devices)) {}
+  DevicePool(Devices devices, DeviceBarrier barrier)
+      : devices_(std::move(devices)), barrier_(std::move(barrier)) {}
   void Listen(int rank, Child& child);
 
   const Devices devices_;
+  const DeviceBarrier barrier_;
   AgentInbox inbox_;
   FirstDevice first_{inbox_};
   // From rank 1.

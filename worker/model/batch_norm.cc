@@ -6,11 +6,10 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/batch_norm_update_stats.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/native_batch_norm_backward.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -18,6 +17,7 @@
 #include "common/tensor/guard.h"
 #include "worker/model/batch_norm_hook.h"
 #include "worker/model/joint_backward.h"
+#include "worker/task/intercept.h"
 
 namespace gradsum {
 
@@ -27,7 +27,6 @@ struct WholeBatchNorm::State {
   Exchange exchange;
   // Since the last Join.
   std::vector<SharedCall> calls;
-  int exchanges = 0;
   bool standing_in = false;
 };
 
@@ -37,24 +36,20 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using State = WholeBatchNorm::State;
 
-struct Sums {
-  double number = 0;
-  // Per channel, as doubles on the CPU.
-  at::Tensor first;
-  at::Tensor second;
-  bool dropped = false;
-};
+// Each operator on the per-channel tensors costs far more than its arithmetic, so the code below
+// uses few, works in place, and spares them the watch for writes to the model.
+using Unwatched = c10::impl::ExcludeDispatchKeyGuard;
 
-Sums SumOverDevices(State& state, const std::string& label, double number, const at::Tensor& first,
-                    const at::Tensor& second) {
-  const at::Tensor own = at::cat({first, second}).to(at::kCPU, at::kDouble);
-  std::vector<double> values(own.const_data_ptr<double>(),
-                             own.const_data_ptr<double>() + own.numel());
-  values.push_back(number);
-  ++state.exchanges;
-  const bool summed = state.exchange(label, values);
-  const at::Tensor sums = at::from_blob(values.data(), {2, first.numel()}, at::kDouble).clone();
-  return {values.back(), sums[0], sums[1], !summed};
+// Two rows of doubles.
+at::Tensor Pair(const at::Tensor& first, const at::Tensor& second) {
+  return at::stack({first, second}).to(at::kDouble);
+}
+
+// Sums `values` in place, and returns the sum of `number`, or nothing if the attempt was dropped.
+std::optional<double> SumOverDevices(State& state, const std::string& label, double number,
+                                     const at::Tensor& values) {
+  std::vector<double> numbers = {number};
+  return state.exchange(label, numbers, values) ? std::optional(numbers[0]) : std::nullopt;
 }
 
 // The type that LibTorch's kernels want the per-channel tensors in.
@@ -67,6 +62,8 @@ at::TensorOptions ChannelOptions(const BatchNormCall& call) {
 struct Layer : torch::CustomClassHolder {
   std::weak_ptr<State> state;
   std::string name;
+  // In the whole batch. The count is at least 2, so that it can be divided by.
+  bool has_values = false;
   double values_per_channel = 0;
   double eps = 0;
 };
@@ -100,31 +97,35 @@ struct SharedNorm : torch::autograd::Function<SharedNorm> {
     const at::Tensor &input = saved[0], &weight = saved[1], &mean = saved[2], &variance = saved[3];
 
     // First as if the statistics were constants.
-    at::Tensor direct;
-    at::Tensor of_weight = at::zeros(mean.sizes(), mean.options());
-    at::Tensor of_bias = of_weight;
-    if (gradients[0].defined() && input.numel() == 0) {
-      // LibTorch's kernel would divide by zero.
-      direct = gradients[0];
-    } else if (gradients[0].defined()) {
+    const Unwatched unwatched(kWritesKey);
+    at::Tensor direct = gradients[0];
+    at::Tensor of_weight;
+    at::Tensor of_bias;
+    // On no values, LibTorch's kernel would divide by zero.
+    if (direct.defined() && input.numel() > 0) {
       const at::Tensor unsaved = at::empty({0}, mean.options());
       // CUDA's kernel gives the two sums only as the gradients of a weight and a bias.
       const at::Tensor scale = weight.defined() ? weight : at::ones(mean.sizes(), mean.options());
       std::tie(direct, of_weight, of_bias) =
           at::native_batch_norm_backward(gradients[0], input, scale, mean, variance, unsaved,
                                          unsaved, /*train=*/false, layer->eps, {true, true, true});
+    } else {
+      of_weight = of_bias = at::zeros(mean.sizes(), mean.options());
     }
-    const Sums sums = SumOverDevices(*state, "the backward of " + layer->name,
-                                     direct.defined() ? 1 : 0, of_weight, of_bias);
+    const at::Tensor sums = Pair(of_weight, of_bias);
+    const double devices_with_gradients =
+        SumOverDevices(*state, "the backward of " + layer->name, direct.defined() ? 1 : 0, sums)
+            .value_or(0);
     variable_list results(6);
-    if (sums.number == 0 || state->standing_in) return results;
+    if (devices_with_gradients == 0 || state->standing_in) return results;
 
     // Then what reaches this device's input through the statistics, from every device's loss:
     // -weight / deviation * (sum(g * normalized) * normalized + sum(g)) / N
-    at::Tensor factor = variance.add(layer->eps).rsqrt().div(-layer->values_per_channel);
+    const at::Tensor factor = variance.add(layer->eps).rsqrt_();
     if (weight.defined()) factor.mul_(weight);
-    results[0] = Normalize(input, factor * sums.first.to(mean.options()),
-                           factor * sums.second.to(mean.options()), mean, variance, layer->eps);
+    sums.mul_(-1 / layer->values_per_channel);
+    results[0] = Normalize(input, sums[0].to(mean.options()).mul_(factor),
+                           sums[1].to(mean.options()).mul_(factor), mean, variance, layer->eps);
     if (direct.defined()) results[0].add_(direct);
     if (weight.defined()) results[1] = of_weight;
     if (context->saved_data["has_bias"].toBool()) results[2] = of_bias;
@@ -139,37 +140,49 @@ std::string LayerName(const Replica& replica, const BatchNormCall& call) {
   return '"' + key.substr(0, key.rfind('.')) + '"';
 }
 
-// Returns the whole batch's mean and biased variance, and moves the running statistics to them.
-std::pair<at::Tensor, at::Tensor> Measure(State& state, const BatchNormCall& call, Layer& layer) {
-  const at::NoGradGuard no_grad;
-  const at::Tensor& input = call.input;
-  const int64_t own = state.standing_in ? 0 : input.numel() / input.size(1);
-  at::Tensor mean =
-      at::zeros({input.size(1)}, at::TensorOptions(input.device()).dtype(at::kDouble));
-  at::Tensor square = mean;
+// The whole batch's mean and biased variance, as two rows of doubles.
+at::Tensor MeasureMoments(State& state, const at::Tensor& input, Layer& layer) {
+  const Unwatched unwatched(kWritesKey);
+  const auto own = static_cast<double>(state.standing_in ? 0 : input.numel() / input.size(1));
+  at::Tensor moments;
   if (own > 0) {
-    const auto [own_mean, own_variance] =
-        at::batch_norm_update_stats(input.to(at::toOpMathType(input.scalar_type())), {}, {}, 0);
-    // In doubles, the squares lose less than the floats that they came from have lost.
-    mean = own_mean.to(at::kDouble);
-    square = mean.square().add(own_variance);
+    // CUDA's kernel gives floats for halves by itself.
+    const at::Tensor precise =
+        input.is_cuda() ? input : input.to(at::toOpMathType(input.scalar_type()));
+    moments = std::apply(Pair, at::batch_norm_update_stats(precise, {}, {}, 0));
+  } else {
+    moments = at::zeros({2, input.size(1)}, at::TensorOptions(input.device()).dtype(at::kDouble));
   }
-  const Sums sums =
-      SumOverDevices(state, layer.name, static_cast<double>(own), mean * own, square * own);
-  if (sums.number == 1 && !sums.dropped) {
+  const at::Tensor mean = moments[0];
+  const at::Tensor variance = moments[1];
+  // In doubles, the squares lose less than the floats that they came from have lost.
+  variance.addcmul_(mean, mean);
+  const std::optional<double> count = SumOverDevices(state, layer.name, own, moments.mul_(own));
+  if (count == 1) {
     throw InputError("BatchNorm " + layer.name + " needs more than 1 value per channel in the " +
                      "whole batch; if this is an epoch's last batch, set drop_last in the job");
   }
-  layer.values_per_channel = std::max(sums.number, 2.0);
-  mean = sums.first / layer.values_per_channel;
-  const at::Tensor variance = (sums.second / layer.values_per_channel - mean.square()).clamp_min(0);
-  if (call.running_mean.defined() && sums.number > 0) {
+  layer.has_values = count.value_or(own) > 0;
+  layer.values_per_channel = std::max(count.value_or(own), 2.0);
+  moments.div_(layer.values_per_channel);
+  variance.addcmul_(mean, mean, -1).clamp_min_(0);
+  return moments;
+}
+
+// Returns the whole batch's mean and biased variance, and moves the running statistics to them.
+std::pair<at::Tensor, at::Tensor> Measure(State& state, const BatchNormCall& call, Layer& layer) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor moments = MeasureMoments(state, call.input, layer);
+  const at::Tensor mean = moments[0].to(ChannelOptions(call));
+  if (call.running_mean.defined() && layer.has_values) {
     const double unbias = layer.values_per_channel / (layer.values_per_channel - 1);
-    call.running_mean.variable_data().lerp_(mean.to(call.running_mean.options()), call.momentum);
-    call.running_var.variable_data().lerp_((variance * unbias).to(call.running_var.options()),
+    const bool has_same_type = mean.dtype() == call.running_mean.dtype();
+    call.running_mean.variable_data().lerp_(
+        has_same_type ? mean : moments[0].to(call.running_mean.options()), call.momentum);
+    call.running_var.variable_data().lerp_((moments[1] * unbias).to(call.running_var.options()),
                                            call.momentum);
   }
-  return {mean.to(ChannelOptions(call)), variance.to(ChannelOptions(call))};
+  return {mean, moments[1].to(ChannelOptions(call))};
 }
 
 // The running statistics move towards a mean over the instances, and so by the mean of the moves
@@ -181,11 +194,11 @@ at::Tensor TrackInstances(State& state, const BatchNormCall& call) {
   at::Tensor result =
       own > 0 ? NormalizeInstances(call, mean, variance) : NormalizeInstances(call, {}, {});
   const at::NoGradGuard no_grad;
-  const Sums sums = SumOverDevices(state, LayerName(state.replica, call), own,
-                                   mean.to(at::kDouble) * own, variance.to(at::kDouble) * own);
-  if (sums.number > 0) {
-    call.running_mean.variable_data().copy_(sums.first / sums.number);
-    call.running_var.variable_data().copy_(sums.second / sums.number);
+  const at::Tensor sums = Pair(mean, variance).mul_(own);
+  const double count = SumOverDevices(state, LayerName(state.replica, call), own, sums).value_or(0);
+  if (count > 0) {
+    call.running_mean.variable_data().copy_(sums[0] / count);
+    call.running_var.variable_data().copy_(sums[1] / count);
   }
   return result;
 }
@@ -237,10 +250,8 @@ WholeBatchNorm::~WholeBatchNorm() {
 
 at::Tensor WholeBatchNorm::Join(at::Tensor loss) {
   return JoinBackward(std::move(loss), std::exchange(state_->calls, {}),
-                      [&](auto& values) { state_->exchange("the start of backward", values); });
+                      [&](auto& values) { state_->exchange("the start of backward", values, {}); });
 }
-
-int WholeBatchNorm::exchanges() const { return state_->exchanges; }
 
 void WholeBatchNorm::SetStandingIn(bool standing_in) { state_->standing_in = standing_in; }
 

@@ -20,10 +20,11 @@ namespace gradsum {
 // running statistics are the whole batch's, at one exchange.
 class WholeBatchNorm {
  public:
-  // Replaces `values` with their sums over all devices that have samples. Each such device must
-  // make the same calls, with the same `label`, in the same order. Returns false, and leaves
-  // `values` alone, if the attempt was dropped.
-  using Exchange = std::function<bool(const std::string& label, std::vector<double>& values)>;
+  // Replaces `numbers`, and the doubles in `values` if it is defined, with their sums over all
+  // devices that have samples. Each such device must make the same calls, with the same `label`, in
+  // the same order. Returns false, and leaves both alone, if the attempt was dropped.
+  using Exchange = std::function<bool(const std::string& label, std::vector<double>& numbers,
+                                      const at::Tensor& values)>;
 
   WholeBatchNorm(Workload& workload, const Replica& replica, Exchange exchange);
   ~WholeBatchNorm();
@@ -35,9 +36,6 @@ class WholeBatchNorm {
   // `loss`, which may be undefined, tied to the calls since the last Join that any device's loss
   // depends on, so that backward makes the same exchanges on all. Takes an exchange of its own.
   at::Tensor Join(at::Tensor loss);
-
-  // How many exchanges of statistics were made, not counting Join's.
-  int exchanges() const;
 
   struct State;
 

@@ -8,6 +8,7 @@
 #include <ATen/ops/stack.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "common/base/input_error.h"
@@ -85,18 +86,22 @@ class NumberReader {
     values_.push_back(tensor.defined() && tensor.is_cpu() ? tensor.item<double>() : number.plain());
   }
 
-  // Copies the numbers on the device, without waiting for it. Call it after the last Add.
+  // Starts the transfer, so that one wait for the device serves all readers that were started
+  // before it. Call it after the last Add.
   void Snapshot() {
-    if (!on_device_.empty()) snapshot_ = at::stack(std::exchange(on_device_, {}));
+    if (on_device_.empty()) return;
+    const c10::Device device = on_device_[0].device();
+    snapshot_ = at::stack(std::exchange(on_device_, {})).to(at::kCPU, /*non_blocking=*/true);
+    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   }
 
   // In the order they were added.
   double Next() {
     Snapshot();
-    if (snapshot_.defined()) {
-      const at::Tensor read = std::exchange(snapshot_, {}).cpu();
+    if (const std::optional<c10::Stream> stream = std::exchange(stream_, std::nullopt)) {
+      stream->synchronize();
       for (size_t i = 0; i < places_.size(); ++i) {
-        values_[places_[i]] = read.const_data_ptr<double>()[i];
+        values_[places_[i]] = snapshot_.const_data_ptr<double>()[i];
       }
     }
     return values_[next_++];
@@ -107,6 +112,8 @@ class NumberReader {
   std::vector<size_t> places_;
   std::vector<at::Tensor> on_device_;
   at::Tensor snapshot_;
+  // Set while the snapshot is on its way.
+  std::optional<c10::Stream> stream_;
   size_t next_ = 0;
 };
 

@@ -183,7 +183,8 @@ void WatchedTensor::Undo() {
       target = target.narrow(i, 0, 1);
       values = values.narrow(i, 0, 1);
     }
-    target.copy_(values);
+    // CUDA has read memory that isn't pinned by the time that this returns.
+    target.copy_(values, /*non_blocking=*/true);
   }
   known_bytes_.reset();
   version_ = VersionOf(tensor_);

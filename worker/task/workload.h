@@ -68,6 +68,9 @@ class DataSource {
   // May reseed the CPU's random generators. An error from a sample names its index.
   virtual LoadedBatch Take(const SampleRequest& request) = 0;
   virtual std::optional<CountsByName> Counts(const LoadedBatch& batch) = 0;
+  // False if making a batch runs none of the task's code in this process, so that no change to the
+  // task can change a batch.
+  virtual bool ReadsTask() { return true; }
   // Throws if these samples, or their batch, depend on a generator that Take doesn't seed.
   virtual void CheckSeeding(const SampleRequest& /*request*/) {}
 };

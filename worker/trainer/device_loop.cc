@@ -26,9 +26,8 @@ void UseDeterministicKernels() {
 
 class Device {
  public:
-  Device(StreamToAgent& agent, const TaskRegistry& tasks,
-         const std::function<void(std::shared_ptr<StagingArea>)>& on_staging)
-      : agent_(agent), tasks_(tasks), on_staging_(on_staging) {}
+  Device(StreamToAgent& agent, const TaskRegistry& tasks, const AgentAccess& access)
+      : agent_(agent), tasks_(tasks), access_(access) {}
 
   void Obey(const v1::DeviceOrder& order) {
     v1::DeviceEvent answer;
@@ -77,19 +76,23 @@ class Device {
     const Layout layout = ValueOrThrow(Layout::Create(setup.partition()));
     // A model may be all tables, but memory can't be shared or pinned if there is none.
     spec_.size = std::max<int64_t>(layout.size(), 1);
-    spec_.buckets = layout.Buckets(setup.bucket_size());
+    spec_.buckets = layout.Buckets(setup.bucket_size(), spec_.devices);
     spec_.rendezvous = setup.rendezvous();
     spec_.sums_only = layout.sums_only();
     spec_.holds_doubles = layout.holds_doubles();
     const std::shared_ptr<DeviceGroup> group = backend_->Join(spec_);
-    trainer_->Attach(setup, layout, group);
+    const DeviceBarrier barrier =
+        access_.barrier ? *access_.barrier
+                        : ValueOrThrow(DeviceBarrier::Map(
+                              ValueOrThrow(OpenMemoryFile(setup.barrier())), spec_.devices));
+    trainer_->Attach(setup, layout, group, barrier, access_.workers);
     ReuseLargeBlocks();
-    if (on_staging_) on_staging_(group);
+    if (access_.on_staging) access_.on_staging(group);
   }
 
   StreamToAgent& agent_;
   const TaskRegistry& tasks_;
-  const std::function<void(std::shared_ptr<StagingArea>)>& on_staging_;
+  const AgentAccess& access_;
   GroupSpec spec_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Trainer> trainer_;
@@ -97,9 +100,8 @@ class Device {
 
 }  // namespace
 
-void RunDevice(StreamToAgent& agent, const TaskRegistry& tasks,
-               const std::function<void(std::shared_ptr<StagingArea>)>& on_staging) {
-  Device device(agent, tasks, on_staging);
+void RunDevice(StreamToAgent& agent, const TaskRegistry& tasks, const AgentAccess& access) {
+  Device device(agent, tasks, access);
   bool failed = false;
   for (v1::DeviceOrder order; agent.Read(order);) {
     // After a failure the device only waits for the end, so the agent hears of no second cause. But

@@ -8,6 +8,7 @@
 #include "common/protocol/protocol.h"
 #include "common/protocol/timeline.h"
 #include "common/tensor/guard.h"
+#include "worker/model/terms.h"
 #include "worker/trainer/fingerprints.h"
 #include "worker/trainer/gradients.h"
 #include "worker/trainer/snapshots.h"
@@ -35,13 +36,14 @@ class DeviceUpdater final : public Updater {
 
   ReportFinisher EndBackward(const v1::Assignment& assignment) override {
     const bool measures = assignment.keeps_gradient() && parts_.rank == 0;
-    return
-        [used = parts_.reducer.used(), lr = optimizer_ ? 0 : task_.LearningRate(),
-         norm = measures ? TotalNorm(parts_.reducer.KeptSum()) : at::Tensor()](v1::Report& report) {
-          report.set_used(used);
-          report.set_own_lr(lr);
-          if (norm.defined()) report.set_grad_norm(norm.item<double>());
-        };
+    const at::Tensor norm = measures ? TotalNorm(parts_.reducer.KeptSum()) : at::Tensor();
+    return [used = parts_.reducer.used(), lr = optimizer_ ? 0 : task_.LearningRate(),
+            read_norm =
+                StartReading({norm.defined() ? Number(norm) : Number(0)})](v1::Report& report) {
+      report.set_used(used);
+      report.set_own_lr(lr);
+      report.set_grad_norm(read_norm()[0]);
+    };
   }
 
   void Obey(const v1::DeviceOrder& order) override {

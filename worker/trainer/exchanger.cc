@@ -13,47 +13,43 @@ v1::DeviceOrder AwaitOrder(StreamToAgent& agent) {
   return order;
 }
 
-Exchanger::Exchanger(StreamToAgent& agent, const v1::DeviceWork& work, Timeline& timeline)
-    : agent_(agent),
-      timeline_(timeline),
+Exchanger::Exchanger(const BatchSums::Parts& parts, const v1::DeviceWork& work)
+    : agent_(parts.agent),
+      timeline_(parts.timeline),
       attempt_(work.assignment().attempt()),
       alone_(work.alone()),
       assumes_counts_(!work.assignment().assumed_counts().empty()),
+      sums_(parts, work),
       counts_(work.assignment().assumed_counts().begin(),
               work.assignment().assumed_counts().end()) {}
 
-void Exchanger::SendCounts(const CountsByName& counts) {
+void Exchanger::SendCounts(const CountsByName& counts, bool blocks) {
   if (assumes_counts_) return;
   counts_ = counts;
-  if (alone_) return;
-  v1::Exchange exchange;
-  exchange.mutable_counts()->insert(counts.begin(), counts.end());
-  Send(std::move(exchange));
+  if (alone_ || dropped()) return;
+  v1::DeviceEvent event;
+  v1::Counts& own = *event.mutable_counts();
+  own.set_attempt(attempt_);
+  own.mutable_values()->insert(counts.begin(), counts.end());
+  own.set_blocks(blocks);
+  own.set_exchanges(sums_.exchanges());
+  agent_.Write(event);
   counts_on_their_way_ = true;
 }
 
 const CountsByName& Exchanger::AwaitCounts() {
-  if (!std::exchange(counts_on_their_way_, false)) return counts_;
-  if (const std::optional<v1::Exchange> sum = Receive()) {
-    counts_ = CountsByName(sum->counts().begin(), sum->counts().end());
-  }
+  if (!std::exchange(counts_on_their_way_, false) || dropped()) return counts_;
+  FaultPoint("exchange");
+  const int64_t start = SteadyNanos();
+  if (unread_.empty()) unread_.push_back(AwaitOrder(agent_));
+  const v1::DeviceOrder order = std::move(unread_.front());
+  unread_.pop_front();
+  waited_ += SecondsBetween(start, SteadyNanos());
+  timeline_.Add("", "wait for other devices", start);
+  dropped_ = !order.has_counts();
+  if (!dropped_)
+    counts_ = CountsByName(order.counts().values().begin(), order.counts().values().end());
   return counts_;
-}
-
-bool Exchanger::Sum(const std::string& label, std::vector<double>& values) {
-  v1::Exchange exchange;
-  exchange.set_label(label);
-  exchange.mutable_values()->Assign(values.begin(), values.end());
-  Send(std::move(exchange));
-  // Answers come in the order of the questions.
-  AwaitCounts();
-  const std::optional<v1::Exchange> sum = Receive();
-  if (!sum) return false;
-  if (sum->values_size() != std::ssize(values)) {
-    ThrowIfError(absl::OutOfRangeError("the server's answer doesn't fit the layer " + label));
-  }
-  values.assign(sum->values().begin(), sum->values().end());
-  return true;
 }
 
 v1::Rows Exchanger::Fetch(v1::Rows wanted) {
@@ -66,28 +62,6 @@ v1::Rows Exchanger::Fetch(v1::Rows wanted) {
   fetch_seconds_ += SecondsBetween(start, SteadyNanos());
   timeline_.Add("", "wait for rows", start);
   return std::move(*order.mutable_rows());
-}
-
-void Exchanger::Send(v1::Exchange exchange) {
-  if (dropped_) return;
-  exchange.set_attempt(attempt_);
-  v1::DeviceEvent event;
-  *event.mutable_exchange() = std::move(exchange);
-  agent_.Write(event);
-}
-
-std::optional<v1::Exchange> Exchanger::Receive() {
-  if (dropped_) return std::nullopt;
-  FaultPoint("exchange");
-  const int64_t start = SteadyNanos();
-  if (unread_.empty()) unread_.push_back(AwaitOrder(agent_));
-  v1::DeviceOrder order = std::move(unread_.front());
-  unread_.pop_front();
-  waited_ += SecondsBetween(start, SteadyNanos());
-  timeline_.Add("", "wait for other devices", start);
-  dropped_ = !order.has_exchange();
-  if (dropped_) return std::nullopt;
-  return std::move(*order.mutable_exchange());
 }
 
 }  // namespace gradsum

@@ -2,53 +2,48 @@
 
 #include <cstdint>
 #include <deque>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "common/protocol/timeline.h"
 #include "worker/devices/device_stream.h"
 #include "worker/task/workload.h"
+#include "worker/trainer/batch_sums.h"
 
 namespace gradsum {
 
 // Throws if the agent has ended the stream.
 v1::DeviceOrder AwaitOrder(StreamToAgent& agent);
 
-// A device's exchanges with the other devices that have samples in one attempt. Throws.
+// What a device needs from others during one attempt: counts, sums and rows. Throws.
 class Exchanger {
  public:
-  Exchanger(StreamToAgent& agent, const v1::DeviceWork& work, Timeline& timeline);
+  Exchanger(const BatchSums::Parts& parts, const v1::DeviceWork& work);
 
   // The coordinator has given the counts, so none are sent.
   bool assumes_counts() const { return assumes_counts_; }
 
-  // Returns at once, so that forward can run while the answer is on its way.
-  void SendCounts(const CountsByName& counts);
+  // Returns at once, so that forward can run while the answer is on its way. With `blocks`, the
+  // caller will instead wait for the answer before it makes another exchange.
+  void SendCounts(const CountsByName& counts, bool blocks);
   // The whole batch's counts, or this device's if the attempt was dropped.
   const CountsByName& AwaitCounts();
 
-  // As WholeBatchNorm::Exchange.
-  bool Sum(const std::string& label, std::vector<double>& values);
+  BatchSums& sums() { return sums_; }
 
   // From the shards, through the agent. It works in a dropped attempt too.
   v1::Rows Fetch(v1::Rows wanted);
   double fetch_seconds() const { return fetch_seconds_; }
 
-  bool dropped() const { return dropped_; }
+  bool dropped() const { return dropped_ || sums_.dropped(); }
   // The seconds spent on waiting for answers.
-  double waited() const { return waited_; }
+  double waited() const { return waited_ + sums_.seconds(); }
 
  private:
-  void Send(v1::Exchange exchange);
-  // Nothing once the attempt is dropped.
-  std::optional<v1::Exchange> Receive();
-
   StreamToAgent& agent_;
   Timeline& timeline_;
   const uint64_t attempt_;
   const bool alone_;
   const bool assumes_counts_;
+  BatchSums sums_;
   bool dropped_ = false;
   bool counts_on_their_way_ = false;
   CountsByName counts_;

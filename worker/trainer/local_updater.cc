@@ -20,7 +20,7 @@ class LocalUpdater final : public Updater {
   }
 
   bool holds_state() const override { return false; }
-  void Upload(const Reducer::OnBucket& on_bucket) override { shards_->Upload(on_bucket); }
+  void Upload() override { shards_->Upload(); }
   void BeginAttempt(const v1::DeviceWork& work) override { shards_->BeginAttempt(work); }
 
   ReportFinisher EndBackward(const v1::Assignment& /*assignment*/) override {
@@ -80,12 +80,7 @@ class LocalUpdater final : public Updater {
   // The worker's devices have all made the same change, so all but the first add zeros.
   void PushChange(double part) {
     if (parts_.rank != 0) stepped_.assign(stepped_.size(), at::Tensor());
-    parts_.reducer.ContributeChange(stepped_, part, [&](v1::BucketReady ready) {
-      ready.set_lr_factor(1);
-      v1::DeviceEvent event;
-      *event.mutable_bucket() = std::move(ready);
-      parts_.agent.Write(event);
-    });
+    parts_.reducer.ContributeChange(stepped_, part, parts_.bucket_sender(/*lr_factor=*/1));
   }
 
   const Parts parts_;

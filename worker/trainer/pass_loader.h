@@ -41,8 +41,10 @@ class PassLoader {
   void LoadAhead() {
     if (loads_ahead_) LoadAnnounced();
   }
-  // From now on batches are made only when they are taken. That includes any made already.
-  void StopLoadingAhead() {
+  // If a batch may depend on the task's state, then from now on batches are made only when they are
+  // taken. That includes any made already.
+  void NoteTaskChanged() {
+    if (!reads_task_) return;
     loads_ahead_ = false;
     announced_.outcome.reset();
   }
@@ -59,6 +61,7 @@ class PassLoader {
 
   TaskRunner& runner_;
   Share announced_;
+  const bool reads_task_ = runner_.workload().data().ReadsTask();
   bool loads_ahead_ = true;
 };
 

@@ -8,8 +8,10 @@
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/view_as_complex.h>
 #include <absl/cleanup/cleanup.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "common/base/fault_point.h"
+#include "common/tensor/copy_each.h"
 #include "common/tensor/real.h"
 
 namespace gradsum {
@@ -44,7 +46,7 @@ void Reducer::LoadWeights() {
   const at::NoGradGuard no_grad;
   group_->LoadWeights([&](const at::Tensor& flat) {
     if (weight_views_.empty()) weight_views_ = ViewsOf(flat);
-    at::_foreach_copy_(parameters_, weight_views_);
+    CopyEach(parameters_, weight_views_);
   });
 }
 
@@ -57,7 +59,7 @@ void Reducer::Begin(const OnBucket& on_bucket) {
   finished_.assign(parameters_.size(), false);
   used_.assign(parameters_.size(), 0);
   first_unfinished_ = first_ungathered_ = next_bucket_ = 0;
-  came_late_ = false;
+  came_late_ = has_warned_of_waiting_ = false;
 }
 
 void Reducer::ExpectGradient(bool stays) {
@@ -156,10 +158,14 @@ std::vector<at::Tensor> Reducer::TakeSum(const std::string& used, bool pulled) {
   return sums;
 }
 
-void Reducer::ContributeWeights(const OnBucket& on_bucket) {
+void Reducer::ContributeWeights(bool is_source, const OnBucket& on_bucket) {
   Begin(on_bucket);
   const at::NoGradGuard no_grad;
-  if (!parameters_.empty()) at::_foreach_copy_(gradient_views_, parameters_);
+  if (is_source) {
+    CopyEach(gradient_views_, parameters_);
+  } else {
+    gradient_.zero_();
+  }
   payload_ = DeviceGroup::Payload::kWeights;
   HandOverFilled();
 }
@@ -191,27 +197,44 @@ void Reducer::HandOverFilled() {
 
 void Reducer::OnGradient(int tensor) {
   if (is_accumulating_) return AddToFlat(tensor);
-  if (on_bucket_ == nullptr || !overlap_ || holds_buckets_) return;
+  if (on_bucket_ == nullptr || !overlap_) return;
   if (tensor < first_ungathered_) came_late_ = true;
   finished_[tensor] = true;
   while (first_unfinished_ < layout_.tensors() && finished_[first_unfinished_]) ++first_unfinished_;
-  HandOver(first_unfinished_);
+  if (!holds_buckets_) HandOver(first_unfinished_);
+}
+
+int Reducer::finished_buckets() const {
+  if (on_bucket_ == nullptr || !holds_buckets_) return 0;
+  const auto end = std::ranges::upper_bound(buckets_, first_unfinished_, {}, &Bucket::end_tensor);
+  return static_cast<int>(end - buckets_.begin());
+}
+
+void Reducer::HandOverAgreed(int buckets) {
+  // Activation checkpointing makes exchanges in a forward that it runs during backward.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  while (next_bucket_ < buckets) HandOverNext();
 }
 
 void Reducer::HandOver(int tensors) {
-  for (; next_bucket_ < std::ssize(buckets_); ++next_bucket_) {
-    const Bucket& bucket = buckets_[next_bucket_];
-    if (bucket.end_tensor > tensors) return;
-    Gather(bucket);
-    if (next_bucket_ == 0 && group_->MayWaitForOtherDevices()) before_waiting_();
-    group_->Contribute(next_bucket_, payload_);
-    v1::BucketReady ready;
-    ready.set_bucket(next_bucket_);
-    ready.set_first_tensor(bucket.first_tensor);
-    ready.set_used(used_.substr(bucket.first_tensor, bucket.end_tensor - bucket.first_tensor));
-    if (!stays_) (*on_bucket_)(std::move(ready));
-    FaultPoint("backward");
+  while (next_bucket_ < std::ssize(buckets_) && buckets_[next_bucket_].end_tensor <= tensors) {
+    if (group_->MayWaitForOtherDevices() && !std::exchange(has_warned_of_waiting_, true)) {
+      before_waiting_();
+    }
+    HandOverNext();
   }
+}
+
+void Reducer::HandOverNext() {
+  const Bucket& bucket = buckets_[next_bucket_];
+  Gather(bucket);
+  group_->Contribute(next_bucket_, payload_);
+  v1::BucketReady ready;
+  ready.set_bucket(next_bucket_++);
+  ready.set_first_tensor(bucket.first_tensor);
+  ready.set_used(used_.substr(bucket.first_tensor, bucket.end_tensor - bucket.first_tensor));
+  if (!stays_) (*on_bucket_)(std::move(ready));
+  FaultPoint("backward");
 }
 
 // Of a tensor that goes on past the bucket, only the bucket's part is copied if that can be done,
@@ -254,7 +277,7 @@ void Reducer::Gather(const Bucket& bucket) {
     }
   }
   if (views.empty()) return;
-  at::_foreach_copy_(views, gradients);
+  CopyEach(views, gradients);
   if (loss_scale_ != 1) at::_foreach_mul_(views, 1 / loss_scale_);
 }
 

@@ -24,7 +24,7 @@ class Reducer {
   using OnBucket = std::function<void(v1::BucketReady)>;
 
   // `parameters` are in the layout's order. If the group may wait for the other devices, then
-  // `before_waiting` is called before it gets an attempt's first bucket.
+  // `before_waiting` is called before it gets a bucket that the others may not have finished.
   Reducer(
       std::vector<at::Tensor> parameters, const Layout& layout, const std::vector<Extent>& buckets,
       std::shared_ptr<DeviceGroup> group, std::function<void()> before_waiting = [] {});
@@ -41,8 +41,12 @@ class Reducer {
 
   // Says that this attempt's backward makes exchanges with other devices. A device that waited in
   // its group for one that waits for it in an exchange would never go on, so where the group may
-  // wait, buckets are held until backward has ended.
+  // wait, a bucket is held until an exchange has shown that all devices have finished it.
   void ExpectExchanges() { holds_buckets_ = group_->MayWaitForOtherDevices(); }
+  // How many buckets could have been handed over, if they are being held.
+  int finished_buckets() const;
+  // Hands over the first `buckets` buckets. Every device with samples must do so at this point.
+  void HandOverAgreed(int buckets);
 
   // Runs the `backward` of a pass before the last. Its gradients add up in the flat gradient, so
   // that several passes need no more memory than one.
@@ -68,8 +72,9 @@ class Reducer {
   // least its precision, and undefined if it has none. Call ClearGradients after the update.
   std::vector<at::Tensor> TakeSum(const std::string& used, bool pulled);
 
-  // Hands over the weights in place of a gradient.
-  void ContributeWeights(const OnBucket& on_bucket);
+  // Hands over the weights in place of a gradient. Of a group's devices, all but the one that
+  // `is_source` add zeros.
+  void ContributeWeights(bool is_source, const OnBucket& on_bucket);
   // Hands over `part` times the way from `weights` back to those that were loaded. A tensor that is
   // undefined there counts as unused.
   void ContributeChange(const std::vector<at::Tensor>& weights, double part,
@@ -93,6 +98,7 @@ class Reducer {
   void AddToFlat(int tensor);
   // Hands over the buckets that lie within the first `tensors` tensors.
   void HandOver(int tensors);
+  void HandOverNext();
   // Hands over all that is in the flat gradient.
   void HandOverFilled();
   void Gather(const Bucket& bucket);
@@ -133,6 +139,7 @@ class Reducer {
   at::Tensor partly_gathered_;
   int next_bucket_ = 0;
   bool came_late_ = false;
+  bool has_warned_of_waiting_ = false;
 
   const GradientHooks hooks_;
 };

@@ -13,13 +13,10 @@ class ShardUpdater final : public Updater {
 
   bool holds_state() const override { return false; }
 
-  // The first device contributes its weights and sends its untrained tensors. The others add zeros.
-  void Upload(const Reducer::OnBucket& on_bucket) override {
-    if (parts_.rank != 0) {
-      parts_.reducer.Backward(nullptr, on_bucket);
-      return;
-    }
-    parts_.reducer.ContributeWeights(on_bucket);
+  // The first device contributes its weights and sends its untrained tensors.
+  void Upload() override {
+    parts_.reducer.ContributeWeights(parts_.rank == 0, parts_.bucket_sender(/*lr_factor=*/0));
+    if (parts_.rank != 0) return;
     FaultPoint("upload");
     const std::vector<at::Tensor>& untrained = parts_.runner.replica().untrained();
     for (int i = 0; i < std::ssize(untrained); ++i) {
@@ -39,7 +36,7 @@ class ShardUpdater final : public Updater {
   }
 
   void Obey(const v1::DeviceOrder& order) override {
-    if (order.has_piece()) parts_.runner.state().Receive(order.piece());
+    for (const v1::StatePiece& piece : order.state().pieces()) parts_.runner.state().Receive(piece);
   }
 
  private:

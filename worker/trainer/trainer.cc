@@ -10,6 +10,7 @@
 
 #include "common/base/fault_point.h"
 #include "common/base/input_error.h"
+#include "common/codec/wire_formats.h"
 #include "common/config/consistency.h"
 #include "common/protocol/protocol.h"
 #include "common/protocol/shares.h"
@@ -28,7 +29,7 @@ bool ChangesTask(const v1::DeviceOrder& order, const TaskUpdate::Traits& traits)
   const auto is_tasks = [](const auto& state) {
     return state.attribute().starts_with(kTasksOwnPrefix);
   };
-  return !traits.first_member.empty() || is_tasks(order.piece()) ||
+  return !traits.first_member.empty() || std::ranges::any_of(order.state().pieces(), is_tasks) ||
          std::ranges::any_of(order.commit().changes(), is_tasks);
 }
 
@@ -37,6 +38,7 @@ bool ChangesTask(const v1::DeviceOrder& order, const TaskUpdate::Traits& traits)
 Trainer::Trainer(const v1::DeviceLoad& load, std::unique_ptr<Workload> workload,
                  const Backend& backend, StreamToAgent& agent)
     : rank_(load.rank()),
+      devices_(load.devices_size()),
       device_(backend.device()),
       backend_(backend),
       agent_(agent),
@@ -47,21 +49,27 @@ Trainer::Trainer(const v1::DeviceLoad& load, std::unique_ptr<Workload> workload,
       check_(runner_, study_, absl::bind_front(&Trainer::ReportProgress, this)) {}
 
 void Trainer::Attach(const v1::DeviceSetup& setup, const Layout& layout,
-                     std::shared_ptr<DeviceGroup> group) {
+                     std::shared_ptr<DeviceGroup> group, const DeviceBarrier& barrier,
+                     ExchangeWithWorkers workers) {
+  group_ = std::move(group);
+  barrier_ = std::make_unique<DeviceBarrier>(barrier);
+  workers_ = std::move(workers);
   runner_.replica().Reorder(setup.partition().schema().parameters());
   if (setup.trace()) timeline_.Enable(Timeline::Mode::kKeepApart);
   // The agent can then tell if another device waits for this one in an exchange.
   const auto end_exchanges = [this] {
     v1::DeviceEvent event;
-    event.mutable_done();
+    event.mutable_wait()->set_kind(v1::Wait::KIND_AT_END);
+    if (exchanger_ != nullptr) event.mutable_wait()->set_exchanges(exchanger_->sums().exchanges());
     agent_.Write(event);
   };
   reducer_ = std::make_unique<Reducer>(runner_.replica().parameters(), layout,
-                                       layout.Buckets(setup.bucket_size()), std::move(group),
+                                       layout.Buckets(setup.bucket_size(), devices_), group_,
                                        end_exchanges);
   tables_ = std::make_unique<Tables>(runner_.replica(), runner_.job().optimizer(), layout,
                                      absl::bind_front(&Trainer::FetchRows, this));
-  const Updater::Parts parts = {runner_, *reducer_, agent_, backend_, rank_};
+  const Updater::Parts parts = {
+      runner_, *reducer_, agent_, backend_, rank_, absl::bind_front(&Trainer::BucketSender, this)};
   if (layout.sums_only()) {
     updater_ = MakeDeviceUpdater(parts, description_);
   } else {
@@ -77,6 +85,12 @@ void Trainer::Obey(const v1::DeviceOrder& order) {
   } else if (order.has_upload()) {
     Upload();
     answer.mutable_report();
+  } else if (order.has_stage()) {
+    const Format format =
+        order.stage().is_encoded() ? FormatOf(runner_.job().wire()) : Format::kFloat32;
+    group_->Stage(order.stage().first(), order.stage().end(), format, /*is_idle=*/true);
+  } else if (order.has_adopt()) {
+    group_->Adopt(order.adopt().as_update());
   } else if (order.has_changed_rows()) {
     tables_->Receive(order.changed_rows());
   } else if (order.has_predictions()) {
@@ -86,11 +100,11 @@ void Trainer::Obey(const v1::DeviceOrder& order) {
     predictions_.insert(predictions_.end(), values.begin(), values.end());
   } else if (order.has_score()) {
     *answer.mutable_report() = ScorePredictions(runner_, std::exchange(predictions_, {}));
-  } else if (!order.has_drop() && !order.has_exchange() && !order.has_rows()) {
+  } else if (!order.has_drop() && !order.has_counts() && !order.has_rows()) {
     const Timeline::Scope span =
         Span(order.has_commit() || order.has_local_update() ? "update" : "copy state");
     updater_->Obey(order);
-    if (ChangesTask(order, runner_.update_traits())) loader_.StopLoadingAhead();
+    if (ChangesTask(order, runner_.update_traits())) loader_.NoteTaskChanged();
   }
   if (answer.has_report()) agent_.Write(answer);
 }
@@ -101,7 +115,7 @@ void Trainer::GiveUp(const v1::DeviceOrder& order) {
 }
 
 void Trainer::Upload() {
-  updater_->Upload(BucketSender(0));
+  updater_->Upload();
   if (rank_ != 0) return;
   // One at a time, as tables may be larger than this host's free memory.
   tables_->Upload([&](v1::RowBlock block) {
@@ -127,7 +141,9 @@ void Trainer::CheckShare(const v1::Assignment& assignment) const {
 void Trainer::Work(const v1::DeviceWork& work) {
   const v1::Assignment& assignment = work.assignment();
   BeginAttempt(work);
-  Exchanger exchanger(agent_, work, timeline_);
+  Exchanger exchanger(
+      {agent_, *barrier_, group_->collective(), workers_, *reducer_, timeline_, rank_, devices_},
+      work);
   v1::Redo redo;
   const auto must_redo = [&] { return redo.cause() != v1::Redo::CAUSE_UNSPECIFIED; };
   const absl::Status status = Guard([&] {

@@ -30,7 +30,8 @@ class Trainer {
   v1::Description Describe() { return description_ = DescribeTask(runner_, study_); }
 
   void Attach(const v1::DeviceSetup& setup, const Layout& layout,
-              std::shared_ptr<DeviceGroup> group);
+              std::shared_ptr<DeviceGroup> group, const DeviceBarrier& barrier,
+              ExchangeWithWorkers workers);
 
   // Takes the orders that follow Attach, and answers those that call for it.
   void Obey(const v1::DeviceOrder& order);
@@ -57,6 +58,7 @@ class Trainer {
   Reducer::OnBucket BucketSender(double lr_factor);
 
   const int rank_;
+  const int devices_;
   const c10::Device device_;
   const Backend& backend_;
   StreamToAgent& agent_;
@@ -65,6 +67,9 @@ class Trainer {
   PassLoader loader_;
   TaskStudy study_;
   SplitCheck check_;
+  std::shared_ptr<DeviceGroup> group_;
+  std::unique_ptr<DeviceBarrier> barrier_;
+  ExchangeWithWorkers workers_;
   std::unique_ptr<Reducer> reducer_;
   std::unique_ptr<Tables> tables_;
   v1::Description description_;

@@ -88,11 +88,13 @@ PendingReport TrainingStep::Run() {
   // Have BatchNorm use the whole batch's statistics.
   std::optional<WholeBatchNorm> batch_norm;
   if (runner_.job().group_size() == 0 && (splits_ || passes_[0].batch.samples == 0)) {
-    batch_norm.emplace(runner_.workload(), runner_.replica(), [&](const auto& label, auto& values) {
+    const auto exchange = [&](const auto& label, auto& numbers, const at::Tensor& values) {
       // Only a call shows whether the model has BatchNorm, whose statistics no one pass would know.
       if (passes_.size() > 1) redo_.set_cause(v1::Redo::CAUSE_NEEDS_ONE_PASS);
-      return passes_.size() == 1 && (work_.alone() || exchanger_.Sum(label, values));
-    });
+      return passes_.size() == 1 &&
+             (work_.alone() || exchanger_.sums().Sum(label, numbers, values));
+    };
+    batch_norm.emplace(runner_.workload(), runner_.replica(), exchange);
   }
 
   // The whole batch's counts must be known before the first backward, because a gradient that
@@ -100,7 +102,7 @@ PendingReport TrainingStep::Run() {
   const bool announced =
       !parts_.study.needs_divisors() &&
       std::ranges::all_of(passes_, [](const Pass& pass) { return pass.announced.has_value(); });
-  if (announced) exchanger_.SendCounts(SumOfCounts(passes_, &Pass::announced));
+  if (announced) exchanger_.SendCounts(SumOfCounts(passes_, &Pass::announced), /*blocks=*/false);
   counts_sent_ = announced || exchanger_.assumes_counts();
   if (!counts_sent_) CountLaterPasses({});
 
@@ -116,7 +118,7 @@ PendingReport TrainingStep::Run() {
 
   // Add up the losses, the metrics and the changes to the model's state.
   return [this, total = std::move(total), last_pass = std::move(last_pass),
-          exchanges = batch_norm ? batch_norm->exchanges() : 0,
+          exchanges = exchanger_.sums().exchanges(),
           uncompiled = batch_norm && runner_.workload().CompilesBatchNorm()]() mutable {
     ThrowIfError(AddReport(total, last_pass()));
     if (const std::string name = FirstParameterIn(total.changes());
@@ -149,7 +151,7 @@ StepResult TrainingStep::RunPass(Pass& pass, WholeBatchNorm* batch_norm) {
       ThrowIfAborted();
       if (!std::exchange(counts_sent_, true)) {
         pass.counted = ReadCounts(output);
-        exchanger_.SendCounts(SumOfCounts(passes_, &Pass::counted));
+        exchanger_.SendCounts(SumOfCounts(passes_, &Pass::counted), /*blocks=*/true);
       }
       const size_t known = options.empty_means.size();
       options.empty_means.merge(MeanLosses::EmptyKeys(exchanger_.AwaitCounts()));
@@ -189,7 +191,7 @@ void TrainingStep::Backward(const Pass& pass, const StepResult& result,
   if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
   if (batch_norm != nullptr) {
     loss = batch_norm->Join(loss);
-    if (batch_norm->exchanges() > 0) parts_.reducer.ExpectExchanges();
+    if (exchanger_.sums().exchanges() > 0) parts_.reducer.ExpectExchanges();
   }
   const auto backward = [&] {
     const Timeline::Scope span = Span("backward");

@@ -21,6 +21,8 @@ class Updater {
     StreamToAgent& agent;
     const Backend& backend;
     int rank = 0;
+    // Tells the agent of a bucket.
+    std::function<Reducer::OnBucket(double lr_factor)> bucket_sender;
   };
   using ReportFinisher = std::function<void(v1::Report&)>;
 
@@ -29,14 +31,14 @@ class Updater {
   virtual bool holds_state() const = 0;
 
   // Gives the servers the starting values of what they hold, apart from tables.
-  virtual void Upload(const Reducer::OnBucket& /*on_bucket*/) {}
+  virtual void Upload() {}
   // Puts the state that `work` starts from into the model.
   virtual void BeginAttempt(const v1::DeviceWork& /*work*/) {}
   // Call it after a training attempt's last backward. The result may wait for a GPU.
   virtual ReportFinisher EndBackward(const v1::Assignment& /*assignment*/) {
     return [](v1::Report& /*report*/) {};
   }
-  // Takes a piece of state, a commit, or an order about a snapshot or a round, and answers if
+  // Takes pieces of state, a commit, or an order about a snapshot or a round, and answers if
   // it calls for that.
   virtual void Obey(const v1::DeviceOrder& order) = 0;
 };

@@ -53,13 +53,11 @@ TEST(Address, AnEndpointWithoutAHostIsOnTheCoordinators) {
   EXPECT_EQ(Resolve(test::Proto<v1::Endpoint>("host: 'b' port: 9"), coordinator).ToString(), "b:9");
 }
 
-TEST(PushWindow, KeepsAllWorkersTogetherWithinTheShardsBuffer) {
-  constexpr int64_t kChunkBytes = 1 << 18;
-  for (int workers = 1; workers <= 128; ++workers) {
-    EXPECT_GE(PushWindow(kChunkBytes, workers), 1);
-    EXPECT_LE(workers * PushWindow(kChunkBytes, workers) * kChunkBytes, 32 << 20) << workers;
-  }
-  EXPECT_EQ(PushWindow(kChunkBytes, 1000), 1);
+TEST(ConnectionsPerShard, AddUpToAboutOneForEveryFourCores) {
+  EXPECT_EQ(ConnectionsPerShard(/*shards=*/1, /*cpus=*/2), 1);
+  EXPECT_EQ(ConnectionsPerShard(1, 16), 4);
+  EXPECT_EQ(ConnectionsPerShard(3, 128), 3);
+  EXPECT_EQ(ConnectionsPerShard(64, 128), 1);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "common/base/streaming_copy.h"
 #include "gradsum/v1/shard.pb.h"
 #include "tests/support/protos.h"
 #include "tests/support/status_matchers.h"
@@ -31,7 +32,10 @@ absl::Status Read(const std::string& bytes, std::vector<float>& values) {
   v1::PushHeader header;
   if (absl::Status status = reader.ReadHeader(header); !status.ok()) return status;
   EXPECT_EQ(header.chunk(), 300);
-  return reader.ReadValues(MutableBytesOf(absl::MakeSpan(values)));
+  const MutableBytes place = MutableBytesOf(absl::MakeSpan(values));
+  const absl::StatusOr<Fragments> fragments = reader.ReadValues(place.size());
+  if (fragments.ok()) StreamingCopy(*fragments, place.data());
+  return fragments.status();
 }
 
 TEST(Frame, IsOrdinaryProtobufThatRefersToTheSendersMemory) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -29,12 +30,7 @@ class StreamCollective final : public Collective {
   StreamCollective(std::unique_ptr<Collective> host, int rank)
       : host_(std::move(host)), rank_(rank) {}
 
-  void Sum(const at::Tensor& values, int root) override {
-    host_->Sum(Use(values, /*written=*/root == kEveryRank || root == rank_), root);
-  }
-  void Broadcast(const at::Tensor& values, int root) override {
-    host_->Broadcast(Use(values, /*written=*/root != rank_), root);
-  }
+  void Sum(const at::Tensor& values) override { host_->Sum(Use(values, /*written=*/true)); }
   void Gather(const at::Tensor& own, const at::Tensor& all) override {
     host_->Gather(Use(own, /*written=*/false), Use(all, /*written=*/true));
   }
@@ -124,6 +120,11 @@ TORCH_LIBRARY(simgpu, library) {
   library.def("get_rng_state", [] { return DeviceGenerator().get_state(); });
   library.def("set_rng_state", [](const at::Tensor& state) { DeviceGenerator().set_state(state); });
   library.def("peak_bytes", [] { return PeakBytes(CurrentDevice()); });
+  library.def("traffic", [] {
+    const auto lock = Lock();
+    const Traffic& traffic = TrafficSoFar();
+    return std::tuple(traffic.host_syncs, traffic.bytes_to_host, traffic.bytes_to_device);
+  });
   library.def("reset_peak", [] { ResetPeak(CurrentDevice()); });
 }
 

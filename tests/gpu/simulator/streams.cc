@@ -23,6 +23,9 @@ using Clock = std::array<uint64_t, kMostStreams>;
 struct Clocks {
   std::array<Clock, kMostStreams> of_stream = {};
   Clock of_host = {};
+  // The same, but for what queries have shown.
+  Clock of_syncs = {};
+  Traffic traffic;
   std::list<std::pair<Work, std::function<void()>>> completions;
   int side_streams = 0;
 };
@@ -55,6 +58,14 @@ void WaitOnHost(const Clock& clock) {
     completion.second();
     return true;
   });
+}
+
+void BlockOnHost(const Clock& clock) {
+  const auto lock = Lock();
+  const Clock before = State().of_syncs;
+  Advance(State().of_syncs, clock);
+  if (State().of_syncs != before) ++State().traffic.host_syncs;
+  WaitOnHost(clock);
 }
 
 c10::Device Resolved(c10::Device device) { return device.has_index() ? device : CurrentDevice(); }
@@ -98,13 +109,13 @@ class GuardImpl final : public c10::impl::DeviceGuardImplInterface {
     current_streams[stream.device_index()] = stream.id();
     return before;
   }
-  void synchronizeStream(const c10::Stream& stream) const override { WaitOnHost(ClockOf(stream)); }
+  void synchronizeStream(const c10::Stream& stream) const override { BlockOnHost(ClockOf(stream)); }
   bool queryStream(const c10::Stream& stream) const override {
-    synchronizeStream(stream);
+    WaitOnHost(ClockOf(stream));
     return true;
   }
   void synchronizeDevice(c10::DeviceIndex /*device*/) const override {
-    for (const Clock& clock : State().of_stream) WaitOnHost(clock);
+    for (const Clock& clock : State().of_stream) BlockOnHost(clock);
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     RecordStream(data.get(), stream);
@@ -121,10 +132,10 @@ class GuardImpl final : public c10::impl::DeviceGuardImplInterface {
     if (event != nullptr) Advance(ClockOf(stream), *static_cast<Clock*>(event));
   }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) WaitOnHost(*static_cast<Clock*>(event));
+    if (event != nullptr) BlockOnHost(*static_cast<Clock*>(event));
   }
   bool queryEvent(void* event) const override {
-    synchronizeEvent(event);
+    if (event != nullptr) WaitOnHost(*static_cast<Clock*>(event));
     return true;
   }
   void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
@@ -178,6 +189,8 @@ void OnCompletion(const Work& work, std::function<void()> effect) {
   const auto lock = Lock();
   State().completions.emplace_back(work, std::move(effect));
 }
+
+Traffic& TrafficSoFar() { return State().traffic; }
 
 void RegisterStreams() { c10::impl::DeviceGuardImplRegistrar(kDeviceType, new GuardImpl); }
 

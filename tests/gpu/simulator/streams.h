@@ -38,6 +38,17 @@ bool HostHasWaitedFor(const Work& work);
 // Calls `effect` when the host first waits for `work`.
 void OnCompletion(const Work& work, std::function<void()> effect);
 
+// What this process has asked of its GPU so far.
+struct Traffic {
+  // Times that a thread has blocked for work that no earlier block had covered. A query, which only
+  // looks whether work is over, doesn't count.
+  int64_t host_syncs = 0;
+  int64_t bytes_to_host = 0;
+  int64_t bytes_to_device = 0;
+};
+// Use it under Lock.
+Traffic& TrafficSoFar();
+
 // Registers the above with LibTorch.
 void RegisterStreams();
 

@@ -69,6 +69,11 @@ Tensor& SetStorage(Tensor& self, at::Storage storage, int64_t offset, at::IntArr
 Tensor Copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   const c10::Device device = to.is_cpu() ? from.device() : to.device();
   const Work work = Enqueue(CurrentStream(device));
+  if (const auto lock = Lock(); from.is_cpu() || to.is_cpu()) {
+    Traffic& traffic = TrafficSoFar();
+    (to.is_cpu() ? traffic.bytes_to_host : traffic.bytes_to_device) +=
+        static_cast<int64_t>(to.nbytes());
+  }
   HostViews views(device);
   const auto on_host = [&](const Tensor& tensor, Access access) {
     if (tensor.is_cpu()) return tensor;

@@ -108,6 +108,15 @@ class Bypassing(CountedNorms):
         return layers(volumes).square().flatten(1).mean(1)[labels != IGNORED]
 
 
+class Wide(Norms):
+    """Its layer's sums don't fit in one round of the devices' barrier."""
+
+    def model(self):
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(96, 4200), nn.BatchNorm1d(4200), nn.Linear(4200, 3)
+        )
+
+
 class ReentrantHead(Norms):
     """No BatchNorm follows the checkpoint, so nothing leads a share with no loss into it."""
 

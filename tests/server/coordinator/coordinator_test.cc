@@ -23,13 +23,13 @@ TEST_F(CoordinatorTest, CommitsOnlyWhenEveryWorkerAndShardHasAnswered) {
 
 TEST_F(CoordinatorTest, GivesEveryWorkerTheWholeBatchsCounts) {
   Begin();
-  Worker(11, "exchange {attempt: 2 counts {key: 'a' value: 9} counts {key: 'b' value: 4}}");
-  Worker(10, "exchange {attempt: 1 counts {key: 'a' value: 50}}");
-  EXPECT_FALSE(Told(11).has_exchange());
-  Worker(10, "exchange {attempt: 2 counts {key: 'a' value: 1}}");
+  Worker(11, "counts {attempt: 2 values {key: 'a' value: 9} values {key: 'b' value: 4}}");
+  Worker(10, "counts {attempt: 1 values {key: 'a' value: 50}}");
+  EXPECT_FALSE(Told(11).has_counts());
+  Worker(10, "counts {attempt: 2 values {key: 'a' value: 1}}");
   for (const MemberId id : {10, 11}) {
-    EXPECT_EQ(Told(id).exchange().counts().at("a"), 10);
-    EXPECT_EQ(Told(id).exchange().counts().at("b"), 4);
+    EXPECT_EQ(Told(id).counts().values().at("a"), 10);
+    EXPECT_EQ(Told(id).counts().values().at("b"), 4);
   }
 }
 
@@ -92,7 +92,7 @@ TEST_F(CoordinatorTest, ANanOnOneShardSkipsTheStepAndItsBuffers) {
   EXPECT_TRUE(All<Record>().at(0).skipped);
   EXPECT_EQ(Told(10).assignment().base(), 1);
   EXPECT_EQ(Told(10).assignment().devices(0).range().begin(), 4);
-  EXPECT_FALSE(Told(10, 1).has_piece());
+  EXPECT_FALSE(Told(10, 1).has_state());
 }
 
 TEST_F(CoordinatorTest, AnFp16OverflowHalvesTheScaleAndRedoesTheStep) {
@@ -112,10 +112,24 @@ TEST_F(CoordinatorTest, SharesAreWholeGroups) {
 
 TEST_F(CoordinatorTest, WorkersAtDifferentLayersFailTheJobInsteadOfHanging) {
   Begin();
-  Worker(10, "exchange {attempt: 2 label: 'bn1' values: 1}");
+  Worker(10, "wait {attempt: 2 kind: KIND_FOR_WORKERS label: 'bn1'}");
   Report(11, 2);
   EXPECT_THAT(All<Termination>().at(0).status,
               FailsWith(absl::StatusCode::kInvalidArgument, "bn1"));
+}
+
+TEST(TellWorker, SendsSmallTensorsInOneMessageAndCutsLargeOnes) {
+  const auto pieces_per_message = [](int tensors, size_t bytes) {
+    TellWorker tell;
+    for (int i = 0; i < tensors; ++i)
+      tell.tensors.emplace_back(i, std::make_shared<std::string>(bytes, 'x'));
+    std::vector<int> pieces;
+    tell.ForEachMessage(
+        [&](const auto& message) { pieces.push_back(message.state().pieces_size()); });
+    return pieces;
+  };
+  EXPECT_THAT(pieces_per_message(159, 2048), testing::ElementsAre(159));
+  EXPECT_THAT(pieces_per_message(1, 2 * kPieceBytes + 1), testing::ElementsAre(1, 1, 1));
 }
 
 TEST_F(CoordinatorTest, OneSkipTooManyFailsTheJob) {
@@ -154,7 +168,7 @@ TEST_F(CoordinatorTest, AJoinerWaitsForTheNextAttemptAndGetsTheCommittedBuffers)
   EXPECT_TRUE(Told(12).has_setup());
   for (const MemberId id : {10, 11}) Report(id, 2, "changes {data: 'zz'}");
   Update(2);
-  EXPECT_EQ(Told(12, 1).piece().data(), "zz");
+  EXPECT_EQ(Told(12, 1).state().pieces(0).data(), "zz");
   EXPECT_EQ(Told(12).assignment().shares(), 3);
 }
 

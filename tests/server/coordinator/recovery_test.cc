@@ -34,10 +34,10 @@ TEST_F(RecoveryTest, AStallNamesWhoIsAwaitedAndInWhichPhase) {
     Tick(seconds);
     return Notices().back();
   };
-  Worker(10, "exchange {attempt: 2}");
+  Worker(10, "counts {attempt: 2}");
   EXPECT_THAT(stall_at(29), Not(HasSubstr("no progress")));
   EXPECT_THAT(stall_at(30), AllOf(HasSubstr("for worker 2 (h: cpu 0) in"), HasSubstr("forward")));
-  Worker(11, "exchange {attempt: 2}");
+  Worker(11, "counts {attempt: 2}");
   Report(11, 2);
   EXPECT_THAT(stall_at(60), HasSubstr("for worker 1 (h: cpu 0) in backward"));
   Report(10, 2);
@@ -46,9 +46,20 @@ TEST_F(RecoveryTest, AStallNamesWhoIsAwaitedAndInWhichPhase) {
   EXPECT_FALSE(Told(10).has_drop());
 }
 
+TEST_F(RecoveryTest, AWorkerThatWaitsInAnExchangeOrForTheSumIsNotTheOneAwaited) {
+  Begin();
+  Worker(10, "wait {attempt: 2 kind: KIND_FOR_WORKERS label: 'bn1'}");
+  Tick(30);
+  EXPECT_THAT(Notices().back(), HasSubstr("for worker 2 (h: cpu 0) on the way to bn1"));
+  Worker(10, "wait {attempt: 2}");
+  Worker(11, "wait {attempt: 2 kind: KIND_AT_END exchanges: 3}");
+  Tick(60);
+  EXPECT_THAT(Notices().back(), HasSubstr("for worker 1 (h: cpu 0) in"));
+}
+
 TEST_F(RecoveryTest, OnlyTheWorkerThatTheOthersWaitForIsDroppedAtTheStepTimeout) {
   Begin("step_timeout_minutes: 1");
-  Worker(10, "exchange {attempt: 2}");
+  Worker(10, "counts {attempt: 2}");
   Tick(50);
   Worker(11, "progress {}");
   Tick(110);
@@ -142,7 +153,7 @@ TEST_F(RecoveryTest, AWorkerThatSendsNonsenseIsDismissedAndTheStepIsRedone) {
            "report {attempt: 2 samples: 2 changes {data: 'zzz'}}",
            "report {attempt: 2 samples: 2 changes {weighted_change: [1, 2]}}",
            "report {attempt: 2 samples: 2 metrics {name: '" + long_name + "'}}",
-           "exchange {attempt: 2 label: '" + long_name + "'}",
+           "wait {attempt: 2 label: '" + long_name + "'}",
            "predictions {attempt: 2 first: 9223372036854775807 values: 'x'}",
            "redo {attempt: 2 device: 1}",
            "redo {attempt: 2 cause: CAUSE_OUT_OF_MEMORY samples: -4}"}) {

@@ -3,7 +3,6 @@
 #include <future>
 #include <numeric>
 
-#include <absl/synchronization/notification.h>
 #include <absl/time/clock.h>
 
 #include "common/rpc/control_stream.h"
@@ -34,9 +33,7 @@ class ShardServiceTest : public testing::Test {
  protected:
   void SetUp() override {
     std::iota(values.begin(), values.end(), 0);
-    shard = test::MakeSgdShard(kChunks * kChunk, kChunk, [this](const auto& /*report*/) {
-      if (stall) resume.WaitForNotificationWithTimeout(absl::Seconds(60));
-    });
+    shard = test::MakeSgdShard(kChunks * kChunk, kChunk, [](const auto& /*report*/) {});
     listener =
         *Listener::Start({"127.0.0.1"}, {}, {MakeShardService({.find = [this] { return shard; }})});
     link = Link();
@@ -45,11 +42,12 @@ class ShardServiceTest : public testing::Test {
   }
   void TearDown() override { shard->Close(); }
 
-  std::unique_ptr<ShardLink> Link(uint64_t incarnation = 0) const {
-    return MakeGrpcShardLink({listener->address(), {}, incarnation}, shard->layout(), 0, nullptr);
+  std::unique_ptr<ShardLink> Link(uint64_t incarnation = 0, int connections = 1) const {
+    return MakeGrpcShardLink({listener->address(), {}, incarnation}, shard->layout(), 0, nullptr,
+                             connections);
   }
   absl::Status Push(int attempt, int base, int first, int end) {
-    for (int chunk = first; chunk < end; ++chunk, ++pushed) {
+    for (int chunk = first; chunk < end; ++chunk) {
       absl::Status status =
           link->Push(Header(attempt, base, chunk), BytesOf({&values[chunk * kChunk], kChunk}));
       if (!status.ok()) return status;
@@ -64,9 +62,6 @@ class ShardServiceTest : public testing::Test {
 
   std::vector<float> values = std::vector<float>(kChunks * kChunk);
   test::VectorSink sink{kChunks * kChunk, kChunk};
-  std::atomic<int> pushed = 0;
-  std::atomic<bool> stall = false;
-  absl::Notification resume;
   std::shared_ptr<Shard> shard;
   std::unique_ptr<Listener> listener;
   std::unique_ptr<ShardLink> link;
@@ -92,17 +87,60 @@ TEST_F(ShardServiceTest, APullOfADroppedAttemptEndsAndTheLinkGoesOn) {
   EXPECT_TRUE(*StartPull(3).get());
 }
 
-TEST_F(ShardServiceTest, AStalledShardHoldsItsWorkerToOneWindow) {
+TEST_F(ShardServiceTest, SeveralConnectionsCarryTheSameSteps) {
   ASSERT_TRUE(*StartPull(1).get());
-  stall = true;
-  ASSERT_THAT(Push(2, 1, 0, kChunks), IsOk());
-  pushed = 0;
-  auto push = std::async(std::launch::async, [&] { return Push(3, 2, 0, kChunks); });
-  EXPECT_TRUE(Eventually([&] { return pushed > 0; }));
-  EXPECT_EQ(push.wait_for(std::chrono::milliseconds(300)), std::future_status::timeout);
-  EXPECT_LE(pushed, PushWindow(4 * kChunk, 1));
-  resume.Notify();
-  EXPECT_THAT(push.get(), IsOk());
+  std::ranges::fill(sink.values, -1);
+  link = Link(/*incarnation=*/0, /*connections=*/5);
+  ASSERT_THAT(link->Connect(absl::Seconds(30)), IsOk());
+  ASSERT_TRUE(*StartPull(1).get());
+  EXPECT_EQ(sink.values, values);
+  auto dropped = StartPull(2);
+  EXPECT_THAT(Push(2, 1, 0, 3), IsOk());
+  auto first_half = std::async(std::launch::async, [&] { return Push(3, 1, 0, kChunks / 2); });
+  EXPECT_THAT(Push(3, 1, kChunks / 2, kChunks), IsOk());
+  EXPECT_THAT(first_half.get(), IsOk());
+  EXPECT_FALSE(*dropped.get());
+  EXPECT_TRUE(*StartPull(3).get());
+  EXPECT_EQ(sink.values, std::vector<float>(values.size()));
+}
+
+TEST(ShardService, AWorkerThatMustWaitItsTurnDoesNotFillTheShardsMemory) {
+  // 128 MiB, which is far more than HTTP/2 and TCP take in for a reader that has stopped.
+  constexpr int kMany = 512;
+  const auto shard = test::MakeSgdShard(
+      kMany * kChunk, kChunk, [](const auto& /*report*/) {}, "sums_in_order: true");
+  const std::vector<float> ones(kChunk, 1);
+  for (int chunk = 0; chunk < kMany; ++chunk) {
+    ASSERT_THAT(PushAndWait(*shard, Header(1, 0, chunk), BytesOf(ones)), IsOk());
+  }
+  const auto listener =
+      *Listener::Start({"127.0.0.1"}, {}, {MakeShardService({.find = [&] { return shard; }})});
+  const auto link = MakeGrpcShardLink({listener->address()}, shard->layout(), 0, nullptr);
+  ASSERT_THAT(link->Connect(absl::Seconds(30)), IsOk());
+  std::atomic<int> pushed = 0;
+  auto second = std::async(std::launch::async, [&] {
+    for (; pushed < kMany; ++pushed) {
+      EXPECT_THAT(link->Push(Header(2, 1, pushed, /*rank=*/1, /*shares=*/2), BytesOf(ones)),
+                  IsOk());
+    }
+  });
+  EXPECT_EQ(second.wait_for(std::chrono::seconds(1)), std::future_status::timeout);
+  EXPECT_LT(pushed, kMany / 2);
+  for (int chunk = 0; chunk < kMany; ++chunk) {
+    EXPECT_THAT(PushAndWait(*shard, Header(2, 1, chunk, 0, 2), BytesOf(ones)), IsOk());
+  }
+  test::VectorSink sink(kMany * kChunk, kChunk);
+  EXPECT_TRUE(*link->Pull(2, v1::PullRequest::FORM_MASTER, sink));
+  EXPECT_EQ(std::ranges::count(sink.values, -1), kMany * kChunk);
+  shard->Close();
+}
+
+TEST_F(ShardServiceTest, TheListenerStopsWhileAPullWaits) {
+  auto pull = StartPull(2);
+  EXPECT_THAT(Push(2, 1, 0, 1), IsOk());
+  EXPECT_TRUE(Eventually([&] { return sink.filled == 1; }));
+  listener.reset();
+  EXPECT_FALSE(pull.get().ok());
 }
 
 TEST_F(ShardServiceTest, ABadPeerGetsAnErrorAndTheOthersGoOn) {

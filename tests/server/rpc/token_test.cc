@@ -1,9 +1,8 @@
 #include <string>
 
 #include <google/protobuf/descriptor.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
 
-#include "common/rpc/client_stream.h"
+#include "common/rpc/queued_call.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/shard_service.h"
@@ -31,9 +30,9 @@ TEST(TokenTest, BesideTlsFilesEveryCallButHealthNeedsIt) {
                                          MakeShardService(gate), MakeStateService(gate)})
                             .value();
   const auto call = [&](const std::string& method) {
-    ClientStream<v1::Done, v1::Done> stream(MakeChannel(listener->address(), client),
-                                            client.credentials);
-    stream.Start(method.c_str());
+    QueuedCall<v1::Done, v1::Done> stream(MakeChannel(listener->address(), client),
+                                          client.credentials);
+    stream.Start(method);
     stream.Write(v1::Done());
     v1::Done answer;
     return stream.Read(answer) ? absl::OkStatus() : stream.Ending();

@@ -26,7 +26,6 @@ struct VectorStaging final : StagingArea {
   MutableBytes Incoming(Extent chunk, Format /*format*/) override {
     return MutableBytesOf(absl::MakeSpan(incoming).subspan(chunk.begin, chunk.size));
   }
-  void Arrived(Extent /*chunk*/, Format /*format*/) override {}
   void Adopt(bool /*as_update*/) override {}
 
   std::vector<float> outgoing = std::vector<float>(kSize);
@@ -99,6 +98,7 @@ class TestWorker final : public WorkerIo {
                                     std::map<int, std::unique_ptr<RowLink>>()),
         timeline_);
   }
+  void AllowExchanges(bool /*allowed*/) override {}
   int64_t Now() override { return 0; }
   double EndSpan(const char* /*name*/, int64_t /*begin*/) override { return 0; }
 
@@ -151,7 +151,7 @@ TEST_F(WorkerAgentTest, ItSaysThatItIsFreeIfTheBaseIsGone) {
 }
 
 TEST_F(WorkerAgentTest, ItReattachesWithoutLoadingAndDisownsTheTensorsThatHaveChanged) {
-  worker.agent.Handle(Proto<v1::WorkResponse>("piece {tensor: 1 data: 'x'}"));
+  worker.agent.Handle(Proto<v1::WorkResponse>("state {pieces {tensor: 1 data: 'x'}}"));
   worker.Step(2, 1);
   ASSERT_TRUE(worker.CanReattachAfter(rollback));
   EXPECT_THAT(worker.JoinAndSetUp().untrained_hashes(), testing::ElementsAre(5, 0));
@@ -159,7 +159,7 @@ TEST_F(WorkerAgentTest, ItReattachesWithoutLoadingAndDisownsTheTensorsThatHaveCh
 }
 
 TEST_F(WorkerAgentTest, ItDoesNotReattachWithAnAttributeThatMayHaveBeenRolledBack) {
-  worker.agent.Handle(Proto<v1::WorkResponse>("piece {attribute: 'count' data: '3'}"));
+  worker.agent.Handle(Proto<v1::WorkResponse>("state {pieces {attribute: 'count' data: '3'}}"));
   EXPECT_FALSE(worker.CanReattachAfter(rollback));
 }
 

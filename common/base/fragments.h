@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+
+#include <absl/container/inlined_vector.h>
+
+#include "common/base/bytes.h"
+
+namespace gradsum {
+
+// A run of bytes as the network has left it: in pieces of any size and alignment.
+class Fragments {
+ public:
+  Fragments() = default;
+  // NOLINTNEXTLINE(google-explicit-constructor): whole bytes are one fragment.
+  Fragments(Bytes whole) { Append(whole); }
+
+  void Append(Bytes fragment) {
+    if (!fragment.empty()) fragments_.push_back(fragment);
+    bytes_ += fragment.size();
+  }
+
+  size_t bytes() const { return bytes_; }
+  bool is_whole() const { return fragments_.size() == 1; }
+  auto begin() const { return fragments_.begin(); }
+  auto end() const { return fragments_.end(); }
+
+ private:
+  absl::InlinedVector<Bytes, 1> fragments_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace gradsum

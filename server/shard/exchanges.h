@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+
+#include <absl/status/status.h>
+#include <absl/synchronization/mutex.h>
+
+#include "gradsum/v1/shard.pb.h"
+
+namespace gradsum {
+
+// Adds up the numbers that all workers need in mid-step, in the order of their ranks. A worker
+// makes one exchange at a time, so only one is ever open. Thread-safe.
+class Exchanges {
+ public:
+  // It must not call this object.
+  using OnAnswer = std::function<void(const v1::ExchangeResponse&)>;
+
+  // Unless the request is malformed, calls back now or on another thread: with the sums once every
+  // worker has sent its part, or without them once the attempt is dropped.
+  absl::Status Add(v1::ExchangeRequest request, OnAnswer on_answer);
+
+  // No attempt up to this one will be committed.
+  void Drop(uint64_t attempt);
+
+ private:
+  struct Part {
+    v1::ExchangeRequest request;
+    OnAnswer on_answer;
+  };
+
+  void DropLocked(uint64_t attempt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AnswerAll(const v1::ExchangeResponse& response) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  absl::Mutex mutex_;
+  uint64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
+  // By rank. All are of one attempt.
+  std::map<int, Part> parts_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace gradsum
