@@ -53,12 +53,12 @@ def compare(
     return results
 
 
-def show_heading(name_width: int = 38) -> None:
+def show_heading(name_width: int = 44) -> None:
     columns = "hosts  cores  stolen   median   quartiles  wire limit  ratio  by round"
     print(f"  {'':{name_width}} {columns}", flush=True)
 
 
-def show(result: dict[str, Any], name_width: int = 38) -> None:
+def show(result: dict[str, Any], name_width: int = 44) -> None:
     def ms(seconds: float | None) -> str:
         return "-" if seconds is None else f"{seconds * 1e3:.{2 if seconds < 0.01 else 0}f}"
 

@@ -59,7 +59,10 @@ def main() -> bool:
         results = compare(setting, flags.bin, flags.rounds, flags.seconds, wire_limit)
         for result in results:
             show(result)
-        if results[1]["ratio"] < setting.target:
+        ours = results[1]
+        if min(ours["round_ratios"]) <= setting.target <= max(ours["round_ratios"]):
+            print("  the target is within the spread of the rounds")
+        if ours["ratio"] < setting.target:
             missed.append(name)
         measured.append({"title": setting.title, "target": setting.target, "results": results})
         record.write_text(json.dumps(measured, indent=2) + "\n")

@@ -30,6 +30,12 @@ class BlockingQueue {
     return item;
   }
 
+  // Waits for at most `timeout`, and returns whether Pop would then have returned at once.
+  bool AwaitItem(absl::Duration timeout) {
+    absl::MutexLock lock(&mutex_);
+    return mutex_.AwaitWithTimeout(absl::Condition(this, &BlockingQueue::CanPop), timeout);
+  }
+
   void Close() {
     absl::MutexLock lock(&mutex_);
     closed_ = true;

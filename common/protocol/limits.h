@@ -28,6 +28,8 @@ inline constexpr size_t kMaxTextBytes = 64 << 10;
 
 // The total size of the state outside the state_dict, which a checkpoint keeps in its manifest.
 inline constexpr size_t kMaxAttributeBytes = 16 << 20;
+// In one request. A larger exchange is made in pieces.
+inline constexpr int kMaxExchangeValues = 1 << 13;
 
 // The size of the rows and ids that one lookup or push has for one shard.
 inline constexpr int64_t kMaxRowBytes = 250 << 20;

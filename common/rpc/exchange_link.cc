@@ -25,16 +25,12 @@ class GrpcExchangeLink final : public ExchangeLink {
     request.set_incarnation(contact_.incarnation);
     if (!call_.Write(request)) return End();
     v1::ExchangeResponse response;
-    // An exchange that was given up is answered too, and first.
+    // An exchange that was given up is answered too.
     while (response.attempt() != request.attempt()) {
       std::optional<bool> read;
-      const auto read_within = [&](absl::Duration timeout) {
-        read = call_.ReadUntil(absl::ToChronoTime(absl::Now() + timeout), response);
-        return read.has_value();
-      };
-      // gRPC rounds a deadline up to the next millisecond.
-      if (!SpinUntil([&] { return read_within(-absl::Seconds(1)); }))
-        read_within(kExchangePatience);
+      if (!SpinUntil([&] { return (read = call_.TryRead(response)).has_value(); })) {
+        read = call_.ReadUntil(absl::ToChronoTime(absl::Now() + kExchangePatience), response);
+      }
       if (!read && !keeps_waiting()) return v1::ExchangeResponse();
       if (read == false) return End();
     }

@@ -27,7 +27,8 @@ grpc::ByteBuffer MakeFrame(const google::protobuf::MessageLite& header, Bytes va
 // Reads a frame in two steps, so that the header can decide where the values go.
 class FrameReader {
  public:
-  explicit FrameReader(grpc::ByteBuffer& frame) : frame_(frame), bytes_(&frame), input_(&bytes_) {}
+  explicit FrameReader(const grpc::ByteBuffer& frame)
+      : frame_(frame), bytes_(&frame_), input_(&bytes_) {}
 
   absl::Status ReadHeader(google::protobuf::MessageLite& header);
 
@@ -36,7 +37,8 @@ class FrameReader {
   absl::StatusOr<Fragments> ReadValues(size_t size);
 
  private:
-  grpc::ByteBuffer& frame_;
+  // A copy shares the bytes.
+  grpc::ByteBuffer frame_;
   grpc::ProtoBufferReader bytes_;
   google::protobuf::io::CodedInputStream input_;
   std::vector<grpc::Slice> slices_;

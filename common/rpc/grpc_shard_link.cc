@@ -55,13 +55,19 @@ class GrpcShardLink final : public ShardLink {
 
   absl::Status Push(v1::PushHeader header, Bytes values) override {
     header.set_incarnation(contact_.incarnation);
-    PushConnection& push = *idle_pushes_.Pop().value_or(nullptr);
-    if (push.status.ok() && !push.call.Write(MakeFrame(header, values, owner_))) {
-      push.status = Named(push.call.Ending());
+    return OnIdleConnection(
+        [&](auto& call) { return call.Write(MakeFrame(header, values, owner_)); });
+  }
+
+  // The shard never answers a push, so a read ends only with the call.
+  absl::Status CheckPushes() override {
+    for (size_t i = 0; i < pushes_.size(); ++i) {
+      GRADSUM_RETURN_IF_ERROR(OnIdleConnection([](auto& call) {
+        v1::PushResponse unused;
+        return !call.TryRead(unused).has_value();
+      }));
     }
-    absl::Status status = push.status;
-    idle_pushes_.Push(&push);
-    return status;
+    return absl::OkStatus();
   }
 
   absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
@@ -95,6 +101,15 @@ class GrpcShardLink final : public ShardLink {
   absl::Status Named(const absl::Status& status) const {
     if (status.ok()) return status;
     return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
+  }
+
+  // Takes the connection that has been idle longest. `use` returns false if its call has ended.
+  absl::Status OnIdleConnection(const auto& use) {
+    PushConnection* const push = idle_pushes_.Pop().value_or(nullptr);
+    if (push->status.ok() && !use(push->call)) push->status = Named(push->call.Ending());
+    absl::Status status = push->status;
+    idle_pushes_.Push(push);
+    return status;
   }
 
   // The connections take the shard's chunks in turn.

@@ -60,6 +60,7 @@ class QueuedCall {
     incoming_.Clear();
     return read_.succeeded;
   }
+  std::optional<bool> TryRead(In& message) { return ReadUntil(Clock::time_point(), message); }
 
   void Close() { context_.TryCancel(); }
 

@@ -35,6 +35,10 @@ class ShardLink {
   // the attempt is committed or dropped.
   virtual absl::Status Push(v1::PushHeader header, Bytes values) = 0;
 
+  // Fails if something that Push has taken may have been lost. Nothing else would show that before
+  // the next push, which never comes while the step waits for this one.
+  virtual absl::Status CheckPushes() { return absl::OkStatus(); }
+
   // Fetches the shard's chunks of `version`, each as soon as it exists. Returns false if the
   // version was dropped or replaced before all had come.
   virtual absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) = 0;

@@ -65,6 +65,10 @@ class SharedShardLink final : public ShardLink {
     return pushes_->Write(push) ? absl::OkStatus() : Broken();
   }
 
+  absl::Status CheckPushes() override {
+    return uses_network() ? remote_->CheckPushes() : absl::OkStatus();
+  }
+
   absl::StatusOr<bool> Pull(uint64_t version, PullForm form, ChunkSink& sink) override {
     if (uses_network()) return remote_->Pull(version, form, sink);
     v1::SharedPull pull;

@@ -34,6 +34,8 @@ class Part:
     python: Sequence[str] = ()
     # Its tests measure or fill the GPU's memory.
     one_at_a_time: bool = False
+    # Settings of bench/versus_ddp.py.
+    benchmarks: Sequence[str] = ()
 
 
 PARTS = {
@@ -44,7 +46,7 @@ PARTS = {
             ("gpu/gpu_group_test", "*"),
             (END_TO_END, "*Gpu*Test.*-*Memory*:*Failure*"),
         ],
-        ["test_features.py"],
+        ["test_features.py", "test_traffic.py"],
     ),
     "equivalence": Part(
         "precisions, losses, state and optimizers against plain loops",
@@ -64,7 +66,10 @@ PARTS = {
     "nccl": Part(
         "two NCCL ranks", [(COLLECTIVE, "*TheGpus"), (END_TO_END, "*GpuPair*:*GpuBatchNorm*")]
     ),
-    "benchmark": Part("ResNet-50 in bf16 beside a plain loop"),
+    "benchmark": Part(
+        "ResNet-50 in bf16 beside a plain loop", benchmarks=["gpu-embedded", "gpu-server"]
+    ),
+    "gpt2": Part("compiled GPT-2 with clipping beside a plain loop", benchmarks=["gpu-gpt2"]),
 }
 
 
@@ -130,7 +135,7 @@ def environment_for(part: str, cards: int) -> dict[str, str]:
     libraries = [torch / "lib", *sorted(torch.parent.glob("nvidia/*/lib"))]
     modules = [ROOT / "build/python", ROOT / "site"]
     settings = {"GRADSUM_PYTHON": sys.executable, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    if part != "benchmark":
+    if not PARTS[part].benchmarks:
         # TF32 would round more coarsely than the references on the CPU.
         settings["NVIDIA_TF32_OVERRIDE"] = "0"
         settings["OMP_NUM_THREADS"] = "1"
@@ -138,7 +143,7 @@ def environment_for(part: str, cards: int) -> dict[str, str]:
         modules.append(ROOT / "tests/gpu/simulator/python")
         settings["GRADSUM_GPU_RUNTIME"] = str(ROOT / "build/lib/libgradsum_simulated_gpu.so")
         settings["SIMULATED_GPUS"] = "2"
-    elif cards == 1 and part != "benchmark":
+    elif cards == 1 and not PARTS[part].benchmarks:
         settings["GRADSUM_GPU_RUNTIME"] = str(ROOT / "build/lib/libgradsum_shared_card.so")
         if part == "nccl":
             settings["SHARED_CARD_NCCL"] = "1"
@@ -156,8 +161,8 @@ def run_part(name: str, cards: int) -> Iterator[Outcome]:
             yield from runner.google_tests(program, pattern)
     for file in part.python:
         yield from runner.python_tests(file)
-    if name == "benchmark":
-        rows = ["--only", "gpu-embedded", "gpu-server", "--rounds=5", "--seconds=2"]
+    if part.benchmarks:
+        rows = ["--only", *part.benchmarks, "--rounds=5", "--seconds=2"]
         outcome = runner.run(name, sys.executable, "bench/versus_ddp.py", *rows)
         # A missed target is a figure to report, and no fault of the host's.
         measured = outcome.passed or "under target" in outcome.output
@@ -213,7 +218,7 @@ def main() -> int:
     cards, failures = describe_host(flags.simulated), []
     for name in flags.parts or PARTS:
         print(f"\n{name}: {PARTS[name].title}", flush=True)
-        if cards == 0 and name in ("nccl", "benchmark"):
+        if cards == 0 and (name == "nccl" or PARTS[name].benchmarks):
             print("  not run: it needs a real GPU")
             continue
         began = time.monotonic()

@@ -11,32 +11,26 @@ namespace {
 // One frame of a call is received while another is summed. With no limit, a worker whose gradient
 // has to wait its turn would fill the shard's memory.
 constexpr int kMostHeldFrames = 2;
+// A worker has one exchange open, and a few that it gave up before the shard heard of the drop.
+constexpr int kMostUnanswered = 64;
 
 }  // namespace
 
 absl::Status PushCall::OnRead(grpc::ByteBuffer frame) {
-  struct Held {
-    Held(grpc::ByteBuffer& received, std::shared_ptr<PushCall> call)
-        : frame(received), call(std::move(call)) {}
-    Held(const Held&) = delete;
-    Held& operator=(const Held&) = delete;
-    ~Held() { call->NoteReleased(); }
-
-    grpc::ByteBuffer frame;
-    FrameReader reader{frame};
-    std::shared_ptr<PushCall> call;
-  };
-  const auto held = std::make_shared<Held>(frame, Weak<PushCall>().lock());
+  const auto reader = std::make_shared<FrameReader>(frame);
+  v1::PushHeader header;
+  GRADSUM_RETURN_IF_ERROR(reader->ReadHeader(header));
+  GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard(), header.incarnation()));
+  GRADSUM_ASSIGN_OR_RETURN(const size_t bytes, shard()->PushedBytes(header));
+  GRADSUM_ASSIGN_OR_RETURN(Fragments values, reader->ReadValues(bytes));
   {
     absl::MutexLock lock(&mutex_);
     if (++held_ < kMostHeldFrames) Read();
   }
-  v1::PushHeader header;
-  GRADSUM_RETURN_IF_ERROR(held->reader.ReadHeader(header));
-  GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard(), header.incarnation()));
-  GRADSUM_ASSIGN_OR_RETURN(const size_t bytes, shard()->PushedBytes(header));
-  GRADSUM_ASSIGN_OR_RETURN(Fragments values, held->reader.ReadValues(bytes));
-  return shard()->Push(header, std::move(values), held);
+  const auto release = [reader, self = Weak<PushCall>().lock()](const void*) {
+    self->NoteReleased();
+  };
+  return shard()->Push(header, std::move(values), {nullptr, release});
 }
 
 void PushCall::NoteReleased() {
@@ -100,6 +94,9 @@ void PullCall::Send(const v1::PullRequest& request, std::optional<Bytes> values)
 
 absl::Status ExchangeCall::OnRead(v1::ExchangeRequest request) {
   GRADSUM_RETURN_IF_ERROR(CheckIncarnation(*shard(), request.incarnation()));
+  if (++unanswered_ > kMostUnanswered) {
+    return absl::FailedPreconditionError("a worker makes exchanges without reading the answers");
+  }
   GRADSUM_RETURN_IF_ERROR(shard()->exchanges().Add(
       std::move(request), [weak = Weak<ExchangeCall>()](const v1::ExchangeResponse& response) {
         if (const auto self = weak.lock()) self->Write(response);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstdint>
+#include <atomic>
 #include <optional>
 
 #include <grpcpp/support/byte_buffer.h>
@@ -39,6 +39,9 @@ class PullCall final : public ShardCall<grpc::ByteBuffer, grpc::ByteBuffer> {
 class ExchangeCall final : public ShardCall<v1::ExchangeRequest, v1::ExchangeResponse> {
  private:
   absl::Status OnRead(v1::ExchangeRequest request) override;
+  void OnWritten() override { --unanswered_; }
+
+  std::atomic<int> unanswered_ = 0;
 };
 
 }  // namespace gradsum

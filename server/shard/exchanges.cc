@@ -10,28 +10,28 @@ namespace gradsum {
 absl::Status Exchanges::Add(v1::ExchangeRequest request, OnAnswer on_answer) {
   const int rank = request.rank();
   const int shares = request.shares();
-  if (request.attempt() == 0 || rank < 0 || rank >= shares || shares > kMaxMembers) {
-    return absl::OutOfRangeError("an exchange has an impossible attempt or rank");
+  if (rank < 0 || rank >= shares || shares > kMaxMembers ||
+      request.values_size() > kMaxExchangeValues) {
+    return absl::OutOfRangeError("an exchange has an impossible rank or size");
   }
   v1::ExchangeResponse response;
   response.set_attempt(request.attempt());
   absl::MutexLock lock(&mutex_);
-  // The coordinator's word of an earlier attempt's end may come later than this.
-  DropLocked(request.attempt() - 1);
   if (request.attempt() <= dropped_) {
     on_answer(response);
     return absl::OkStatus();
   }
-  if (parts_.contains(rank) ||
-      (!parts_.empty() && parts_.begin()->second.request.shares() != shares)) {
+  Parts& parts = open_[request.attempt()];
+  if (parts.contains(rank) ||
+      (!parts.empty() && parts.begin()->second.request.shares() != shares)) {
     return absl::FailedPreconditionError("an exchange disagrees with the others of its attempt");
   }
-  parts_[rank] = {std::move(request), std::move(on_answer)};
-  if (std::ssize(parts_) < shares) return absl::OkStatus();
+  parts[rank] = {std::move(request), std::move(on_answer)};
+  if (std::ssize(parts) < shares) return absl::OkStatus();
 
-  const v1::ExchangeRequest& first = parts_[0].request;
+  const v1::ExchangeRequest& first = parts[0].request;
   response.mutable_sums()->Resize(first.values_size(), 0);
-  for (const auto& [place, part] : parts_) {
+  for (const auto& [place, part] : parts) {
     // The coordinator will hear where each worker waits, and name the cause.
     if (part.request.label() != first.label() ||
         part.request.values_size() != first.values_size()) {
@@ -40,26 +40,19 @@ absl::Status Exchanges::Add(v1::ExchangeRequest request, OnAnswer on_answer) {
     std::ranges::transform(response.sums(), part.request.values(), response.mutable_sums()->begin(),
                            std::plus());
   }
-  AnswerAll(response);
+  for (const auto& [place, part] : parts) part.on_answer(response);
+  open_.erase(response.attempt());
   return absl::OkStatus();
 }
 
 void Exchanges::Drop(uint64_t attempt) {
   absl::MutexLock lock(&mutex_);
-  DropLocked(attempt);
-}
-
-void Exchanges::DropLocked(uint64_t attempt) {
   dropped_ = std::max(dropped_, attempt);
-  if (parts_.empty() || parts_.begin()->second.request.attempt() > dropped_) return;
-  v1::ExchangeResponse response;
-  response.set_attempt(parts_.begin()->second.request.attempt());
-  AnswerAll(response);
-}
-
-// Under the lock, so that each worker's answers keep their order.
-void Exchanges::AnswerAll(const v1::ExchangeResponse& response) {
-  for (const auto& [rank, part] : std::exchange(parts_, {})) part.on_answer(response);
+  for (; !open_.empty() && open_.begin()->first <= dropped_; open_.erase(open_.begin())) {
+    v1::ExchangeResponse response;
+    response.set_attempt(open_.begin()->first);
+    for (const auto& [rank, part] : open_.begin()->second) part.on_answer(response);
+  }
 }
 
 }  // namespace gradsum

@@ -12,7 +12,7 @@
 namespace gradsum {
 
 // Adds up the numbers that all workers need in mid-step, in the order of their ranks. A worker
-// makes one exchange at a time, so only one is ever open. Thread-safe.
+// makes one exchange at a time, so an attempt has at most one open. Thread-safe.
 class Exchanges {
  public:
   // It must not call this object.
@@ -31,13 +31,13 @@ class Exchanges {
     OnAnswer on_answer;
   };
 
-  void DropLocked(uint64_t attempt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AnswerAll(const v1::ExchangeResponse& response) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // By rank.
+  using Parts = std::map<int, Part>;
 
   absl::Mutex mutex_;
   uint64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
-  // By rank. All are of one attempt.
-  std::map<int, Part> parts_ ABSL_GUARDED_BY(mutex_);
+  // By attempt. The coordinator's word of an attempt's end may come after the next has begun.
+  std::map<uint64_t, Parts> open_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradsum

@@ -39,6 +39,23 @@ def test_fp32_with_whole_batch_norm_where_a_share_has_no_loss(tmp_path, layout):
 
 
 @pytest.mark.long
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kit has only two GPUs")
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "--gpus 0,1,2 update=shards",
+        "--workers 2 --gpus 0,1,2,3,4 --shards 2 update=devices --no-shared-memory --connections 2",
+    ],
+)
+def test_slices_that_do_not_divide_the_last_bucket(tmp_path, monkeypatch, layout):
+    monkeypatch.setenv("SIMULATED_GPUS", "5")
+    # The last batch leaves a GPU without samples, and in the second layout a whole worker.
+    job = Job(tmp_path, "norms.py:Norms", args={"size": 11}, batch_size=9, epochs=2)
+    job.train(f"{layout} --chunk-size 7 --bucket-size 50")
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
 def test_fp32_with_convolutions_attention_and_recurrent_layers(tmp_path):
     job = Job(tmp_path, "layers.py:Layers", batch_size=8, epochs=2)
     job.train(PAIR)

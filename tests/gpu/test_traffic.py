@@ -24,9 +24,9 @@ def long(*values):
 @pytest.mark.parametrize(
     ("task", "layout", "gpus", "part", "most_syncs"),
     [
-        ("Normed", "--gpus 0,1,2 update=shards", 3, 1 / 3, 1),
+        long("Normed", "--gpus 0,1,2 update=shards", 3, 1 / 3, 1),
         long("Normed", "--gpus 0,1 update=devices clip_grad_norm=0.1", 2, 0, 1),
-        long("Masked", "--gpus 0,1 update=shards wire=bf16", 2, 1 / 4, 2),
+        ("Masked", "--gpus 0,1 update=shards wire=bf16", 2, 1 / 4, 2),
         long("Normed", "--gpus 0 update=devices clip_grad_norm=0.1", 1, 0, 1),
         long("Masked", "--workers 2 --gpus 0,1,2,3 update=devices group_size=3", 4, 1 / 2, 2),
     ],
@@ -47,3 +47,13 @@ def test_a_step_waits_at_most_twice_and_no_gpu_carries_more_than_its_part(
         print(f"\n{task} {layout}: {syncs} syncs, {parts[0]:.3f} out and {parts[1]:.3f} in")
         assert 1 <= syncs <= most_syncs
         assert all(part <= each <= part + OTHER_BYTES for each in parts)
+
+
+@pytest.mark.long
+def test_buckets_leave_during_a_backward_with_exchanges(tmp_path):
+    job = Job(tmp_path, "traffic.py:Overlapping", batch_size=12, steps=6, update="shards")
+    job.train("--gpus 0,1 --chunk-size 16384 --bucket-size 65536")
+    # Three of the four large layers are done by then, and each GPU has half of each bucket.
+    sent = [int(file.read_text()) / GRADIENT_BYTES for file in tmp_path.glob("sent-*")]
+    assert len(sent) == 2
+    assert min(sent) > 0.3

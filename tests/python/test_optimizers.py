@@ -127,6 +127,14 @@ def test_a_hook_whose_effect_would_not_reach_everywhere_stops_the_job(tmp_path, 
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("name", "late_by"), [("DefaultCollate", 1), ("CurriculumInCollate", 0)])
+def test_a_batch_is_made_before_the_update_only_if_no_hook_could_change_it(tmp_path, name, late_by):
+    job = recipe(tmp_path, name, verify=False)
+    job.train("--cpus 1 --loaders 1")
+    assert {record["metric/late_by"] for record in job.records("train")[1:]} == {late_by}
+
+
+@pytest.mark.long
 def test_progress_in_hooks_in_step_and_in_loaders(tmp_path):
     job = recipe(tmp_path, "Observing")
     job.train_apart("--workers 2 --cpus 1 --loaders 1")

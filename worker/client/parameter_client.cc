@@ -13,6 +13,8 @@ namespace gradsum {
 
 using Stager = StagingArea::Stager;
 
+constexpr absl::Duration kTimeBetweenChecks = absl::Seconds(1);
+
 // Takes one pull from one shard into the staging area.
 class ParameterClient::Sink final : public ChunkSink {
  public:
@@ -142,8 +144,14 @@ absl::Status ParameterClient::RunPushes(Peer& peer) {
       return absl::OkStatus();
     });
     if (!status.ok()) options_.emit(ShardFault{std::move(status)});
-    absl::MutexLock lock(&mutex_);
-    --open_pushes_;
+    {
+      absl::MutexLock lock(&mutex_);
+      --open_pushes_;
+    }
+    while (status.ok() && !peer.pushes.AwaitItem(kTimeBetweenChecks)) {
+      status = peer.link->CheckPushes();
+      if (!status.ok()) options_.emit(ShardFault{status});
+    }
   }
   return absl::OkStatus();
 }

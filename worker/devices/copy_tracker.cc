@@ -18,11 +18,14 @@ constexpr absl::Duration kFailureInterval = absl::Milliseconds(50);
 
 }  // namespace
 
-CopyTracker::CopyTracker(MutableBytes memory, std::function<void()> check_health)
+CopyTracker::CopyTracker(c10::Device device, MutableBytes memory,
+                         std::function<void()> check_health)
     : has_failed_(reinterpret_cast<Counter*>(memory.data())),
       check_health_(std::move(check_health)),
-      watcher_([this] {
+      watcher_([this, device] {
         try {
+          // Even destroying an event would otherwise make a context on GPU 0.
+          const c10::DeviceGuard guard(device);
           Watch();
         } catch (...) {
           absl::MutexLock lock(&mutex_);
@@ -45,8 +48,6 @@ void CopyTracker::Track(int counter, const c10::Stream& stream) {
 
 void CopyTracker::Watch() {
   while (const std::optional<Copy> copy = copies_.Pop()) {
-    // Otherwise this thread would make a context on GPU 0.
-    const c10::DeviceGuard guard(copy->event.device());
     // Polled, because a blocking wait would never see NCCL's asynchronous errors.
     while (!copy->event.query()) {
       if (is_stopping_) return;

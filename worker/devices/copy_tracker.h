@@ -24,7 +24,7 @@ class CopyTracker {
 
   // All trackers of a worker share `memory`, which starts as zeros. `check_health` throws once a
   // copy might never end.
-  CopyTracker(MutableBytes memory, std::function<void()> check_health);
+  CopyTracker(c10::Device device, MutableBytes memory, std::function<void()> check_health);
   ~CopyTracker();
 
   // Counts the work that is now on `stream` as one more copy under way.

@@ -67,7 +67,7 @@ class GpuGroup final : public DeviceGroup {
         to_host_(SideStream(device)),
         to_device_(SideStream(device)),
         staged_(collective_ ? collectives_ : to_device_),
-        copies_(MemoryOf(host_.spare()), [this] {
+        copies_(device, MemoryOf(host_.spare()), [this] {
           if (collective_) collective_->CheckHealth();
         }) {
     for (const Extent& bucket : spec.buckets) buckets_.emplace_back(bucket, spec);

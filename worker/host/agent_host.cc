@@ -184,8 +184,8 @@ absl::StatusOr<std::unique_ptr<ShardClient>> AgentHost::Connect(const v1::Job& j
     if (layout.HasRowsOn(shard)) {
       row_links[shard] = is_own ? options_.link_to_own_rows() : MakeGrpcRowLink(contact, shard);
     }
-    // The first shard shares its process with the coordinator.
-    if (shard == layout.shards() - 1) {
+    // The last one that the client connects to. The first shares the coordinator's process.
+    if (shard == std::max(layout.ShardsWithChunks() - 1, 0)) {
       absl::MutexLock lock(&mutex_);
       exchange_link_ = MakeGrpcExchangeLink(contact, shard);
     }

@@ -5,6 +5,7 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_batch_norm_backward.h>
@@ -37,8 +38,11 @@ using torch::autograd::variable_list;
 using State = WholeBatchNorm::State;
 
 // Each operator on the per-channel tensors costs far more than its arithmetic, so the code below
-// uses few, works in place, and spares them the watch for writes to the model.
-using Unwatched = c10::impl::ExcludeDispatchKeyGuard;
+// uses few, works in place, and spares them autograd and the watch for writes to the model.
+struct Unwatched {
+  c10::impl::ExcludeDispatchKeyGuard no_watch{kWritesKey};
+  at::AutoDispatchBelowADInplaceOrView no_autograd;
+};
 
 // Two rows of doubles.
 at::Tensor Pair(const at::Tensor& first, const at::Tensor& second) {
@@ -97,7 +101,7 @@ struct SharedNorm : torch::autograd::Function<SharedNorm> {
     const at::Tensor &input = saved[0], &weight = saved[1], &mean = saved[2], &variance = saved[3];
 
     // First as if the statistics were constants.
-    const Unwatched unwatched(kWritesKey);
+    const Unwatched unwatched;
     at::Tensor direct = gradients[0];
     at::Tensor of_weight;
     at::Tensor of_bias;
@@ -142,7 +146,7 @@ std::string LayerName(const Replica& replica, const BatchNormCall& call) {
 
 // The whole batch's mean and biased variance, as two rows of doubles.
 at::Tensor MeasureMoments(State& state, const at::Tensor& input, Layer& layer) {
-  const Unwatched unwatched(kWritesKey);
+  const Unwatched unwatched;
   const auto own = static_cast<double>(state.standing_in ? 0 : input.numel() / input.size(1));
   at::Tensor moments;
   if (own > 0) {

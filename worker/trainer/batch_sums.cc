@@ -7,6 +7,7 @@
 
 #include "common/base/fault_point.h"
 #include "common/protocol/exchange_table.h"
+#include "common/protocol/limits.h"
 
 namespace gradsum {
 
@@ -76,6 +77,7 @@ bool BatchSums::Sum(const std::string& label, std::vector<double>& numbers,
 
 bool BatchSums::SumOnHost(absl::Span<double> numbers) {
   constexpr size_t kMostAtOnce = std::tuple_size_v<decltype(DeviceBarrier::Slot::numbers)>;
+  static_assert(kMostAtOnce <= kMaxExchangeValues);
   for (size_t begin = 0; begin < numbers.size(); begin += kMostAtOnce) {
     const absl::Span<double> piece = numbers.subspan(begin, kMostAtOnce);
     if (busy_ > 1 && !SumOverDevices(piece)) return false;

@@ -5,6 +5,7 @@ Each has the parts that a plain loop needs as methods that use nothing of gradsu
 """
 
 import copy
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -270,6 +271,56 @@ class Curriculum(Recipe):
 
     def after_update(self, model):
         self.scale /= 2
+
+
+class CurriculumInCollate(Recipe):
+    """Each batch says how many updates there had been when it was made."""
+
+    checkpointed = ("updates",)
+    updates = 0
+
+    def collate(self, samples):
+        return [*super().collate(samples), self.updates]
+
+    def step(self, model, batch):
+        late_by = torch.tensor(float(gradsum.progress().steps_done - batch[2]))
+        return gradsum.Output({"loss": super().step(model, batch)}, {"late_by": late_by})
+
+    def after_update(self, model):
+        self.updates += 1
+
+
+class CountingSample(Mapping):
+    """Its last field says how many updates its process had made when it was collated."""
+
+    updates = 0
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __getitem__(self, key):
+        return getattr(self, key)
+
+    def __iter__(self):
+        return iter(("x", "y", "updates"))
+
+    def __len__(self):
+        return 3
+
+
+class DefaultCollate(Recipe):
+    def dataset(self, split):
+        return (
+            [CountingSample(*each) for each in super().dataset(split)] if split == "train" else None
+        )
+
+    def step(self, model, batch):
+        late_by = (CountingSample.updates - batch["updates"]).float()
+        loss = super().step(model, [batch["x"], batch["y"]])
+        return gradsum.Output({"loss": loss}, {"late_by": late_by})
+
+    def after_update(self, model):
+        CountingSample.updates += 1
 
 
 class ChangingTheDataset(Curriculum):

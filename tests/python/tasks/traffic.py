@@ -31,6 +31,22 @@ class Normed(gradsum.Task):
         return batch[1]
 
 
+class Overlapping(Normed):
+    """It notes how many bytes have left the GPU when backward reaches the first layer."""
+
+    def step(self, model, batch):
+        _, before, _ = torch.ops.simgpu.traffic()
+
+        def note_bytes_sent(gradient):
+            _, so_far, _ = torch.ops.simgpu.traffic()
+            (self.folder / f"sent-{os.getpid()}").write_text(str(so_far - before))
+
+        hidden = model[0](batch[0])
+        if hidden.requires_grad and gradsum.progress().steps_done == 3:
+            hidden.register_hook(note_bytes_sent)
+        return nn.functional.cross_entropy(model[1:](hidden), batch[1])
+
+
 class Masked(Normed):
     """The loss's divisor differs from step to step, so the devices must read it before backward."""
 

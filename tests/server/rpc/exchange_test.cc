@@ -74,6 +74,12 @@ TEST_F(ExchangeTest, AWorkerThatWaitsHearsThatTheShardIsGone) {
               test::FailsWith(absl::StatusCode::kUnavailable, "shard 0"));
 }
 
+TEST_F(ExchangeTest, AStrayAttemptHoldsNoOtherUp) {
+  EXPECT_THAT(Start(0, 1000, "1", "layer", 1).get(), IsEmpty());
+  std::array answers = {Start(0, 2, "10"), Start(1, 2, "20"), Start(2, 2, "30")};
+  for (auto& answer : answers) EXPECT_THAT(answer.get(), ElementsAre(60));
+}
+
 TEST_F(ExchangeTest, AnImpossibleRankIsRefused) {
   const auto request = test::Proto<v1::ExchangeRequest>("attempt: 1 rank: 2 shares: 2 values: 1");
   EXPECT_THAT(links[0]->Exchange(request, [] { return true; }),

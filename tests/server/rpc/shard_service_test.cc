@@ -146,9 +146,10 @@ TEST_F(ShardServiceTest, TheListenerStopsWhileAPullWaits) {
 TEST_F(ShardServiceTest, ABadPeerGetsAnErrorAndTheOthersGoOn) {
   const auto bad = Link();
   ASSERT_THAT(bad->Connect(absl::Seconds(30)), IsOk());
-  absl::Status status;
-  EXPECT_TRUE(
-      Eventually([&] { return !(status = bad->Push(Header(2, 1, 0), BytesOf({1, 2}))).ok(); }));
+  EXPECT_THAT(bad->CheckPushes(), IsOk());
+  // It may be the step's last push, so the error must show without another.
+  absl::Status status = bad->Push(Header(2, 1, 0), BytesOf({1, 2}));
+  EXPECT_TRUE(Eventually([&] { return !(status = bad->CheckPushes()).ok(); }));
   EXPECT_THAT(status, FailsWith(absl::StatusCode::kDataLoss, "size of its chunk"));
   EXPECT_THAT(Push(2, 1, 0, kChunks), IsOk());
   EXPECT_TRUE(*StartPull(2).get());
