@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include <absl/container/inlined_vector.h>
@@ -18,6 +19,12 @@ class Fragments {
   void Append(Bytes fragment) {
     if (!fragment.empty()) fragments_.push_back(fragment);
     bytes_ += fragment.size();
+  }
+
+  // `target` has room for all of them.
+  void CopyTo(std::byte* target) const {
+    for (const Bytes fragment : fragments_)
+      target = std::copy_n(fragment.data(), fragment.size(), target);
   }
 
   size_t bytes() const { return bytes_; }

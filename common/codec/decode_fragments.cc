@@ -45,10 +45,6 @@ void Add(const Fragments& fragments, Real* sums) {
   }
 }
 
-void Join(const Fragments& fragments, std::byte* joined) {
-  for (const Bytes fragment : fragments) joined = std::ranges::copy(fragment, joined).out;
-}
-
 }  // namespace
 
 void DecodeFragments(Format format, const Fragments& encoded, bool add, const at::Tensor& values) {
@@ -56,10 +52,10 @@ void DecodeFragments(Format format, const Fragments& encoded, bool add, const at
     // These are a half or a quarter of the bytes, and the copy stays in the cache.
     thread_local std::vector<std::byte> joined;
     joined.resize(encoded.bytes());
-    Join(encoded, joined.data());
+    encoded.CopyTo(joined.data());
     CodecFor(c10::kCPU).Decode(format, WrapBytes(joined), add, values);
   } else if (!add) {
-    Join(encoded, MemoryOf(values).data());
+    encoded.CopyTo(MemoryOf(values).data());
   } else if (values.scalar_type() == at::kDouble) {
     Add(encoded, values.data_ptr<double>());
   } else {

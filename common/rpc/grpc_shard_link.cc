@@ -9,7 +9,6 @@
 
 #include "common/base/blocking_queue.h"
 #include "common/base/status.h"
-#include "common/base/streaming_copy.h"
 #include "common/rpc/await_server.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/frame.h"
@@ -135,7 +134,7 @@ class GrpcShardLink final : public ShardLink {
       if (header.superseded() || sink == nullptr) return false;
       const MutableBytes place = sink->PlaceFor(chunk);
       GRADSUM_ASSIGN_OR_RETURN(const Fragments values, reader.ReadValues(place.size()));
-      StreamingCopy(values, place.data());
+      values.CopyTo(place.data());
       GRADSUM_RETURN_IF_ERROR(sink->Filled(chunk));
     }
     return true;

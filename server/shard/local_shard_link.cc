@@ -1,11 +1,11 @@
 #include "server/shard/local_shard_link.h"
 
 #include <atomic>
+#include <cstring>
 #include <deque>
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/base/streaming_copy.h"
 #include "server/shard/blocking_calls.h"
 
 namespace gradsum {
@@ -32,7 +32,7 @@ class LocalShardLink final : public ShardLink {
       if (place.size() != weights->size()) {
         return absl::OutOfRangeError("a pull asks for a form that this shard doesn't have");
       }
-      StreamingCopy(*weights, place.data());
+      std::memcpy(place.data(), weights->data(), place.size());
       GRADSUM_RETURN_IF_ERROR(sink.Filled(chunk));
     }
     return true;

@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "common/base/streaming_copy.h"
 #include "common/rpc/frame.h"
 #include "gradsum/v1/shard.pb.h"
 #include "tests/fuzz/require.h"
@@ -35,7 +34,7 @@ std::optional<Contents> Read(grpc::ByteBuffer frame, google::protobuf::MessageLi
   if (!reader.ReadHeader(header).ok()) return std::nullopt;
   const absl::StatusOr<Fragments> fragments = reader.ReadValues(values.size());
   if (!fragments.ok()) return std::nullopt;
-  StreamingCopy(*fragments, values.data());
+  fragments->CopyTo(values.data());
   const auto* first = reinterpret_cast<const char*>(values.data());
   return Contents{header.SerializeAsString(), {first, first + values.size()}};
 }

@@ -45,8 +45,9 @@ absl::Status AttemptRunner::Begin(v1::Assignment assignment) {
   if (has_tables_) Request(CatchUpRows{header_.base()});
   if (pulls_sums_) return absl::OkStatus();
   if (pull_.version != header_.base()) Pull(header_.base(), PullRequest::FORM_FULL);
-  if (pull_.form != PullRequest::FORM_UPDATE)
+  if (pull_.form != PullRequest::FORM_UPDATE) {
     network_bytes_ += shards_->NetworkBytes(PullRequest::FORM_FULL);
+  }
   return absl::OkStatus();
 }
 

@@ -53,7 +53,7 @@ class Computation {
   const Options options_;
   bool dropped_ = false;
   ExchangeTable exchanges_;
-  // The coordinator has heard that the first device does.
+  // The coordinator has heard of such a wait, and not yet of its end.
   bool waits_for_workers_ = false;
   std::map<int, OpenBucket> buckets_;
   std::map<int, v1::RowGradients> row_gradients_;

@@ -143,15 +143,14 @@ absl::Status ParameterClient::RunPushes(Peer& peer) {
       FaultPoint("push");
       return absl::OkStatus();
     });
-    if (!status.ok()) options_.emit(ShardFault{std::move(status)});
     {
       absl::MutexLock lock(&mutex_);
       --open_pushes_;
     }
     while (status.ok() && !peer.pushes.AwaitItem(kTimeBetweenChecks)) {
       status = peer.link->CheckPushes();
-      if (!status.ok()) options_.emit(ShardFault{status});
     }
+    if (!status.ok()) options_.emit(ShardFault{std::move(status)});
   }
   return absl::OkStatus();
 }

@@ -11,7 +11,6 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "common/base/fault_point.h"
-#include "common/tensor/copy_each.h"
 #include "common/tensor/real.h"
 
 namespace gradsum {
@@ -46,7 +45,7 @@ void Reducer::LoadWeights() {
   const at::NoGradGuard no_grad;
   group_->LoadWeights([&](const at::Tensor& flat) {
     if (weight_views_.empty()) weight_views_ = ViewsOf(flat);
-    CopyEach(parameters_, weight_views_);
+    at::_foreach_copy_(parameters_, weight_views_);
   });
 }
 
@@ -161,11 +160,8 @@ std::vector<at::Tensor> Reducer::TakeSum(const std::string& used, bool pulled) {
 void Reducer::ContributeWeights(bool is_source, const OnBucket& on_bucket) {
   Begin(on_bucket);
   const at::NoGradGuard no_grad;
-  if (is_source) {
-    CopyEach(gradient_views_, parameters_);
-  } else {
-    gradient_.zero_();
-  }
+  if (!is_source) gradient_.zero_();
+  if (is_source && !parameters_.empty()) at::_foreach_copy_(gradient_views_, parameters_);
   payload_ = DeviceGroup::Payload::kWeights;
   HandOverFilled();
 }
@@ -277,7 +273,7 @@ void Reducer::Gather(const Bucket& bucket) {
     }
   }
   if (views.empty()) return;
-  CopyEach(views, gradients);
+  at::_foreach_copy_(views, gradients);
   if (loss_scale_ != 1) at::_foreach_mul_(views, 1 / loss_scale_);
 }
 

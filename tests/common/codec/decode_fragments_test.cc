@@ -7,7 +7,6 @@
 #include <ATen/ops/ones.h>
 #include <gtest/gtest.h>
 
-#include "common/base/streaming_copy.h"
 #include "common/tensor/wrap.h"
 
 namespace gradsum {
@@ -51,18 +50,6 @@ TEST(DecodeFragments, JoinsALossyFormat) {
   const at::Tensor sum = at::ones({kCount});
   DecodeFragments(Format::kBfloat16, Scattered(MemoryOf(halves), 0).fragments, /*add=*/true, sum);
   EXPECT_TRUE(sum.equal(halves.to(at::kFloat).add(1)));
-}
-
-TEST(StreamingCopy, CopiesToAnyAddressAndNothingBeyond) {
-  const at::Tensor values = at::arange(kCount, at::kFloat).div(7);
-  const Bytes bytes = MemoryOf(values);
-  for (unsigned offset = 0; offset < 70; ++offset) {
-    std::vector<std::byte> expected(bytes.size() + 140, std::byte{9});
-    std::vector<std::byte> copy = expected;
-    std::ranges::copy(bytes, &expected[offset]);
-    StreamingCopy(Scattered(bytes, offset).fragments, &copy[offset]);
-    EXPECT_EQ(copy, expected) << offset;
-  }
 }
 
 }  // namespace

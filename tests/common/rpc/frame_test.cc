@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "common/base/streaming_copy.h"
 #include "gradsum/v1/shard.pb.h"
 #include "tests/support/protos.h"
 #include "tests/support/status_matchers.h"
@@ -34,7 +33,7 @@ absl::Status Read(const std::string& bytes, std::vector<float>& values) {
   EXPECT_EQ(header.chunk(), 300);
   const MutableBytes place = MutableBytesOf(absl::MakeSpan(values));
   const absl::StatusOr<Fragments> fragments = reader.ReadValues(place.size());
-  if (fragments.ok()) StreamingCopy(*fragments, place.data());
+  if (fragments.ok()) fragments->CopyTo(place.data());
   return fragments.status();
 }
 

@@ -32,6 +32,19 @@ struct VectorStaging final : StagingArea {
   std::vector<float> incoming = std::vector<float>(kSize);
 };
 
+// It takes every push, and says only later that it has lost them.
+struct LosingLink final : ShardLink {
+  absl::Status Connect(absl::Duration /*timeout*/) override { return absl::OkStatus(); }
+  absl::Status Push(v1::PushHeader /*header*/, Bytes /*values*/) override {
+    return absl::OkStatus();
+  }
+  absl::Status CheckPushes() override { return absl::UnavailableError("connection reset"); }
+  absl::StatusOr<bool> Pull(uint64_t /*version*/, PullForm /*form*/, ChunkSink& /*sink*/) override {
+    return false;
+  }
+  void Close() override {}
+};
+
 // The real agent and the real client's threads, with a device that starts at 100 and whose gradient
 // is always 1. The test plays the coordinator.
 class TestWorker final : public WorkerIo {
@@ -87,7 +100,7 @@ class TestWorker final : public WorkerIo {
                                                        const v1::WorkerSetup& setup) override {
     const Layout layout = Layout::Create(setup.partition()).value();
     std::vector<std::unique_ptr<ShardLink>> links;
-    links.push_back(MakeLocalShardLink(shard));
+    links.push_back(shard ? MakeLocalShardLink(shard) : std::make_unique<LosingLink>());
     return std::make_unique<ParameterClient>(
         ParameterClient::Options{.layout = layout,
                                  .buckets = layout.Buckets(kSize),
@@ -108,12 +121,20 @@ class TestWorker final : public WorkerIo {
   const std::shared_ptr<VectorStaging> staging_ = std::make_shared<VectorStaging>();
 
  public:
+  // With none, the worker gets a LosingLink.
   std::shared_ptr<Shard> shard;
   std::deque<v1::WorkRequest> sent;
   std::vector<float> weights;
   int loads = 0;
   WorkerAgent agent{{.hello = Proto<v1::WorkerHello>("devices: 'cpu 0'")}, *this};
 };
+
+TEST(WorkerAgent, APushThatIsLostAfterItWasSentIsAFault) {
+  TestWorker worker(nullptr);
+  worker.JoinAndSetUp();
+  EXPECT_TRUE(worker.Ask("upload {attempt: 1}").has_report());
+  EXPECT_EQ(worker.Answer().fault().message(), "connection reset");
+}
 
 // A shard of which version 1 is uploaded.
 class WorkerAgentTest : public testing::Test {
