@@ -23,7 +23,7 @@ class Classification:
         if self._plan["whole_batch_norm"]:
             synchronize_batch_norm(model)
         if self._plan["compiled"]:
-            model.compile()  # type: ignore[no-untyped-call]
+            model.compile()
         return model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

@@ -14,7 +14,7 @@ class Classifier(gradsum.Task):
     def model(self) -> nn.Module:
         model = make_model(self._name, self._hidden)
         if self._compiled:
-            model.compile()  # type: ignore[no-untyped-call]
+            model.compile()
         return model
 
     def dataset(self, split: str) -> Samples | None:

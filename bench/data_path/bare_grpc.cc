@@ -51,10 +51,12 @@ class BareGrpc final : public Transport {
     while (sent < kChunks || received < kChunks) {
       const void* done = Next(queue_);
       if (done == nullptr) throw std::runtime_error("the gRPC call has ended");
-      if (done == &sent && ++sent < kChunks) write();
-      if (done != &received) continue;
-      message.Clear();
-      if (++received < kChunks) call_->Read(&message, &received);
+      if (done == &sent) {
+        if (++sent < kChunks) write();
+      } else {
+        message.Clear();
+        if (++received < kChunks) call_->Read(&message, &received);
+      }
     }
   }
 

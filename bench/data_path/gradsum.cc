@@ -36,8 +36,8 @@ class Gradsum final : public Transport, private ChunkSink {
       : network_(std::move(network)), connections_(connections), setup_(SetupOfShard(sums_only)) {}
 
   int Listen() override {
-    const auto shard = ValueOrThrow(Shard::Create(setup_, [](const v1::ServeRequest&) {}));
-    const ShardGate gate = {network_.credentials, [shard] { return shard; }};
+    shard_ = ValueOrThrow(Shard::Create(setup_, [](const v1::ServeRequest&) {}));
+    const ShardGate gate = {network_.credentials, [this] { return shard_; }};
     listener_ = ValueOrThrow(Listener::Start({"127.0.0.1"}, network_, {MakeShardService(gate)}));
     return listener_->address().port;
   }
@@ -83,6 +83,7 @@ class Gradsum final : public Transport, private ChunkSink {
   const Network network_;
   const int connections_;
   const v1::ShardSetup setup_;
+  std::shared_ptr<Shard> shard_;
   std::unique_ptr<Listener> listener_;
   std::unique_ptr<ShardLink> link_;
   uint64_t version_ = 0;

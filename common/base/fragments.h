@@ -23,8 +23,9 @@ class Fragments {
 
   // `target` has room for all of them.
   void CopyTo(std::byte* target) const {
-    for (const Bytes fragment : fragments_)
+    for (const Bytes fragment : fragments_) {
       target = std::copy_n(fragment.data(), fragment.size(), target);
+    }
   }
 
   size_t bytes() const { return bytes_; }

@@ -28,7 +28,7 @@ grpc::ByteBuffer Sliced(std::string_view bytes, size_t slice_size) {
   return {slices.data(), slices.size()};
 }
 
-std::optional<Contents> Read(grpc::ByteBuffer frame, google::protobuf::MessageLite& header,
+std::optional<Contents> Read(const grpc::ByteBuffer& frame, google::protobuf::MessageLite& header,
                              std::vector<std::byte>& values) {
   FrameReader reader(frame);
   if (!reader.ReadHeader(header).ok()) return std::nullopt;

@@ -102,13 +102,13 @@ absl::Status AttemptRunner::Advance() {
     }
     stage_ = Stage::kPushingRows;
     stage_began_ = io_.Now();
-    StageArrivedBuckets();
-    // The report has to wait for the others, who may never finish if they wait for this worker.
-    if (pulls_sums_ && assignment_.pulls_update() && header_.shares() > 1) AnnounceEndOfExchanges();
     if (pushes_rows) {
       header_.set_lr_factor(report_.lr_factor());
       Request(PushRows{header_, computation_->TakeRowGradients()});
     }
+    StageArrivedBuckets();
+    // The report has to wait for the others, who may never finish if they wait for this worker.
+    if (pulls_sums_ && assignment_.pulls_update() && header_.shares() > 1) AnnounceEndOfExchanges();
   }
 
   // Report once the shards have the rows' gradients too.

@@ -47,8 +47,9 @@ const CountsByName& Exchanger::AwaitCounts() {
   waited_ += SecondsBetween(start, SteadyNanos());
   timeline_.Add("", "wait for other devices", start);
   dropped_ = !order.has_counts();
-  if (!dropped_)
+  if (!dropped_) {
     counts_ = CountsByName(order.counts().values().begin(), order.counts().values().end());
+  }
   return counts_;
 }
 

@@ -121,8 +121,9 @@ TEST_F(CoordinatorTest, WorkersAtDifferentLayersFailTheJobInsteadOfHanging) {
 TEST(TellWorker, SendsSmallTensorsInOneMessageAndCutsLargeOnes) {
   const auto pieces_per_message = [](int tensors, size_t bytes) {
     TellWorker tell;
-    for (int i = 0; i < tensors; ++i)
+    for (int i = 0; i < tensors; ++i) {
       tell.tensors.emplace_back(i, std::make_shared<std::string>(bytes, 'x'));
+    }
     std::vector<int> pieces;
     tell.ForEachMessage(
         [&](const auto& message) { pieces.push_back(message.state().pieces_size()); });

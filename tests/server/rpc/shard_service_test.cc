@@ -107,7 +107,7 @@ TEST_F(ShardServiceTest, SeveralConnectionsCarryTheSameSteps) {
 TEST(ShardService, AWorkerThatMustWaitItsTurnDoesNotFillTheShardsMemory) {
   // 128 MiB, which is far more than HTTP/2 and TCP take in for a reader that has stopped.
   constexpr int kMany = 512;
-  const auto shard = test::MakeSgdShard(
+  auto shard = test::MakeSgdShard(
       kMany * kChunk, kChunk, [](const auto& /*report*/) {}, "sums_in_order: true");
   const std::vector<float> ones(kChunk, 1);
   for (int chunk = 0; chunk < kMany; ++chunk) {
