@@ -99,4 +99,9 @@ absl::Status AwaitShard(const ShardContact& contact, absl::Duration timeout,
       absl::StrCat(status.message(), "; check that shard's --listen and --advertise"));
 }
 
+absl::Status AtShard(const absl::Status& status, int shard, const ShardContact& contact) {
+  if (status.ok()) return status;
+  return WithContext(status, "shard ", shard, " at ", contact.address.ToString());
+}
+
 }  // namespace gradsum

@@ -21,4 +21,7 @@ absl::StatusOr<Credentials> AwaitServer(const Address& address,
 absl::Status AwaitShard(const ShardContact& contact, absl::Duration timeout,
                         absl::FunctionRef<bool()> cancelled);
 
+// Says in an error which shard it came from.
+absl::Status AtShard(const absl::Status& status, int shard, const ShardContact& contact);
+
 }  // namespace gradsum

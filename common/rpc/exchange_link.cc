@@ -5,6 +5,7 @@
 #include "common/base/spin.h"
 #include "common/base/status.h"
 #include "common/protocol/exchange_table.h"
+#include "common/rpc/await_server.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/queued_call.h"
 
@@ -41,9 +42,7 @@ class GrpcExchangeLink final : public ExchangeLink {
  private:
   absl::Status End() { return status_ = Named(call_.Ending()); }
 
-  absl::Status Named(const absl::Status& status) const {
-    return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
-  }
+  absl::Status Named(const absl::Status& status) const { return AtShard(status, shard_, contact_); }
 
   const ShardContact contact_;
   const int shard_;

@@ -97,10 +97,7 @@ class GrpcShardLink final : public ShardLink {
   }
 
  private:
-  absl::Status Named(const absl::Status& status) const {
-    if (status.ok()) return status;
-    return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
-  }
+  absl::Status Named(const absl::Status& status) const { return AtShard(status, shard_, contact_); }
 
   // Takes the connection that has been idle longest. `use` returns false if its call has ended.
   absl::Status OnIdleConnection(const auto& use) {

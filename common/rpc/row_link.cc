@@ -46,9 +46,7 @@ class GrpcRowLink final : public RowLink {
   bool uses_network() const override { return true; }
 
  private:
-  absl::Status Named(const absl::Status& status) const {
-    return WithContext(status, "shard ", shard_, " at ", contact_.address.ToString());
-  }
+  absl::Status Named(const absl::Status& status) const { return AtShard(status, shard_, contact_); }
 
   const ShardContact contact_;
   const int shard_;

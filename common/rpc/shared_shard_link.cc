@@ -9,6 +9,7 @@
 
 #include "common/base/status.h"
 #include "common/protocol/socket_stream.h"
+#include "common/rpc/await_server.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/client_stream.h"
 #include "common/rpc/handover.h"
@@ -112,7 +113,7 @@ class SharedShardLink final : public ShardLink {
   // The shard closes the sockets only just before it ends the call.
   absl::Status Broken() const {
     ended_.WaitForNotification();
-    return WithContext(ending_, "shard ", shard_, " at ", contact_.address.ToString());
+    return AtShard(ending_, shard_, contact_);
   }
 
   const ShardContact contact_;
