@@ -58,6 +58,9 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Address& address, const Network
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder, const Network& network) {
+  // Never undone. gRPC would shut down with the last server, and after a write that had to wait,
+  // that can take ten seconds.
+  grpc_init();
   for (const auto& [key, value] : SettingsOfBothEnds(network)) {
     builder.AddChannelArgument(key, value);
   }

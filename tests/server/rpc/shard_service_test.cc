@@ -39,6 +39,9 @@ class ShardServiceTest : public testing::Test {
     link = Link();
     ASSERT_THAT(link->Connect(absl::Seconds(30)), IsOk());
     ASSERT_THAT(Push(1, 0, 0, kChunks), IsOk());
+    // A push gets no answer. Like the coordinator, wait for the version before building on it.
+    ASSERT_TRUE(*StartPull(1).get());
+    sink.filled = 0;
   }
   void TearDown() override { shard->Close(); }
 
@@ -68,9 +71,7 @@ class ShardServiceTest : public testing::Test {
 };
 
 TEST_F(ShardServiceTest, WeightsComeBackWhileTheGradientIsStillBeingPushed) {
-  ASSERT_TRUE(*StartPull(1).get());
   EXPECT_EQ(sink.values, values);
-  sink.filled = 0;
   auto pull = StartPull(2);
   EXPECT_THAT(Push(2, 1, 0, 3), IsOk());
   EXPECT_TRUE(Eventually([&] { return sink.filled == 3; }));
@@ -88,7 +89,6 @@ TEST_F(ShardServiceTest, APullOfADroppedAttemptEndsAndTheLinkGoesOn) {
 }
 
 TEST_F(ShardServiceTest, SeveralConnectionsCarryTheSameSteps) {
-  ASSERT_TRUE(*StartPull(1).get());
   std::ranges::fill(sink.values, -1);
   link = Link(/*incarnation=*/0, /*connections=*/5);
   ASSERT_THAT(link->Connect(absl::Seconds(30)), IsOk());
