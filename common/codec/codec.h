@@ -29,12 +29,9 @@ class Codec {
   virtual void EncodeChange(const at::Tensor& target, const at::Tensor& held,
                             const at::Tensor& next_held, const at::Tensor& encoded) const = 0;
 
-  // Replaces `values`, or adds to them. Also takes kFloat32, if `encoded` is aligned for floats.
-  void Decode(Format format, const at::Tensor& encoded, bool add, const at::Tensor& values) const;
-
- private:
-  virtual void DecodeLossy(Format format, const at::Tensor& encoded, bool add,
-                           const at::Tensor& values) const = 0;
+  // Replaces `values`, or adds to them.
+  virtual void Decode(Format format, const at::Tensor& encoded, bool add,
+                      const at::Tensor& values) const = 0;
 };
 
 // The fastest codec for tensors on `device`. All codecs give the same bits.

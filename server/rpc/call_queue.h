@@ -14,7 +14,7 @@ class ServerCompletionQueue;
 namespace gradsum {
 
 // A server's completion queue, and a few threads that act on what completes. While one thread works
-// on a message, another receives the next.
+// on a message, another receives the next. If that has arrived already, the first thread takes it.
 //
 // gRPC's callback API would do the same, but in version 1.51 its threads sleep for 100 ms after
 // each idle second, and a step is often longer than that.

@@ -31,7 +31,7 @@ class ParameterClient::Sink final : public ChunkSink {
     FaultPoint("pull");
     if (first_came_at_ == 0) first_came_at_ = SteadyNanos();
     const Extent extent = client_.layout_.Chunk(chunk);
-    staging_.Arrived(extent, format_);
+    staging_.Arrived(extent);
     if (staging_.stager() != Stager::kNobody) client_.NoteArrived(version_, extent);
     return absl::OkStatus();
   }

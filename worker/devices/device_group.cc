@@ -62,7 +62,7 @@ class PlainGroup final : public DeviceGroup {
   MutableBytes Incoming(Extent chunk, Format format) override {
     return MemoryOf(arrays_.Incoming(chunk, format));
   }
-  void Arrived(Extent chunk, Format /*format*/) override {
+  void Arrived(Extent chunk) override {
     if (!spec_.sums_only) encoder_->Arrived(chunk);
   }
   void Adopt(bool as_update) override {

@@ -31,11 +31,12 @@ class StagingArea {
   // every device has contributed the chunk's bucket.
   virtual Bytes Outgoing(int bucket, Extent chunk, Format format) = 0;
 
-  // Waits until the last pull may be overwritten.
+  // Waits until the copies that have been started from the last pull are done. The protocol sees to
+  // it that no chunk of the next one arrives before all have been started.
   virtual void AwaitRoom() {}
   // Where pulled weights wait until they are loaded: backward may still be reading the old ones.
   virtual MutableBytes Incoming(Extent chunk, Format format) = 0;
-  virtual void Arrived(Extent /*chunk*/, Format /*format*/) {}
+  virtual void Arrived(Extent /*chunk*/) {}
 
   virtual Stager stager() const { return Stager::kNobody; }
   // Starts the buckets [first, end), which have arrived, on their way to the devices. Unless the
