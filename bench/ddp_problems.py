@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.nn.functional import all_gather
 from torch.utils.data import default_collate
 
 from clicks import ClickLog, Dlrm, click_loss, local_table, starting_rows
 from gloo_batch_norm import synchronize_batch_norm
-from models import compute_loss, make_model, make_samples
+from models import compute_loss, make_model, make_samples, matching_loss
 
 
 class Classification:
@@ -36,6 +37,12 @@ class Classification:
 
     def loss(self, model: nn.Module, batch: Sequence[torch.Tensor]) -> torch.Tensor:
         return compute_loss(model, batch)
+
+
+class Matching(Classification):
+    def loss(self, model: nn.Module, batch: Sequence[torch.Tensor]) -> torch.Tensor:
+        # Its backward sums over the ranks, which makes up for DDP's average.
+        return matching_loss(torch.cat(all_gather(model(batch[0]))))  # type: ignore[no-untyped-call]
 
 
 class Recommendation:
@@ -69,4 +76,6 @@ Problem = Classification | Recommendation
 
 
 def make_problem(plan: dict[str, Any]) -> Problem:
-    return Recommendation(plan) if plan["table"] else Classification(plan)
+    if plan["table"]:
+        return Recommendation(plan)
+    return Matching(plan) if plan["model"] == "towers" else Classification(plan)

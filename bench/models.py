@@ -40,14 +40,38 @@ class _FromBytes(nn.Module):
         return images / 255
 
 
+def _make_mlp(widths: list[int]) -> nn.Sequential:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+class Towers(nn.Module):
+    """Embeds the top and the bottom half of an image, for `matching_loss`."""
+
+    def __init__(self, hidden: list[int]) -> None:
+        super().__init__()
+        self.towers = nn.ModuleList(_make_mlp([392, *hidden]) for _ in range(2))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        halves = zip(self.towers, images.view(-1, 2, 392).unbind(1), strict=True)
+        return nn.functional.normalize(torch.stack([f(half) for f, half in halves], 1), dim=2)
+
+
+def matching_loss(embeddings: torch.Tensor) -> torch.Tensor:
+    logits = 10 * embeddings[:, 0] @ embeddings[:, 1].T
+    own = torch.arange(len(logits), device=logits.device)
+    return nn.functional.cross_entropy(logits, own) + nn.functional.cross_entropy(logits.T, own)
+
+
 def make_model(name: str, hidden: list[int]) -> nn.Module:
+    if name == "towers":
+        return Towers(hidden)
     if name == "mlp":
-        layers: list[nn.Module] = [nn.Flatten()]
-        for inputs, outputs in pairwise([784, *hidden]):
-            layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-        return nn.Sequential(*layers, nn.Linear(hidden[-1], 10))
+        return _make_mlp([784, *hidden, 10])
     if name == "cnn":
-        layers = []
+        layers: list[nn.Module] = []
         for inputs, outputs in pairwise([1, *hidden]):
             layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()]
         head = [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16 * hidden[-1], 10)]

@@ -184,6 +184,15 @@ SETTINGS = {
         "One host, 2 devices, 20M MLP", 1.15, Placement.ONE_HOST, "mlp", (4096, 4096), warm_up=10
     ),
     "resnet": Setting("One host, 2 devices, ResNet-18", 1.0, Placement.ONE_HOST, "resnet18"),
+    "contrastive": Setting(
+        "One host, 2 devices, 10M two-tower model, against all_gather",
+        1.0,
+        Placement.ONE_HOST,
+        "towers",
+        (2048, 2048, 128),
+        share=128,
+        warm_up=10,
+    ),
     "mlp-235k": Setting(
         "One host, 2 devices, 235K MLP",
         1.0,

@@ -64,7 +64,7 @@ def native_job(hidden: Sequence[int], **keys: object) -> dict[str, Any]:
 
 
 def python_job(model: str, hidden: Sequence[int], **keys: object) -> dict[str, Any]:
-    task = f"{CHECKOUT}/bench/task.py:Classifier"
+    task = f"{CHECKOUT}/bench/task.py:{'Matcher' if model == 'towers' else 'Classifier'}"
     return {"task": task, "args": {"model": model, "hidden": hidden}, **keys}
 
 

@@ -83,11 +83,11 @@ absl::Status EvaluateWeights(const OneDeviceFlags& flags, const TaskRegistry& ta
       flags, tasks, [&](Workload& workload, const v1::Job& job, c10::Device device) {
         LoadAllWeights(file, workload);
         TaskRunner runner(job, workload, device);
-        if (runner.size(Split::kEval) == 0) throw InputError("the task has no evaluation set");
+        if (runner.evaluation_size() == 0) throw InputError("the task has no evaluation set");
         TaskStudy study(runner);
         study.TryEvaluation();
         Record record =
-            ToRecord(EvaluateAlone(runner, study, runner.size(Split::kEval), job.batch_size()));
+            ToRecord(EvaluateAlone(runner, study, runner.evaluation_size(), job.batch_size()));
         record.evaluation = true;
         record.workers = 1;
         std::cout << ToJsonLine(record, absl::Now()) << std::flush;

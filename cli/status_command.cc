@@ -63,10 +63,9 @@ std::string Figures(const v1::Result& result) {
 Rows AboutTheJob(const v1::JobStatus& job) {
   Rows rows = {{"task", Printable(job.task())}, {"state", NameOf(job.state())}};
   if (!job.waiting_for().empty()) rows.push_back({"waiting for", Printable(job.waiting_for())});
-  rows.push_back({"step", absl::StrCat(job.step())});
-  if (job.total_steps() > 0) {
-    absl::StrAppend(&rows.back()[1], "/", job.total_steps(), ", epoch ", job.epoch(), "/",
-                    job.total_epochs());
+  rows.push_back({"step", OutOf(job.step(), job.total_steps())});
+  if (job.epoch() > 0) {
+    absl::StrAppend(&rows.back()[1], ", epoch ", OutOf(job.epoch(), job.total_epochs()));
   }
   if (job.has_seconds_left()) {
     rows.push_back(
@@ -161,15 +160,14 @@ std::string StatusAsJson(const v1::JobStatus& job) {
   step["grad_norm"] = job.last_step().grad_norm();
   Json workers = Json::array();
   for (const v1::WorkerStatus& worker : job.workers()) workers.push_back(ToJson(worker));
-  const bool planned = job.total_steps() > 0;
   const Json status = {
       {"task", job.task()},
       {"state", NameOf(job.state())},
       {"waiting_for", IfKnown(!job.waiting_for().empty(), job.waiting_for())},
       {"step", job.step()},
-      {"total_steps", IfKnown(planned, job.total_steps())},
-      {"epoch", IfKnown(planned, job.epoch())},
-      {"total_epochs", IfKnown(planned, job.total_epochs())},
+      {"total_steps", IfKnown(job.total_steps() > 0, job.total_steps())},
+      {"epoch", IfKnown(job.epoch() > 0, job.epoch())},
+      {"total_epochs", IfKnown(job.total_epochs() > 0, job.total_epochs())},
       {"loss", IfKnown(job.has_last_step(), job.last_step().loss())},
       {"samples_per_second", IfKnown(job.has_samples_per_second(), job.samples_per_second())},
       {"seconds_left", IfKnown(job.has_seconds_left(), job.seconds_left())},

@@ -52,13 +52,57 @@ std::map<std::string, Term> ToTerms(const py::dict& terms) {
   return converted;
 }
 
+// A value's tensors, whether it is a list, and the rest of its entries.
+using GatheredFields = std::tuple<std::vector<at::Tensor>, bool, std::vector<std::string>>;
+
+Gathered ToGathered(const py::handle& values, int64_t samples) {
+  Gathered gathered = {samples};
+  for (auto& [name, fields] : values.cast<std::map<std::string, GatheredFields>>()) {
+    gathered.values[name] = std::make_from_tuple<GatheredValue>(std::move(fields));
+  }
+  return gathered;
+}
+
+py::dict ToPython(const Gathered& gathered) {
+  py::dict values;
+  for (const auto& [name, value] : gathered.values) {
+    py::list entries;
+    for (const std::string& entry : value.entries) entries.append(py::bytes(entry));
+    values[py::str(name)] = py::make_tuple(value.tensors, value.is_list, entries);
+  }
+  return values;
+}
+
+v1::StreamNotes ToStreamNotes(const py::handle& given) {
+  v1::StreamNotes notes;
+  using Digest = std::tuple<std::string, double, double>;
+  for (const auto& [shard, fields] : given.attr("digests").cast<std::map<int64_t, Digest>>()) {
+    v1::FieldDigest& digest = (*notes.mutable_digests())[shard];
+    digest.set_checksum(std::get<0>(fields));
+    digest.set_projection(std::get<1>(fields));
+    digest.set_norm(std::get<2>(fields));
+  }
+  using Bookmark = std::tuple<int64_t, int64_t, int64_t, std::string>;
+  for (auto& [shard, epoch, offset, data] : given.attr("bookmarks").cast<std::vector<Bookmark>>()) {
+    v1::Bookmark& bookmark = *notes.add_bookmarks();
+    bookmark.set_shard(shard);
+    bookmark.set_epoch(epoch);
+    bookmark.set_offset(offset);
+    bookmark.set_data(std::move(data));
+  }
+  notes.set_goes_on(given.attr("goes_on").cast<bool>());
+  notes.set_runs_short(given.attr("runs_short").cast<bool>());
+  if (const auto size = given.attr("size").cast<std::optional<int64_t>>()) notes.set_size(*size);
+  return notes;
+}
+
 class PythonData final : public Adapted<DataSource> {
  public:
   using Adapted::Adapted;
 
   DatasetFacts Describe(Split split) override {
     const auto [size, fingerprint] = Call<std::pair<int64_t, uint64_t>>("describe", NameOf(split));
-    return {size, fingerprint};
+    return {size, fingerprint, Call<bool>("is_stream", NameOf(split))};
   }
   Fields ReadSample(Split split, int64_t index, uint64_t seed) override {
     return Call<Fields>("read_sample", NameOf(split), index, seed);
@@ -67,20 +111,27 @@ class PythonData final : public Adapted<DataSource> {
   void Prefetch(const std::vector<SampleRequest>& requests) override {
     InPython([&] {
       py::list list;
-      for (const SampleRequest& request : requests) list.append(ToPython(request));
-      adapter_->attr("prefetch")(list);
+      py::list batches;
+      for (const SampleRequest& request : requests) {
+        list.append(ToPython(request));
+        batches.append(request.batch);
+      }
+      adapter_->attr("prefetch")(list, batches);
     });
   }
   bool ReadsTask() override { return Call<bool>("reads_task"); }
   void Fetch(const SampleRequest& request) override {
-    InPython([&] { adapter_->attr("fetch")(ToPython(request)); });
+    InPython([&] { adapter_->attr("fetch")(ToPython(request), request.batch); });
   }
   LoadedBatch Take(const SampleRequest& request) override {
     return InPython([&] {
-      const py::object batch = adapter_->attr("take")(ToPython(request), request.collate_seed);
+      const py::object batch =
+          adapter_->attr("take")(ToPython(request), request.collate_seed, request.batch);
       const auto samples = batch.attr("size").cast<int64_t>();
-      return LoadedBatch{samples > 0 ? ToShared(batch) : nullptr, samples,
-                         batch.attr("outline").cast<std::map<std::string, std::string>>()};
+      LoadedBatch loaded = {samples > 0 ? ToShared(batch) : nullptr, samples,
+                            batch.attr("outline").cast<std::map<std::string, std::string>>()};
+      if (!batch.attr("stream").is_none()) loaded.stream = ToStreamNotes(batch.attr("stream"));
+      return loaded;
     });
   }
   std::optional<CountsByName> Counts(const LoadedBatch& batch) override {
@@ -88,6 +139,21 @@ class PythonData final : public Adapted<DataSource> {
   }
   void CheckSeeding(const SampleRequest& request) override {
     InPython([&] { adapter_->attr("check_seeding")(ToPython(request)); });
+  }
+
+  bool HasOrder() override { return Call<bool>("has_order"); }
+  at::Tensor Order(const TrainingProgress& progress, uint64_t seed) override {
+    return Call<at::Tensor>("order", progress.steps_done, progress.epochs_done, seed);
+  }
+  int64_t OrderSize(const TrainingProgress& progress, uint64_t seed) override {
+    return Call<int64_t>("order_size", progress.steps_done, progress.epochs_done, seed);
+  }
+  int64_t HeadSize(Split split) override { return Call<int64_t>("head_size", NameOf(split)); }
+  void AddBookmark(const v1::Bookmark& bookmark) override {
+    InPython([&] {
+      adapter_->attr("add_bookmark")(bookmark.shard(), bookmark.epoch(), bookmark.offset(),
+                                     py::bytes(bookmark.data()));
+    });
   }
 };
 
@@ -198,7 +264,15 @@ class PythonWorkload final : public Adapted<Workload> {
     return InPython([&] {
       const py::tuple parts = adapter_->attr("step")(Open(batch), preserve);
       return StepResult{ToTerms(parts[0]), ToTerms(parts[1]),
-                        parts[2].cast<std::vector<std::string>>()};
+                        parts[2].cast<std::vector<std::string>>(),
+                        ToGathered(parts[3], batch.samples)};
+    });
+  }
+  bool HasBatchLoss() override { return Call<bool>("has_batch_loss"); }
+  StepResult BatchLoss(const Gathered& batch) override {
+    return InPython([&] {
+      const py::tuple parts = adapter_->attr("batch_loss")(ToPython(batch), batch.samples);
+      return StepResult{ToTerms(parts[0]), ToTerms(parts[1])};
     });
   }
   bool HasReferenceLoss() override { return Call<bool>("has_reference_loss"); }
@@ -221,7 +295,7 @@ class PythonWorkload final : public Adapted<Workload> {
     return InPython([&] {
       py::list list;
       // One by one, so that the bytes are never all there a second time.
-      const py::object decode = py::module_::import("gradsum._predictions").attr("decode");
+      const py::object decode = py::module_::import("gradsum._plain_bytes").attr("decode");
       for (const std::string& bytes : predictions) list.append(decode(py::bytes(bytes)));
       return adapter_->attr("evaluate")(list).cast<std::map<std::string, double>>();
     });
@@ -241,8 +315,10 @@ std::unique_ptr<Workload> MakePythonWorkload(const v1::Job& job, const c10::Devi
   return InPython([&] {
     return std::make_unique<PythonWorkload>(
         py::module_::import("gradsum._workload")
-            .attr("Workload")(job.task(), py::bytes(job.folder()), job.args_json(), origins,
-                              job.seed(), device.str(), loaders));
+            .attr("Workload")(
+                job.task(), py::bytes(job.folder()), job.args_json(), origins, job.seed(),
+                device.str(), loaders,
+                py::make_tuple(job.batch_size(), job.drop_last(), job.stream_shards())));
   });
 }
 

@@ -20,7 +20,8 @@ enum class SeedUse : uint8_t {
   kEvalSample = 3,
   kPass = 4,
   kRow = 5,
-  kHook = 6
+  kHook = 6,
+  kBatchLoss = 7
 };
 
 // The same on every platform and in every release.

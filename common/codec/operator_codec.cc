@@ -58,7 +58,7 @@ class OperatorCodec final : public Codec {
 
  private:
   void Decode(Format format, const at::Tensor& encoded, bool add,
-                   const at::Tensor& values) const override {
+              const at::Tensor& values) const override {
     const at::Tensor decoded =
         format == Format::kInt8 ? DecodeInt8(encoded, values.numel()) : encoded.view(at::kBFloat16);
     if (add) {

@@ -126,7 +126,7 @@ class VectorCodec final : public Codec {
 
  private:
   void Decode(Format format, const at::Tensor& encoded, bool add,
-                   const at::Tensor& values) const override {
+              const at::Tensor& values) const override {
     if (format == Format::kInt8) {
       Set::template Run<DecodeInt8>(Raw(encoded), values.numel(), add, Floats(values));
     } else {

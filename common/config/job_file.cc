@@ -131,6 +131,19 @@ void ReadUpdate(const Setting& update, v1::Job& job) {
   }
 }
 
+// The job must have its `batch_size` and `consistency` already.
+void ReadStreamShards(const Setting& shards, v1::Job& job) {
+  constexpr uint64_t kMostShards = 1 << 16;
+  job.set_stream_shards(shards.Whole(1, kMostShards));
+  if (job.batch_size() % job.stream_shards() != 0) {
+    shards.Refuse(absl::StrCat("must divide batch_size, which is ", job.batch_size(),
+                               ", as each batch takes an equal part from each shard"));
+  }
+  if (job.consistency().mode() != v1::Consistency::MODE_SYNC) {
+    shards.Refuse("can't be used in async or local mode; leave it out, or use `consistency: sync`");
+  }
+}
+
 v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   if (root.kind != Setting::Kind::kMap) root.MustBe("a map of `key: value` lines");
   ApplyOverrides(overrides, root);
@@ -167,6 +180,7 @@ v1::Job ReadJob(Setting root, const std::vector<std::string>& overrides) {
   job.set_skips_check(!root.BoolOr("verify", true));
   if (const Setting* consistency = root.Find("consistency")) ReadConsistency(*consistency, job);
   if (const Setting* update = root.Find("update")) ReadUpdate(*update, job);
+  if (const Setting* shards = root.Find("stream_shards")) ReadStreamShards(*shards, job);
   if (const Setting* evaluation = root.Find("evaluation")) {
     *job.mutable_evaluation() = ReadEvaluation(*evaluation);
   }
@@ -186,7 +200,8 @@ std::vector<std::string> JobKeys() {
   return absl::StrSplit(
       "task args batch_size epochs steps seed shuffle drop_last optimizer schedule clip_grad_norm "
       "group_size precision init checkpoint deterministic wire consistency verify "
-      "step_timeout_minutes max_skipped update table_optimizer evaluation early_stop",
+      "step_timeout_minutes max_skipped update table_optimizer evaluation early_stop "
+      "stream_shards",
       ' ');
 }
 
@@ -217,6 +232,7 @@ std::string JobToYaml(const v1::Job& job) {
   add("seed", job.seed());
   add("shuffle", job.shuffle() ? "true" : "false");
   add("drop_last", job.drop_last() ? "true" : "false");
+  if (job.stream_shards() > 0) add("stream_shards", job.stream_shards());
   absl::StrAppend(&yaml, job.optimizer_is_for_tables() ? "table_optimizer:" : "optimizer:",
                   job.has_optimizer() ? OptimizerToYaml(job.optimizer()) : " null\n");
   add("update", UpdateNames().at(job.update()));

@@ -13,6 +13,7 @@
 #include "common/base/checksum.h"
 #include "common/base/status.h"
 #include "common/layout/tensor_spec.h"
+#include "common/protocol/plan.h"
 #include "common/protocol/protocol.h"
 
 namespace gradsum {
@@ -41,6 +42,10 @@ std::map<std::string, std::string> Tensors(const v1::Schema& schema) {
 // Either side may lack fields of the samples that the other side has.
 std::optional<std::string> DataDifference(const char* name, const v1::DatasetSpec& run,
                                           const v1::DatasetSpec& worker) {
+  if (EpochsMayDiffer(run) != EpochsMayDiffer(worker) || run.is_stream() != worker.is_stream()) {
+    return absl::StrCat("its ", name, " set and the job's differ in being a stream, or in having ",
+                        "a sample_order");
+  }
   if (run.size() != worker.size()) {
     return absl::StrCat("its ", name, " set has ", worker.size(), " samples, but the job's has ",
                         run.size());
@@ -49,15 +54,9 @@ std::optional<std::string> DataDifference(const char* name, const v1::DatasetSpe
     return absl::StrCat("its ", name,
                         " set has other contents than the job's (another fingerprint)");
   }
-  constexpr double kRounding = 1e-5;
   for (const v1::FieldDigest& wanted : run.fields()) {
     for (const v1::FieldDigest& found : worker.fields()) {
-      const double distance = std::max(std::abs(found.projection() - wanted.projection()),
-                                       std::abs(found.norm() - wanted.norm()));
-      if (found.name() != wanted.name() ||
-          (found.checksum() == wanted.checksum() && distance <= kRounding * wanted.norm())) {
-        continue;
-      }
+      if (found.name() != wanted.name() || DigestsMatch(wanted, found)) continue;
       return absl::StrCat("its ", name, " set has other contents than the job's, in ",
                           wanted.name(),
                           ". If the files are the same, sort what os.listdir or glob gives, and "
@@ -86,6 +85,13 @@ std::optional<std::string> CodeDifference(const v1::Description& run,
 }
 
 }  // namespace
+
+bool DigestsMatch(const v1::FieldDigest& wanted, const v1::FieldDigest& found) {
+  constexpr double kRounding = 1e-5;
+  const double distance = std::max(std::abs(found.projection() - wanted.projection()),
+                                   std::abs(found.norm() - wanted.norm()));
+  return found.checksum() == wanted.checksum() && distance <= kRounding * wanted.norm();
+}
 
 std::string SourceChecksum(absl::string_view text) {
   return Checksum(absl::StrReplaceAll(absl::StripPrefix(text, "\xef\xbb\xbf"), {{"\r\n", "\n"}}));

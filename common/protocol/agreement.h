@@ -29,4 +29,7 @@ absl::Status CheckModel(const v1::Schema& job, const v1::Schema& worker);
 // CheckIdentity and CheckModel together.
 absl::Status CheckAgreement(const v1::Description& job, const v1::Description& worker);
 
+// Whether two digests are of the same values, up to rounding.
+bool DigestsMatch(const v1::FieldDigest& wanted, const v1::FieldDigest& found);
+
 }  // namespace gradsum

@@ -16,6 +16,10 @@ bool IsAtExchange(const v1::Wait& wait) {
 }
 
 absl::Status Diverged(const std::string& one, const std::string& another) {
+  if (one == kGatherLabel && (another == kEndOfForward || another == kEndOfStep)) {
+    return BadInput("the step gathers values on some devices and not on others; return the same ",
+                    "names in the Output's gather, whatever the samples are");
+  }
   return BadInput("devices call different BatchNorm layers: one is at ", one, " and another at ",
                   another, ". Statistics over the whole batch need every device to call the same ",
                   "ones; set group_size in the job to give each group of samples its own");

@@ -11,6 +11,9 @@
 
 namespace gradsum {
 
+// The label of the exchange for a whole-batch loss. All others are BatchNorm's.
+inline constexpr char kGatherLabel[] = "the gather for batch_loss";
+
 // After this long, a share that waits in an exchange says so. See v1::Wait.
 inline constexpr absl::Duration kExchangePatience = absl::Milliseconds(100);
 

@@ -9,9 +9,6 @@
 namespace gradsum {
 namespace {
 
-// Far enough below 2^63 that sums of positions can't overflow.
-constexpr int64_t kMaxSamples = int64_t{1} << 48;
-
 absl::Status CheckCount(int64_t count, int64_t most, const char* what) {
   if (count >= 0 && count <= most) return absl::OkStatus();
   return BadInput("it sent ", count, " ", what, ", but the limit is ", most);
@@ -46,6 +43,10 @@ absl::Status Check(const v1::Description& description) {
   GRADSUM_RETURN_IF_ERROR(CheckCount(description.eval().size(), kMaxSamples, "samples"));
   for (const v1::DatasetSpec* data : {&description.train(), &description.eval()}) {
     GRADSUM_RETURN_IF_ERROR(CheckCount(data->fields_size(), kMaxTerms, "fields"));
+    GRADSUM_RETURN_IF_ERROR(CheckCount(data->epoch_sizes_size(), kMaxTerms, "epochs"));
+    for (const int64_t size : data->epoch_sizes()) {
+      GRADSUM_RETURN_IF_ERROR(CheckCount(size, kMaxSamples, "samples"));
+    }
   }
   std::set<absl::string_view> names;
   for (const auto* specs : {&schema.parameters(), &schema.untrained()}) {
@@ -85,6 +86,8 @@ absl::Status CheckLimits(const v1::WorkRequest& request) {
   if (request.has_wait()) return CheckName(request.wait().label());
   if (request.has_report()) return Check(request.report());
   if (request.has_progress()) return CheckName(request.progress().text());
+  GRADSUM_RETURN_IF_ERROR(CheckName(request.redo().epoch().order_checksum()));
+  GRADSUM_RETURN_IF_ERROR(CheckCount(request.redo().epoch().size(), kMaxSamples, "samples"));
   return CheckCount(request.redo().samples(), kMaxSamples, "samples");
 }
 

@@ -21,11 +21,11 @@ v1::Range InBatches(v1::Range range, int64_t batch_size) {
   return InGroups(range, batch_size);
 }
 
-v1::Range EvaluationSet(const v1::Job& job, int64_t samples, bool whole_batches) {
+v1::Range EvaluationSet(const v1::Job& job, int64_t samples, bool whole_batches, bool gathers) {
   v1::Range set;
   set.set_end(samples);
   if (job.evaluation().batch_size() > 0) return InBatches(set, job.evaluation().batch_size());
-  if (job.group_size() == 0 && whole_batches) return InBatches(set, job.batch_size());
+  if (gathers || (job.group_size() == 0 && whole_batches)) return InBatches(set, job.batch_size());
   return InGroups(set, job.group_size());
 }
 

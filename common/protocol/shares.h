@@ -21,8 +21,8 @@ v1::Range InGroups(v1::Range range, int64_t group_size);
 v1::Range InBatches(v1::Range range, int64_t batch_size);
 
 // The first `samples` of the evaluation set, in the batches or groups that must stay whole.
-// `whole_batches` says that a layer normalizes over the batch even in eval mode.
-v1::Range EvaluationSet(const v1::Job& job, int64_t samples, bool whole_batches);
+// `whole_batches` and `gathers` are as in v1::Description.
+v1::Range EvaluationSet(const v1::Job& job, int64_t samples, bool whole_batches, bool gathers);
 
 // The units [begin, end) of `range`, counted from its start.
 v1::Range Slice(const v1::Range& range, int64_t begin, int64_t end);

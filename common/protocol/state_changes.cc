@@ -65,6 +65,35 @@ void AddChanges(StateChanges& sum, const StateChanges& share) {
   for (const auto& [target, change] : unmatched) change->set_differs(MustAgree(*change));
 }
 
+absl::Status AddBatchLossChanges(StateChanges& sum, const StateChanges& before,
+                                 const StateChanges& after, double weight) {
+  const auto find = [](auto& changes, const v1::StateChange& like) {
+    return std::ranges::find(changes, TargetOf(like), TargetOf);
+  };
+  for (const v1::StateChange& change : before) {
+    const auto taken_back = find(after, change) == after.end() ? find(sum, change) : sum.end();
+    if (taken_back != sum.end() && !taken_back->differs()) sum.erase(taken_back);
+  }
+  for (const v1::StateChange& change : after) {
+    const auto earlier = find(before, change);
+    if (earlier != before.end() && earlier->data() == change.data() &&
+        std::ranges::equal(earlier->weighted_change(), change.weighted_change())) {
+      continue;
+    }
+    const auto summed = find(sum, change);
+    if (summed == sum.end()) {
+      for (double& value : *(*sum.Add() = change).mutable_weighted_change()) value *= weight;
+    } else if (change.weighted_change().empty()) {
+      summed->set_data(change.data());
+    } else {
+      return BadInput("step and batch_loss both move one layer's running statistics, which with ",
+                      "group_size are a mean over the groups.\nFix: give batch_loss a BatchNorm ",
+                      "layer of its own, or leave out group_size");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSharesAgree(const StateChanges& sum, const v1::Schema& schema) {
   std::vector<std::string> names;
   for (const v1::StateChange& change : sum) {
@@ -98,8 +127,9 @@ absl::Status SharesDifferOn(const std::vector<std::string>& names) {
       "on the new value.\n"
       "Fix: for a running mean or variance, use nn.BatchNorm1d, whose statistics cover the whole "
       "batch. Count steps, not samples. For a figure to log, return a gradsum.Mean or Sum among "
-      "the metrics. For a codebook, a queue or an observer, stop its updates before model() "
-      "returns, or train on one device with no group_size");
+      "the metrics. For a codebook, a queue or a centre, return what it needs from step, as "
+      "Output(gather={\"keys\": keys}), and update it in the task's batch_loss(model, gathered). "
+      "For an observer, stop its updates before model() returns");
 }
 
 }  // namespace gradsum

@@ -33,6 +33,12 @@ absl::Status SharesDifferOnParameter(const std::string& name);
 // summed. Any other change that the two don't both make, up to rounding, is marked as differing.
 void AddChanges(StateChanges& sum, const StateChanges& share);
 
+// Adds what a whole-batch loss did, once, to the sum of several calls' changes. The loss followed
+// one of those calls, and made that call's changes `after` out of `before`. `weight` is how many
+// times that call's samples the sum covers.
+absl::Status AddBatchLossChanges(StateChanges& sum, const StateChanges& before,
+                                 const StateChanges& after, double weight);
+
 // The error for state whose new value depends on the call. `names` are quoted.
 absl::Status SharesDifferOn(const std::vector<std::string>& names);
 

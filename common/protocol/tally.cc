@@ -11,6 +11,7 @@
 #include <absl/strings/str_format.h>
 
 #include "common/base/status.h"
+#include "common/protocol/agreement.h"
 #include "common/protocol/state_changes.h"
 
 namespace gradsum {
@@ -90,6 +91,20 @@ double TotalLoss(const v1::Report& report) {
   return loss;
 }
 
+absl::Status AddStreamNotes(v1::StreamNotes& sum, const v1::StreamNotes& share) {
+  for (const auto& [shard, digest] : share.digests()) {
+    const auto seen = sum.digests().find(shard);
+    if (seen == sum.digests().end() || DigestsMatch(seen->second, digest)) continue;
+    return BadInput(
+        "the training stream gives other samples on one device than on another.\nFix: give every "
+        "worker the same files, sort what os.listdir or glob gives, and draw from a generator with "
+        "a fixed seed, or from the global ones of torch, NumPy or random");
+  }
+  // A flag that is set in either stays set.
+  sum.MergeFrom(share);
+  return absl::OkStatus();
+}
+
 absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   if (sum.samples() == 0) {
     sum = share;
@@ -108,6 +123,9 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   sum.mutable_used()->resize(std::max(sum.used().size(), share.used().size()));
   for (size_t i = 0; i < share.used().size(); ++i) (*sum.mutable_used())[i] |= share.used()[i];
   if (share.ran_uncompiled()) sum.set_ran_uncompiled(true);
+  if (share.has_stream()) {
+    GRADSUM_RETURN_IF_ERROR(AddStreamNotes(*sum.mutable_stream(), share.stream()));
+  }
   GRADSUM_RETURN_IF_ERROR(CheckStackable(sum.outline(), share.outline()));
   if (sum.outline().fields().empty() && share.has_outline()) {
     *sum.mutable_outline() = share.outline();

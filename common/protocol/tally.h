@@ -18,8 +18,11 @@ double TermValue(const v1::Term& term, const v1::Report& report);
 // The weighted sum of the losses' values.
 double TotalLoss(const v1::Report& report);
 
-// Adds the next share to `sum`. Fails if the two disagree on a term's settings, or have samples
-// that can't be stacked.
+// Fails if the two have read other samples at the same place.
+absl::Status AddStreamNotes(v1::StreamNotes& sum, const v1::StreamNotes& share);
+
+// Adds the next share to `sum`. Fails if the two disagree on a term's settings or on the stream, or
+// have samples that can't be stacked.
 absl::Status AddReport(v1::Report& sum, const v1::Report& share);
 
 // Makes a whole batch's report one whose values AddReport averages with other batches' values, in

@@ -10,13 +10,13 @@
 
 namespace gradsum {
 
-// Carries a worker's exchanges to the shard that adds them up. It connects on first use. One thread
+// Carries a worker's exchanges to the shard that answers them. It connects on first use. One thread
 // at a time. Errors are as in ShardLink.
 class ExchangeLink {
  public:
   virtual ~ExchangeLink() = default;
 
-  // Returns the sums over all workers. They are empty if the attempt was dropped, or once
+  // Returns the result over all workers. It is empty if the attempt was dropped, or once
   // `keeps_waiting`, which is asked every kExchangePatience, has said no.
   virtual absl::StatusOr<v1::ExchangeResponse> Exchange(
       v1::ExchangeRequest request, absl::FunctionRef<bool()> keeps_waiting) = 0;

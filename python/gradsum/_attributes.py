@@ -25,7 +25,8 @@ from gradsum._contents import (
 )
 from gradsum._errors import InputError, printable
 from gradsum._holders import Holder
-from gradsum._predictions import decode, encode
+from gradsum._plain_bytes import decode, encode
+from gradsum._tree import NotPlainError
 
 _ABSENT = object()
 _PLAIN = (type(None), bool, int, float, str, np.generic)
@@ -276,7 +277,7 @@ class Attributes:
             return b""
         try:
             encoded = encode(value)
-        except (InputError, RecursionError):
+        except (NotPlainError, RecursionError):
             return None
         leaves = [] if self._device.type == "cpu" else tree_leaves(value)
         on_host = any(isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in leaves)

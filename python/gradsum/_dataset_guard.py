@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from gradsum._errors import InputError
 from gradsum._pipe import encode
 from gradsum._progress import current
-from gradsum._samples import Samples, hash64
+from gradsum._samples import Samples
+from gradsum._seeds import hash64
 
 _SAMPLES = 4
 _PLAIN = (bool, int, float, str)

@@ -1,6 +1,6 @@
 """A loader process: python -m gradsum._loader_main SOCKET_FD PARENT_PID.
 
-It receives a TaskSpec, and then answers each request with a list of samples or an error.
+It receives a TaskSpec, and then answers each request with its samples or an error.
 """
 
 import contextlib
@@ -25,33 +25,36 @@ def _portable(error: BaseException) -> Exception:
 
 def _serve(pipe: socket.socket) -> None:
     # Importing torch is slow, so these imports wait until this process is tied to its parent.
+    from gradsum._loaders import name_samples
     from gradsum._pipe import encode, receive, send
     from gradsum._samples import Samples
+    from gradsum._stream_reader import Ask, StreamReaders
     from gradsum._task_loading import load_task
 
-    def answer(source: Samples) -> memoryview:
+    def answer(source: Samples, streams: StreamReaders) -> memoryview:
         request = receive(pipe)
         try:
-            samples = source.fetch(request)
+            samples = streams.answer(request) if isinstance(request, Ask) else source.fetch(request)
         except BaseException as error:
             return encode(_portable(error))
         try:
             return encode(samples)
         except Exception as error:
-            problem = f"a loader can't pickle one of the samples {request[1]}: {error}"
+            problem = f"a loader can't pickle one of {name_samples(request)}: {error}"
             return encode(InputError(f"{problem}; return plain data, or use --loaders 0"))
 
     spec = receive(pipe)
     try:
-        source = Samples(load_task(spec)[0], spec.seed, spec.folder)
+        source = Samples(load_task(spec)[0], spec)
     except BaseException as error:
         error.add_note("in a loader process, which builds the task's datasets but not its model")
         failure = encode(_portable(error))
         while True:
             receive(pipe)
             send(pipe, failure)
+    streams = StreamReaders(source.streams)
     while True:
-        send(pipe, answer(source))
+        send(pipe, answer(source, streams))
 
 
 def main() -> None:

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from gradsum._errors import HostError
 from gradsum._pipe import encode, receive, send
 from gradsum._samples import Request
+from gradsum._stream_reader import Answer, Ask
 from gradsum._task_loading import TaskSpec
 
 _ONE_THREAD_AND_NO_GPU = {
@@ -32,6 +33,14 @@ _MOST_LOOKS_WHILE_FROZEN = 10
 
 _Piece = Future[list[Any]]
 _Queue = SimpleQueue[tuple[Request, _Piece] | None]
+_Result = TypeVar("_Result")
+
+
+def name_samples(request: Request | Ask) -> str:
+    if isinstance(request, Ask):
+        first, last = request.wanted[0], request.wanted[-1]
+        return f"the samples {first} to {last} of the {request.split} stream"
+    return f"the samples {request[1]} of the {request[0]} set"
 
 
 class Loaders:
@@ -53,11 +62,18 @@ class Loaders:
         self._ahead = ahead
 
     def fetch(self, request: Request) -> list[Any]:
-        pieces = self._claim(request)
-        while wait(pieces, _SECONDS_BETWEEN_LOOKS).not_done:
+        return [sample for piece in self.wait_for(self._claim(request)) for sample in piece]
+
+    def ask(self, reader: int, ask: Ask) -> Future[Answer]:
+        """Asks with the same `reader` go to the same process, which answers them in order."""
+        loader = self._loaders[reader % len(self._loaders)]
+        return loader.in_order.submit(loader.fetch, ask)
+
+    def wait_for(self, pending: list[Future[_Result]]) -> list[_Result]:
+        while wait(pending, _SECONDS_BETWEEN_LOOKS).not_done:
             for loader in self._loaders:
                 loader.give_up_if_lost()
-        return [sample for piece in pieces for sample in piece.result()]
+        return [future.result() for future in pending]
 
     def close(self) -> None:
         self.prefetch([])
@@ -101,6 +117,8 @@ class _Loader:
             )
         send(self._pipe, encode(spec))
         self._looks_while_frozen = 0
+        self._turn = threading.Lock()
+        self.in_order = ThreadPoolExecutor(1)
         self._thread = threading.Thread(target=self._feed, args=[queue], daemon=True)
         self._thread.start()
 
@@ -124,6 +142,7 @@ class _Loader:
 
     def join(self) -> None:
         self._thread.join()
+        self.in_order.shutdown(cancel_futures=True)
         self._process.wait()
         self._pipe.close()
 
@@ -131,14 +150,15 @@ class _Loader:
         for request, piece in iter(queue.get, None):
             if piece.set_running_or_notify_cancel():
                 try:
-                    piece.set_result(self._fetch(request))
+                    piece.set_result(self.fetch(request))
                 except BaseException as error:
                     piece.set_exception(error)
 
-    def _fetch(self, request: Request) -> list[Any]:
+    def fetch(self, request: Request | Ask) -> Any:
         try:
-            send(self._pipe, encode(request))
-            reply: list[Any] | Exception = receive(self._pipe)
+            with self._turn:
+                send(self._pipe, encode(request))
+                reply = receive(self._pipe)
         except ConnectionError:
             self._process.kill()
             code = self._process.wait()
@@ -147,8 +167,8 @@ class _Loader:
             if self._looks_while_frozen > _MOST_LOOKS_WHILE_FROZEN:
                 how = "was frozen"
             raise HostError(
-                f"loader process {self._process.pid} {how} before it had loaded the samples "
-                f"{request[1]} of the {request[0]} set"
+                f"loader process {self._process.pid} {how} before it had loaded "
+                + name_samples(request)
             ) from None
         if isinstance(reply, Exception):
             raise reply

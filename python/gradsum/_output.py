@@ -71,8 +71,12 @@ class Output:
 
     `predictions` has one entry for each sample and reaches Task.evaluate. An entry is made of None,
     numbers, strings, bytes, lists, tuples, dicts, tensors and NumPy arrays.
+
+    `gather` is for Task.batch_loss. Each value is a tensor with one row for each sample, or a list
+    with one entry for each, which is made as a prediction is.
     """
 
     losses: Mapping[str, Mean | Sum | Tensor | float] = field(default_factory=dict)
     metrics: Mapping[str, Mean | Sum | Tensor | float] = field(default_factory=dict)
     predictions: Sequence[Any] | Tensor | None = None
+    gather: Mapping[str, Tensor | Sequence[Any]] = field(default_factory=dict)

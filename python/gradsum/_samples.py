@@ -1,9 +1,7 @@
 """A task's datasets, and seeded reads from them."""
 
-import hashlib
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,18 +13,16 @@ from gradsum._collate import SampleMismatchError, outline_fields
 from gradsum._errors import InputError, type_name
 from gradsum._first_use import first_goes_alone
 from gradsum._progress import AT_START, ProgressFields, progress_set_to
-from gradsum._seeds import seed_cpu
+from gradsum._seeds import hash64, seed_cpu
+from gradsum._stream import Stream
 from gradsum._task import Task
+from gradsum._task_loading import TaskSpec
 
 # The split, the samples' indices, a seed for each, and the step that the samples are for.
 Request = tuple[str, Sequence[int], Sequence[int], ProgressFields]
 
 # Keeps collate from repeating the draws of the first sample.
 _COLLATE_SALT = 0x9E3779B97F4A7C15
-
-
-def hash64(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
 class Batch(NamedTuple):
@@ -36,6 +32,8 @@ class Batch(NamedTuple):
     collated: Any
     outline: dict[str, str]
     progress: ProgressFields = AT_START
+    # The StreamNotes, where a training stream was read.
+    stream: object = None
 
     @property
     def size(self) -> int:
@@ -45,16 +43,22 @@ class Batch(NamedTuple):
 class Samples:
     """`fetch` and `collate` reseed the CPU's generators."""
 
-    def __init__(self, task: Task, seed: int, folder: Path) -> None:
+    def __init__(self, task: Task, spec: TaskSpec) -> None:
         self._task = task
         self._datasets: dict[str, Any] = {}
         self._has_own_collate = getattr(task.collate, "__func__", None) is not Task.collate
-        with first_goes_alone(folder):
+        self.streams: dict[str, Stream] = {}
+        with first_goes_alone(spec.folder):
             for split in ("train", "eval"):
-                seed_cpu(seed)
-                self._datasets[split] = _checked(task.dataset(split), split)
+                seed_cpu(spec.seed)
+                dataset = self._datasets[split] = task.dataset(split)
+                if isinstance(dataset, IterableDataset):
+                    self.streams[split] = Stream(task, split, dataset, spec)
+                else:
+                    _check_has_index(dataset, split)
 
     def datasets(self) -> list[Any]:
+        """The training set comes first."""
         return list(self._datasets.values())
 
     def describe(self, split: str) -> tuple[int, int]:
@@ -63,9 +67,10 @@ class Samples:
         if dataset is None:
             return 0, 0
         fingerprint = getattr(dataset, "fingerprint", None)
+        size = self.streams[split].size if split in self.streams else len(dataset)
         if not isinstance(fingerprint, str):
-            return len(dataset), 0
-        return len(dataset), hash64(fingerprint.encode(errors="surrogatepass"))
+            return size, 0
+        return size, hash64(fingerprint.encode(errors="surrogatepass"))
 
     def fetch(self, request: Request) -> list[Any]:
         with progress_set_to(request[3]):
@@ -78,7 +83,7 @@ class Samples:
             return self._make_batch(split, indices, samples, seed)._replace(progress=progress)
 
     def _fetch(self, split: str, indices: Sequence[int], seeds: Sequence[int]) -> list[Any]:
-        dataset, samples = self._datasets[split], []
+        dataset, samples = self.streams.get(split, self._datasets[split]), []
         # Seeding takes far longer than such a lookup.
         may_draw = not _is_plain_lookup(dataset)
         for index, seed in zip(indices, seeds, strict=True):
@@ -135,15 +140,13 @@ def _is_plain_lookup(dataset: Any) -> bool:
     return type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor)
 
 
-def _checked(dataset: Any, split: str) -> Any:
+def _check_has_index(dataset: Any, split: str) -> None:
     said = f'the task\'s dataset("{split}") returned'
     if isinstance(dataset, DataLoader):
         raise InputError(f"{said} a DataLoader; return its .dataset, as gradsum makes the batches")
     has_index = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not (dataset is None or has_index):
-        what = "an IterableDataset" if isinstance(dataset, IterableDataset) else type_name(dataset)
+    if dataset is not None and not has_index:
         raise InputError(
-            f"{said} {what}, but gradsum picks samples by index; "
-            "return a list, or an object with __len__ and __getitem__"
+            f"{said} {type_name(dataset)}; return a list, an object with __len__ and __getitem__, "
+            "or a torch.utils.data.IterableDataset"
         )
-    return dataset

@@ -1,9 +1,14 @@
 """The process-wide random generators of torch, NumPy and `random`."""
 
+import hashlib
 import random
 
 import numpy as np
 import torch
+
+
+def hash64(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
 def seed_cpu(seed: int) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -41,11 +41,22 @@ class Task(ABC):
 
     @abstractmethod
     def dataset(self, split: str) -> Any:
-        """Return the "train" or "eval" samples as anything with len and index, or None."""
+        """Return the "train" or "eval" samples, or None.
+
+        They are anything with len and index, or an IterableDataset.
+        """
 
     @abstractmethod
     def step(self, model: Any, batch: Any) -> Output | Tensor:
         """Run forward on a part of the batch. A bare tensor is the only loss."""
+
+    def batch_loss(self, model: Any, gathered: dict[str, Any]) -> Output | Tensor:
+        """Compute losses from what step has gathered, for the whole batch, as on one device."""
+        raise NotImplementedError
+
+    def sample_order(self, dataset: Any, epochs_done: int) -> Iterable[SupportsIndex]:
+        """Give an epoch's indices in place of the job's shuffle, as a Sampler does."""
+        raise NotImplementedError
 
     def collate(self, samples: list[Any]) -> Any:
         """Make a batch as PyTorch does, but for `ragged` fields and samples that are None."""

@@ -9,13 +9,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradsum._errors import InputError, suggest
 from gradsum._first_use import first_goes_alone
 from gradsum._seeds import seed_cpu
 from gradsum._task import Task
 from gradsum._task_members import find_ignored_member
+
+
+class Batching(NamedTuple):
+    """The job's settings that decide how a stream is read."""
+
+    batch_size: int = 1
+    drop_last: bool = False
+    # 0 if the job has no stream_shards.
+    shards: int = 0
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class TaskSpec:
     args_json: str
     origins: dict[str, str]
     seed: int
+    batching: Batching
 
     def refusal(self, key: str, problem: str) -> InputError:
         origin = self.origins.get(key) or self.origins.get(key.partition(".")[0], "job")

@@ -13,12 +13,12 @@ _BEFORE = "gradsum calls before_update(model), with the whole batch's gradient"
 _AFTER = "gradsum calls after_update(model), where gradsum.progress() tells the step and the epoch"
 _EVALUATED = "gradsum calls after_evaluation(model, results)"
 _HOOK = "gradsum's hooks are before_update, after_update and after_evaluation"
-_ORDER = "the order follows from the job's seed; to oversample, repeat indices in the dataset"
+_ORDER = "gradsum calls sample_order(dataset, epochs_done), which may return a sampler"
 _INSTEAD = {
     "collate_fn|collator|data_collator": "gradsum calls collate(samples)",
-    "(batch_|train_)?sampler|sample_order": _ORDER,
+    "(batch_|train_)?sampler": _ORDER,
     "(train|val|eval|test)_data(loader|set)|dataloader|prepare_data|setup": _DATASET,
-    "(train|training|validation|val|eval|test)_step|compute_loss|batch_loss": _STEP,
+    "(train|training|validation|val|eval|test)_step|compute_loss": _STEP,
     "compute_metrics": "gradsum calls evaluate(predictions)",
     "((configure|create)_)?(optimi[sz]er|(lr_)?scheduler)s?": _OPTIMIZER,
     "create_optimizer_and_scheduler": _OPTIMIZER,
@@ -34,6 +34,7 @@ _INSTEAD = {
 _OPTIONAL = (
     *("collate", "counts", "evaluate", "lr_factor", "ragged", "reference_loss", "checkpointed"),
     *("configure_optimizers", "before_update", "after_update", "after_evaluation"),
+    *("batch_loss", "sample_order"),
 )
 
 

@@ -30,33 +30,34 @@ class Term(NamedTuple):
     min_count: float = 0.0
 
 
-def as_output(result: object) -> Output:
+def as_output(result: object, method: str = "step", name: str = "loss") -> Output:
+    """A bare loss gets the `name`."""
     if isinstance(result, Output):
         return result
     if isinstance(result, torch.Tensor | Mean | Sum | int | float):
-        return Output(losses={"loss": result})
+        return Output(losses={name: result})
     raise InputError(
-        f"the task's step returned {type_name(result)}; "
+        f"the task's {method} returned {type_name(result)}; "
         'return a tensor, or gradsum.Output(losses={"name": ...})'
     )
 
 
 def expand_terms(terms: object, kind: str, samples: int) -> dict[str, Term]:
     """`kind` is "losses" or "metrics"."""
-    named = _named(terms, f"the Output's {kind}")
-    return {name: _expand(term, f'{kind}["{name}"]', samples) for name, term in named.items()}
+    given = named(terms, f"the Output's {kind}")
+    return {name: _expand(term, f'{kind}["{name}"]', samples) for name, term in given.items()}
 
 
 def named_numbers(result: object, method: str) -> dict[str, float]:
     """Check and convert the result of the task's `counts` or `evaluate`."""
     numbers = {}
-    for name, value in _named(result, f"the result of the task's {method}").items():
+    for name, value in named(result, f"the result of the task's {method}").items():
         number = _number(value, f'"{name}" from the task\'s {method}')
         numbers[name] = float(number.detach() if isinstance(number, torch.Tensor) else number)
     return numbers
 
 
-def _named(values: object, what: str) -> Mapping[str, Any]:
+def named(values: object, what: str) -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         raise InputError(f"{what} must be a dict with names as keys, not {type_name(values)}")
     for name in values:

@@ -23,17 +23,19 @@ from gradsum._compiled_losses import cut_graphs_at_losses, when_compiling
 from gradsum._data_source import DataSource
 from gradsum._dataset_guard import DatasetGuard
 from gradsum._errors import InputError, type_name
+from gradsum._gathered import Value, put_together, take_apart
 from gradsum._global_counters import counters_restored
 from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
 from gradsum._predictions import encode_predictions
 from gradsum._progress import AT_START, ProgressFields, current
-from gradsum._samples import Batch, Samples, hash64
-from gradsum._seeds import seed_all
+from gradsum._samples import Batch, Samples
+from gradsum._seeds import hash64, seed_all
 from gradsum._sources import Sources
 from gradsum._task import Task
-from gradsum._task_loading import TaskSpec, load_task
+from gradsum._task_loading import Batching, TaskSpec, load_task
+from gradsum._task_members import overrides
 from gradsum._terms import Term, as_output, expand_terms, named_numbers
 from gradsum._update import Update
 
@@ -77,8 +79,10 @@ class Workload:
         seed: int,
         device: str,
         loaders: int,
+        batching: tuple[int, bool, int] = (1, False, 0),
     ) -> None:
-        spec = TaskSpec(task, Path(os.fsdecode(folder)).absolute(), args_json, origins, seed)
+        path = Path(os.fsdecode(folder)).absolute()
+        spec = TaskSpec(task, path, args_json, origins, seed, Batching(*batching))
         self._device = torch.device(device)
         self._probing = contextlib.ExitStack()
         current.fields, current.probing = AT_START, False
@@ -92,7 +96,7 @@ class Workload:
             self._task, self._module = load_task(spec, self._sources.read)
             self.seed(seed)
             self._model = Model(self._task.model(), self._device)
-            samples = Samples(self._task, seed, spec.folder)
+            samples = Samples(self._task, spec)
             holders = find_holders(self._model.module, self._task, samples.datasets())
             state = (tensor for _, tensor, _ in self._model.state)
             self._attributes = Attributes(holders, state, self._device)
@@ -102,6 +106,7 @@ class Workload:
         self.data = DataSource(
             spec, self._task, samples, self._loaders, self._attributes, self._device
         )
+        self._has_batch_loss = overrides(self._task, "batch_loss")
         self.attributes = ModelAttributes(self._attributes, self._model)
         guard = DatasetGuard(samples, has_loaders=loaders > 0)
         self.update = Update(self._task, self._model, samples.datasets(), self._attributes, guard)
@@ -147,9 +152,20 @@ class Workload:
 
     def step(
         self, batch: Batch, preserve: bool
-    ) -> tuple[dict[str, Term], dict[str, Term], list[bytes]]:
-        """Return the losses, the metrics and the predictions."""
+    ) -> tuple[dict[str, Term], dict[str, Term], list[bytes], dict[str, Value]]:
+        """Return the losses, the metrics, the predictions and the gathered values."""
         output = as_output(self._call(self._task.step, batch, preserve))
+        gathered = take_apart(output.gather)
+        if gathered and not self._has_batch_loss:
+            raise InputError(
+                "the task's step gathers values, but the task has no batch_loss(model, gathered) "
+                "to take them"
+            )
+        if self._has_batch_loss and batch.split == "train" and not gathered:
+            raise InputError(
+                "the task has batch_loss, so in training its step must return "
+                'gradsum.Output(gather={"name": ...})'
+            )
         predictions = []
         if batch.split == "eval" and self.evaluates():
             encoded = iter(encode_predictions(output.predictions, batch.size))
@@ -158,6 +174,24 @@ class Workload:
             expand_terms(output.losses, "losses", batch.size),
             expand_terms(output.metrics, "metrics", batch.size),
             predictions,
+            gathered,
+        )
+
+    def has_batch_loss(self) -> bool:
+        return self._has_batch_loss
+
+    def batch_loss(
+        self, values: dict[str, Value], samples: int
+    ) -> tuple[dict[str, Term], dict[str, Term]]:
+        """Return the losses and the metrics."""
+        gathered = put_together(values)
+        result = self._run(self._task.batch_loss, gathered, shown=gathered)
+        output = as_output(result, "batch_loss", "batch_loss")
+        if output.gather or output.predictions is not None:
+            raise InputError("batch_loss may return only losses and metrics; step gives the rest")
+        return (
+            expand_terms(output.losses, "losses", samples),
+            expand_terms(output.metrics, "metrics", samples),
         )
 
     def has_reference_loss(self) -> bool:
@@ -204,14 +238,16 @@ class Workload:
         self._close_sources_and_loaders()
 
     def _call(self, method: Callable[[Any, Any], Any], batch: Batch, preserve: bool) -> Any:
-        on_device = to_device(batch.collated, self._device, preserve)
+        return self._run(method, to_device(batch.collated, self._device, preserve), batch.collated)
+
+    def _run(self, method: Callable[[Any, Any], Any], argument: Any, shown: Any) -> Any:
         try:
             # TorchScript's optimizer would hide losses, dropout and BatchNorm from the dispatcher.
             with optimized_execution(False), self.update.around_step():
-                return method(self._model.module, on_device)
+                return method(self._model.module, argument)
         except Exception as error:
             error.add_note(
-                f"in {getattr(method, '__name__', 'step')}, where {describe_shapes(batch.collated)}"
+                f"in {getattr(method, '__name__', 'step')}, where {describe_shapes(shown)}"
             )
             raise
 

@@ -50,7 +50,12 @@ PARTS = {
     ),
     "equivalence": Part(
         "precisions, losses, state and optimizers against plain loops",
-        python=["test_equivalence.py", "test_exactness.py", "test_own_optimizers.py"],
+        python=[
+            "test_equivalence.py",
+            "test_exactness.py",
+            "test_own_optimizers.py",
+            "test_losses_and_data.py",
+        ],
     ),
     "memory": Part(
         "the memory report, the peak with Adam, and running out of memory",

@@ -8,6 +8,7 @@
 #include "common/codec/wire_formats.h"
 #include "common/config/optimizer_fit.h"
 #include "common/config/parameter_groups.h"
+#include "common/config/schedule.h"
 #include "common/layout/layout.h"
 #include "common/protocol/agreement.h"
 #include "server/coordinator/update_site.h"
@@ -54,6 +55,18 @@ absl::Status CheckFirstWorker(const RunState& run, const v1::Description& worker
     return BadInput("its copy of ", source.path(), " differs from the one beside the job file");
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Plan> MakePlan(const RunState& run, const v1::DatasetSpec& data) {
+  const v1::Job& job = run.job;
+  GRADSUM_ASSIGN_OR_RETURN(Plan plan, run.resume ? Plan::Resume(job, data, run.resume->checkpoint)
+                                                 : Plan::Create(job, data));
+  if (run.options.identity.allowed_changes.contains("data")) plan.ForgetEpoch();
+  if (data.is_stream() && plan.total_steps() == 0 && NeedsTotalSteps(job.schedule())) {
+    return BadInput("the schedule needs the number of steps, but the training stream has no ",
+                    "length; set `steps` in place of `epochs`, or give the stream a __len__");
+  }
+  return plan;
 }
 
 // The most workers that have loaded and agree with each other. Of equal groups, that with a worker
@@ -130,10 +143,7 @@ void Admission::ChooseModel() {
 
 absl::Status Admission::Adopt(v1::Description description) {
   const v1::Job& job = run_.job;
-  const int64_t samples = description.train().size();
-  GRADSUM_ASSIGN_OR_RETURN(run_.plan, run_.resume
-                                          ? Plan::Resume(job, samples, run_.resume->checkpoint)
-                                          : Plan::Create(job, samples));
+  GRADSUM_ASSIGN_OR_RETURN(run_.plan, MakePlan(run_, description.train()));
   if (run_.resume) checkpointer_.Reconcile(run_.resume->checkpoint, description);
   const v1::Schema& schema = description.schema();
   GRADSUM_ASSIGN_OR_RETURN(const UpdateSite site, ChooseUpdateSite(run_.JobAsRun(), description,
@@ -167,7 +177,7 @@ absl::Status Admission::Adopt(v1::Description description) {
   }
   run_.out.PassOnWarnings("", description.warnings());
   description.clear_warnings();
-  if (job.schedule().warmup_steps() > run_.plan.total_steps()) {
+  if (run_.plan.total_steps() > 0 && job.schedule().warmup_steps() > run_.plan.total_steps()) {
     run_.out.Warn(absl::StrCat("schedule.warmup_steps is ", job.schedule().warmup_steps(),
                                ", but the job has only ",
                                Counted(run_.plan.total_steps(), "step")));

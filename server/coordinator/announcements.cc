@@ -1,5 +1,6 @@
 #include "server/coordinator/announcements.h"
 
+#include <algorithm>
 #include <set>
 #include <string>
 
@@ -12,6 +13,18 @@
 #include "common/layout/tensor_spec.h"
 
 namespace gradsum {
+namespace {
+
+std::string WhatIsLeft(const RunState& run) {
+  if (run.plan.total_steps() == 0) {
+    return Counted(run.stopped ? 0 : run.plan.total_epochs() - run.plan.EpochsDone(run.steps),
+                   run.steps > 0 ? "more epoch" : "epoch");
+  }
+  return Counted(run.stopped ? 0 : std::max<int64_t>(run.plan.total_steps() - run.steps, 0),
+                 run.steps > 0 ? "more step" : "step");
+}
+
+}  // namespace
 
 void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
                       const std::vector<MemberId>& workers, const v1::Position& position,
@@ -25,9 +38,7 @@ void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
   for (const v1::Table& table : run.partition.schema().tables()) {
     parameters += table.frozen() ? 0 : ElementCount(table.tensor());
   }
-  run.out.Say(absl::StrCat("training ", Counted(parameters, "parameter"), " for ",
-                           Counted(run.stopped ? 0 : run.plan.total_steps() - run.steps,
-                                   run.steps > 0 ? "more step" : "step"),
+  run.out.Say(absl::StrCat("training ", Counted(parameters, "parameter"), " for ", WhatIsLeft(run),
                            " on ", Counted(std::ssize(parts.members.DevicesOf(workers)), "device"),
                            " in ", Counted(std::ssize(workers), "worker"), ", with ",
                            Counted(shards, "shard")));
@@ -62,9 +73,9 @@ void AnnounceTraining(const Scheduling& parts, const ConsistencyPolicy& policy,
 }
 
 void ExplainBatchNormCost(const v1::Report& total, Outbox& out) {
-  if (total.exchanges() > 0 && out.IsNew("exchanges")) {
-    out.Say(absl::StrCat("BatchNorm uses the whole batch's statistics, which takes ",
-                         total.exchanges(),
+  const int exchanges = total.exchanges() - (total.gathered() ? 1 : 0);
+  if (exchanges > 0 && out.IsNew("exchanges")) {
+    out.Say(absl::StrCat("BatchNorm uses the whole batch's statistics, which takes ", exchanges,
                          " exchanges a step. With group_size it would take none"));
   }
   if (total.ran_uncompiled() && out.IsNew("uncompiled")) {

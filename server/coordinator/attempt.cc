@@ -130,8 +130,8 @@ Attempt::Awaited Attempt::WhoIsAwaited() const {
   }
   if (!awaited.members.empty()) {
     const std::string open = exchanges_.OpenLabel();
-    awaited.phase =
-        open.empty() ? WorkersPhase() : absl::StrCat("on the way to ", open, " (BatchNorm)");
+    const char* kind = open == kGatherLabel ? "" : " (BatchNorm)";
+    awaited.phase = open.empty() ? WorkersPhase() : absl::StrCat("on the way to ", open, kind);
     return awaited;
   }
   const bool summing = !summed_.empty() && summed_.size() < shards_.size();

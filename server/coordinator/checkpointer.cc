@@ -36,7 +36,7 @@ void Checkpointer::Reconcile(const v1::Checkpoint& checkpoint, v1::Description& 
     saved_.clear_best();
     best_.Clear();
     run_.early_stop.Clear();
-    if (run_.steps == run_.plan.total_steps()) run_.evaluation_due = true;
+    if (run_.plan.EndsAt(run_.steps)) run_.evaluation_due = true;
   }
   if (description.init_checksum().empty() && !run_.job.init().empty()) {
     description.set_init_checksum(saved.init_checksum());
@@ -107,6 +107,7 @@ void Checkpointer::Begin(bool ending, StateKeeper& keeper) {
   *write.checkpoint.mutable_job() = run_.JobAsRun();
   *write.checkpoint.mutable_model() = run_.model.value_or(v1::Description());
   *write.checkpoint.mutable_position() = begun_;
+  run_.bookmarks.AddTo(*write.checkpoint.mutable_bookmarks());
   keeper.BeginCheckpoint(write);
   HoldOnShards(run_.version);
 }
@@ -175,7 +176,7 @@ v1::Position Checkpointer::Position() const {
   if (run_.job.has_early_stop()) *position.mutable_early_stop() = run_.early_stop;
   position.set_stopped(run_.stopped);
   position.set_record(run_.record);
-  if (run_.plan.origin().steps() > 0) *position.mutable_origin() = run_.plan.origin();
+  if (run_.plan.origin().ByteSizeLong() > 0) *position.mutable_origin() = run_.plan.origin();
   *position.mutable_loss_scale() = run_.loss_scale.State();
   if (best_.step() > 0) *position.mutable_best() = best_;
   return position;

@@ -144,6 +144,7 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt) {
   if (verdict.steps.empty()) return absl::OkStatus();
   planner_.OnStep(attempt);
   int64_t batch = attempt.inputs().batch;
+  GRADSUM_RETURN_IF_ERROR(run_.NoteStream(batch, total.stream()));
   const bool has_own_optimizer = run_.model && run_.model->has_own_optimizer();
   for (Record& record : verdict.steps) {
     record.step = ++run_.steps;
@@ -157,7 +158,8 @@ absl::Status Coordinator::FinishStep(const Attempt& attempt) {
     if (run_.skipped.in_a_row() != 1) continue;
     run_.out.Warn(absl::StrCat("skipped step ", run_.steps, ": ", run_.skipped.cause()));
   }
-  run_.evaluation_due = run_.evaluation_size > 0 && run_.plan.EvaluatesAfter(run_.steps);
+  run_.plan.AdvanceTo(run_.steps);
+  run_.DecideOnEvaluation();
   run_.record = ToTimelessJson(verdict.steps.back());
 
   // This is the commit.
@@ -264,7 +266,17 @@ void Coordinator::OnRedo(MemberId id, const v1::Redo& redo) {
   if (redo.cause() == v1::Redo::CAUSE_CHANGED_PARAMETER) {
     return RestartOnDevices(redo.message().substr(0, kMaxNameBytes));
   }
+  if (redo.cause() == v1::Redo::CAUSE_EPOCH_SIZE) return OnEpochSize(redo.epoch());
   planner_.OnRedo(id, redo);
+}
+
+void Coordinator::OnEpochSize(const v1::EpochFacts& facts) {
+  const absl::StatusOr<bool> is_news = run_.plan.Learn(facts);
+  run_.StopOnError(is_news.status());
+  if (!is_news.value_or(false)) return;
+  dispatcher_.DropAll();
+  // A resume with other data or batches may find that the epoch is over already.
+  if (run_.plan.AdvanceTo(run_.steps)) run_.DecideOnEvaluation();
 }
 
 void Coordinator::RestartToUnfreeze(MemberId id, const v1::Redo& redo) {

@@ -57,6 +57,7 @@ class Coordinator {
   void Terminate(Termination termination);
 
   void OnRedo(MemberId id, const v1::Redo& redo);
+  void OnEpochSize(const v1::EpochFacts& facts);
   void RestartToUnfreeze(MemberId id, const v1::Redo& redo);
   void RestartOnDevices(const std::string& changed_parameter);
   void Restart(const std::string& reason);

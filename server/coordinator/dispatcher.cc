@@ -80,6 +80,10 @@ Attempt& Dispatcher::Assign(const std::vector<MemberId>& workers, Work work, Ext
     v1::Assignment& assignment = *members_.ToWorker(share.worker).mutable_assignment() = common;
     assignment.mutable_progress()->set_is_leader(share.worker == leader);
     assignment.set_last_counted(worker.last_counted);
+    if (const std::pair place(common.rank(), common.shares());
+        work.kind == Kind::kTrain && std::exchange(worker.place_in_batch, place) != place) {
+      run_.bookmarks.AddTo(*assignment.mutable_bookmarks());
+    }
     const auto own = absl::MakeConstSpan(work.shares).subspan(first, worker.devices.size());
     assignment.mutable_devices()->Assign(own.begin(), own.end());
     extend(share, assignment, first);

@@ -21,8 +21,9 @@ constexpr int64_t kMostPiecesOfAShare = 16;
 EvaluationPieces::EvaluationPieces(const Scheduling& parts, const std::vector<MemberId>& workers)
     : parts_(parts) {
   const RunState& run = parts.run;
-  const v1::Range set = EvaluationSet(run.job, run.evaluation_size,
-                                      run.model && run.model->evaluates_whole_batches());
+  const v1::Range set =
+      EvaluationSet(run.job, run.evaluation_size, run.model && run.model->evaluates_whole_batches(),
+                    run.model && run.model->gathers());
   known_to_fit_ =
       (SizeOf(run.plan.Batch(0)) - 1) / std::ssize(parts.members.DevicesOf(workers)) + 1;
   const std::vector<v1::DeviceShare> shares =

@@ -37,6 +37,8 @@ struct WorkerInfo {
   std::optional<ModelStateStore::Versions> state_versions;
   // As in v1::Assignment.
   uint64_t last_counted = 0;
+  // Its rank and the number of shares in its last training assignment.
+  std::pair<int, int> place_in_batch;
   // If not 0, the worker gets no new work until it has answered this attempt, even a dropped one.
   uint64_t unanswered = 0;
   // Why it is to be dismissed, once it has handed over the run's state.

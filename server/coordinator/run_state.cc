@@ -19,6 +19,10 @@ RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
   unfrozen.insert(saved.job().unfrozen().begin(), saved.job().unfrozen().end());
   changed_parameter = saved.job().changed_parameter();
   MoveTo(saved.position());
+  if (!options.identity.allowed_changes.contains("data") &&
+      job.stream_shards() == saved.job().stream_shards()) {
+    bookmarks.Add(saved.bookmarks());
+  }
   if (has_changes) skipped.ForgiveIfTooMany();
   if (has_changes && std::exchange(stopped, false)) early_stop.clear_evaluations_since();
   if (HasRunOutOfPatience(saved.job().early_stop(), early_stop) &&
@@ -27,9 +31,9 @@ RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
   }
   resumes_at_end = stopped && !evaluation_due && skipped.in_a_row() == 0;
   // Admission makes the run's own plan, since only a worker can tell if the data has changed size.
-  const absl::StatusOr<Plan> resumed = Plan::Resume(job, saved.model().train().size(), saved);
+  const absl::StatusOr<Plan> resumed = Plan::Resume(job, saved.model().train(), saved);
   const absl::StatusOr<Plan> earlier = Plan::Of(saved);
-  if (!resumed.ok() || !earlier.ok() || stopped || steps != resumed->total_steps()) return;
+  if (!resumed.ok() || !earlier.ok() || stopped || !resumed->EndsAt(steps)) return;
   // The job may have been shortened to end here.
   if (saved.model().eval().size() > 0 && !earlier->EvaluatesAfter(steps)) evaluation_due = true;
   resumes_at_end = !evaluation_due && skipped.in_a_row() == 0 && !has_changes;
@@ -37,6 +41,7 @@ RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
 
 void RunState::MoveTo(const v1::Position& position) {
   steps = position.steps();
+  plan.MoveTo(position.origin());
   batches = BatchLedger(position);
   evaluation_due = position.evaluation_due();
   early_stop = position.early_stop();
@@ -44,6 +49,17 @@ void RunState::MoveTo(const v1::Position& position) {
   record = position.record();
   skipped = SkippedSteps(job.max_skipped(), position);
   loss_scale = LossScale(position.loss_scale());
+}
+
+absl::Status RunState::NoteStream(int64_t batch, const v1::StreamNotes& notes) {
+  bookmarks.Add(notes.bookmarks());
+  // No one device reads all shards, so only their notes together show the epoch's end.
+  const bool goes_on = job.drop_last() ? !notes.runs_short() : notes.goes_on();
+  if (job.stream_shards() == 0 || goes_on) return absl::OkStatus();
+  v1::EpochFacts facts;
+  facts.set_epoch(plan.Batch(batch).epoch());
+  facts.set_size(plan.Batch(batch).end());
+  return plan.Learn(facts).status();
 }
 
 v1::TrainingProgress RunState::Progress() const {

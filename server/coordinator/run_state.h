@@ -13,6 +13,7 @@
 #include "common/protocol/plan.h"
 #include "server/coordinator/model_state_store.h"
 #include "server/coordinator/skipped_steps.h"
+#include "server/coordinator/stream_bookmarks.h"
 
 namespace gradsum {
 
@@ -99,9 +100,12 @@ struct RunState {
   // The job, with what the run has found out about the task.
   v1::Job JobAsRun() const;
   void MoveTo(const v1::Position& position);
+  // Takes what the devices saw in the stream as they read a batch that is about to count.
+  absl::Status NoteStream(int64_t batch, const v1::StreamNotes& notes);
+  void DecideOnEvaluation() { evaluation_due = evaluation_size > 0 && plan.EvaluatesAfter(steps); }
   v1::TrainingProgress Progress() const;
   bool updates_on_devices() const { return partition.sums_only(); }
-  bool is_at_end() const { return (stopped || steps == plan.total_steps()) && !evaluation_due; }
+  bool is_at_end() const { return (stopped || plan.EndsAt(steps)) && !evaluation_due; }
 
   const v1::Job job;
   const CoordinatorOptions options;
@@ -131,6 +135,7 @@ struct RunState {
   Lineage lineage = options.lineage;
   int64_t steps = 0;
   BatchLedger batches;
+  StreamBookmarks bookmarks{job};
   bool evaluation_due = false;
   // As in v1::Position.
   v1::EarlyStopState early_stop;

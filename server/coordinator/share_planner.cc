@@ -94,7 +94,9 @@ void SharePlanner::OnStep(const Attempt& attempt) {
     for (const v1::Report& step : share.report->local_steps()) NoteTimes(share, step, devices);
   }
   most_devices_ = std::max(most_devices_, members_.DevicesOf(workers).size());
-  if (!run_.job.deterministic()) Among(workers).Rebalance(run_.plan.Batch(0));
+  // Other shares would have devices start on other shards of the stream.
+  if (run_.job.deterministic() || run_.job.stream_shards() > 0) return;
+  Among(workers).Rebalance(run_.plan.Batch(0));
 }
 
 }  // namespace gradsum

@@ -19,7 +19,7 @@ std::optional<v1::HeldState> StateOffers::Newest() const {
   for (const auto& [id, worker] : members_.workers) {
     if (!worker.offer || worker.state != WorkerInfo::State::kReady) continue;
     const v1::HeldState& offer = *worker.offer;
-    if (offer.position().steps() < 0 || offer.position().steps() > run_.plan.total_steps()) {
+    if (offer.position().steps() < 0 || !run_.plan.Reaches(offer.position().steps())) {
       continue;
     }
     if (!newest || offer.id().number() > newest->id().number()) newest = offer;

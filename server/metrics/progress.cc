@@ -27,6 +27,10 @@ constexpr int64_t kMaxBarCells = 30;
 constexpr char kGap[] = "  ";
 constexpr char kEraseToEnd[] = "\x1b[K";
 
+double Ratio(int64_t done, int64_t total) {
+  return static_cast<double>(done) / static_cast<double>(std::max<int64_t>(total, 1));
+}
+
 // The bar gives way first, then whole facts: a number that is cut short would mislead.
 std::string BarLine(std::vector<std::string> facts, double done, int64_t width) {
   std::string text = absl::StrJoin(facts, kGap);
@@ -78,8 +82,8 @@ void Progress::ShowStep(const Record& record, absl::Time now) {
 
   bar_on_screen_ = columns > 0;
   if (bar_on_screen_) {
-    const double done =
-        static_cast<double>(record.step) / std::max<int64_t>(options_.total_steps, 1);
+    const double done = options_.total_steps > 0 ? Ratio(record.step, options_.total_steps)
+                                                 : Ratio(record.epoch - 1, options_.total_epochs);
     // Some terminals wrap as soon as the last column is written.
     out_ << absl::StrCat("\r", BarLine(Facts(record), done, columns - 1), kEraseToEnd);
   } else {
@@ -90,9 +94,9 @@ void Progress::ShowStep(const Record& record, absl::Time now) {
 
 void Progress::ShowEvaluation(const Record& record, absl::Time now) {
   pace_.AddEvaluation(now);
-  std::string line = absl::StrCat("epoch ", record.epoch, "/", options_.total_epochs, kGap);
+  std::string line = absl::StrCat("epoch ", OutOf(record.epoch, options_.total_epochs), kGap);
   if (options_.steps_per_evaluation > 0) {
-    absl::StrAppend(&line, "step ", record.step, "/", options_.total_steps, kGap);
+    absl::StrAppend(&line, "step ", OutOf(record.step, options_.total_steps), kGap);
   }
   line += "eval";
   if (!record.losses.empty()) absl::StrAppend(&line, kGap, "loss ", FormatValue(record.loss));
@@ -105,6 +109,7 @@ void Progress::ShowEvaluation(const Record& record, absl::Time now) {
 }
 
 std::optional<absl::Duration> Progress::TimeLeft(int64_t step, int64_t epoch) const {
+  if (options_.total_steps == 0) return std::nullopt;
   // The multiples of `every` after `done` and before `total`.
   const auto multiples = [](int64_t done, int64_t total, int64_t every) {
     return every > 0 ? std::max<int64_t>((total - 1) / every - done / every, 0) : 0;
@@ -117,8 +122,8 @@ std::optional<absl::Duration> Progress::TimeLeft(int64_t step, int64_t epoch) co
 
 std::vector<std::string> Progress::Facts(const Record& step) const {
   std::vector<std::string> facts = {
-      absl::StrCat("epoch ", step.epoch, "/", options_.total_epochs),
-      absl::StrCat("step ", step.step, "/", options_.total_steps),
+      absl::StrCat("epoch ", OutOf(step.epoch, options_.total_epochs)),
+      absl::StrCat("step ", OutOf(step.step, options_.total_steps)),
       absl::StrCat("loss ", FormatValue(loss_weight_ > 0 ? loss_sum_ / loss_weight_ : step.loss))};
   if (const auto rate = pace_.SamplesPerSecond()) {
     facts.push_back(absl::StrCat(FormatRate(*rate), " samples/s"));

@@ -132,8 +132,8 @@ absl::StatusOr<std::optional<StoredCheckpoint>> RunFolder::FindResumePoint(
   // With other data, only a worker can tell how many steps there are.
   if (!allowed_changes.contains("data")) {
     GRADSUM_RETURN_IF_ERROR(
-        WithContext(Plan::Resume(job, checkpoint.model().train().size(), checkpoint).status(),
-                    "--out ", path_.string()));
+        WithContext(Plan::Resume(job, checkpoint.model().train(), checkpoint).status(), "--out ",
+                    path_.string()));
   }
   LogInfo(absl::StrCat("resuming from ", latest->folder.string()));
   return latest;
@@ -183,7 +183,8 @@ absl::Status RunFolder::TryOutputs(const TrainingBegins& begins, const v1::Job& 
   const int64_t model = StoredBytes(trained) + StoredBytes(schema.untrained());
   GRADSUM_RETURN_IF_ERROR(
       WithContext(TryWriting(path_, model, model), "the final model could not be saved"));
-  if (!job.checkpoint().enabled() || begins.position.steps() == begins.total_steps) {
+  if (!job.checkpoint().enabled() ||
+      (begins.total_steps > 0 && begins.position.steps() == begins.total_steps)) {
     return absl::OkStatus();
   }
   v1::Partition partition;
@@ -220,7 +221,8 @@ absl::StatusOr<RunLogs> RunFolder::RewindTo(const TrainingBegins& begins, const 
                             ", and perhaps others up to step ", position.steps()));
   }
   // Copy the earlier results aside, since this job is not going to make them again.
-  if (reached > begins.total_steps || (reached > 0 && position.steps() == 0)) {
+  if ((begins.total_steps > 0 && reached > begins.total_steps) ||
+      (reached > 0 && position.steps() == 0)) {
     LogWarning(absl::StrCat("the run had reached step ", reached, ", but ",
                             position.steps() == 0 ? "it has no checkpoint and starts over"
                                                   : "the job now ends before that"));

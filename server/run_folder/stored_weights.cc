@@ -33,7 +33,7 @@ bool IsUpToDate(const fs::path& run, const StepFolders& checkpoints, int64_t rea
   }
   if (checkpoints.empty()) return true;
   const absl::StatusOr<Manifest> latest = ReadManifest(checkpoints.begin()->second);
-  return !latest.ok() || Plan::Of(latest->checkpoint).value_or(Plan()).total_steps() == reached;
+  return !latest.ok() || Plan::Of(latest->checkpoint).value_or(Plan()).EndsAt(reached);
 }
 
 absl::Status CheckFinished(const fs::path& run) {

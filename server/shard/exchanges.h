@@ -11,15 +11,15 @@
 
 namespace gradsum {
 
-// Adds up the numbers that all workers need in mid-step, in the order of their ranks. A worker
+// Adds up or gathers what all workers need in mid-step, in the order of their ranks. A worker
 // makes one exchange at a time, so an attempt has at most one open. Thread-safe.
 class Exchanges {
  public:
   // It must not call this object.
   using OnAnswer = std::function<void(const v1::ExchangeResponse&)>;
 
-  // Unless the request is malformed, calls back now or on another thread: with the sums once every
-  // worker has sent its part, or without them once the attempt is dropped.
+  // Unless the request is malformed, calls back now or on another thread: with the result once
+  // every worker has sent its part, or without it once the attempt is dropped.
   absl::Status Add(v1::ExchangeRequest request, OnAnswer on_answer);
 
   // No attempt up to this one will be committed.
@@ -33,6 +33,9 @@ class Exchanges {
 
   // By rank.
   using Parts = std::map<int, Part>;
+
+  static void AnswerSum(const Parts& parts, v1::ExchangeResponse response);
+  static void AnswerGather(const Parts& parts, v1::ExchangeResponse response);
 
   absl::Mutex mutex_;
   uint64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -76,11 +76,25 @@ def evaluate(task, model):
         return {"samples": len(samples), **task.plain_evaluation(model.eval(), samples)}
 
 
+def in_batches(samples, size, drop_last=False):
+    end = len(samples) - len(samples) % size if drop_last else len(samples)
+    return [samples[start : start + size] for start in range(0, end, size)]
+
+
+def epochs_of(task, settings):
+    """Yield each epoch's batches. A task whose epochs differ gives them as `plain_epochs`."""
+    if hasattr(task, "plain_epochs"):
+        yield from task.plain_epochs(settings)
+        return
+    samples = list(task.dataset("train"))
+    for _ in range(settings["epochs"]):
+        yield in_batches(samples, settings["batch_size"], settings.get("drop_last"))
+
+
 def train_plainly(settings, initial_state=None, device="cpu", evaluates=True):
     task = make_task(settings)
     torch.manual_seed(settings.get("seed", 0))
     model, run = task.model().to(device), PlainRun()
-    samples = tree_map_only(torch.Tensor, lambda t: t.to(device), list(task.dataset("train")))
     model.load_state_dict(initial_state or {}, strict=False)
     optimizer, schedule = make_optimizer(task, model, settings["optimizer"])
     forward = partial(forward_in_groups, model, settings) if "group_size" in settings else model
@@ -88,14 +102,11 @@ def train_plainly(settings, initial_state=None, device="cpu", evaluates=True):
     scale = FIRST_LOSS_SCALE if scaled else 1.0
 
     modes = {module: module.training for module in model.modules()}
-    if settings.get("drop_last"):
-        del samples[len(samples) - len(samples) % settings["batch_size"] :]
-    for _ in range(settings["epochs"]):
+    for batches in epochs_of(task, settings):
         model.train()
         for module, training in modes.items():
             module.training = training
-        for start in range(0, len(samples), settings["batch_size"]):
-            batch = samples[start : start + settings["batch_size"]]
+        for batch in tree_map_only(torch.Tensor, lambda t: t.to(device), batches):
             compute_loss = partial(task.plain_loss, forward, batch)
             loss, norm = backward(model, compute_loss, scale)
             while scaled and not math.isfinite(norm) and scale > 1 / FIRST_LOSS_SCALE:
@@ -105,6 +116,7 @@ def train_plainly(settings, initial_state=None, device="cpu", evaluates=True):
                 run.steps.append({"skipped": True})
                 continue
             record = {"loss": loss, "grad_norm": norm, "samples": len(batch)}
+            record |= getattr(task, "plain_metrics", lambda _: {})(batch)
             run.steps.append(record | ({"loss_scale": scale} if scaled else {}))
             if "clip_grad_norm" in settings:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip_grad_norm"])
@@ -119,6 +131,7 @@ def train_plainly(settings, initial_state=None, device="cpu", evaluates=True):
 def assert_record(record, expected):
     got = {key: record.get(key) for key in expected}
     assert got == pytest.approx(expected, rel=RTOL, abs=ATOL), record
+    assert all(got[key] == value for key, value in expected.items() if type(value) is int), record
 
 
 def assert_same_state(got, expected):

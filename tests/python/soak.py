@@ -94,7 +94,7 @@ class Soak:
         return reached
 
 
-def soak(folder, seconds, seed, update="shards"):
+def soak(folder, seconds, seed, update="shards", data="list"):
     """Return a few lines on what happened."""
     settings = {
         # The brake allows an epoch a second.
@@ -104,6 +104,17 @@ def soak(folder, seconds, seed, update="shards"):
     }
     if update == "devices":
         settings |= {"task": "live.py:Live", "optimizer": None}
+    if data != "list":
+        # The brake allows an epoch in 25 seconds. Each shard has several bookmarks in it.
+        args = {
+            "kind": "Resumable",
+            "size": 1188,
+            "fade": "epochs_done",
+            "brake": str(folder / "brake"),
+        }
+        settings |= {"task": "drawn.py:Streamed", "args": args, "epochs": int(seconds) // 20 + 2}
+        settings |= {"update": update, "optimizer": {"name": "sgd", "lr": 0.001, "momentum": 0.9}}
+        settings |= {"stream_shards": 4} if data == "shards" else {}
     with WatchedJob(folder, **settings) as job:
         run = Soak(job)
         reached = run.run(seconds, seed)
@@ -122,10 +133,11 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--update", choices=["shards", "devices"], default="shards")
+    parser.add_argument("--data", choices=["list", "stream", "shards"], default="list")
     flags = parser.parse_args()
     # As in a job, a task file may import its neighbours.
     sys.path.append(str(TASKS))
     torch.set_num_threads(1)
     logs = Path(tempfile.mkdtemp(prefix="gradsum-soak-"))
     print(f"The run and its logs are in {logs}", flush=True)
-    print(*soak(logs, flags.minutes * 60, flags.seed, flags.update), sep="\n")
+    print(*soak(logs, flags.minutes * 60, flags.seed, flags.update, flags.data), sep="\n")

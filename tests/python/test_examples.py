@@ -13,6 +13,8 @@ DETECTOR = CHECKOUT / "examples/detector/job.yaml"
 RECOMMENDER = CHECKOUT / "examples/recommender/job.yaml"
 GAN = CHECKOUT / "examples/gan/job.yaml"
 AVERAGED = CHECKOUT / "examples/averaged_weights/job.yaml"
+TWO_TOWERS = CHECKOUT / "examples/two_towers/job.yaml"
+PACKED_STREAM = CHECKOUT / "examples/packed_stream/job.yaml"
 
 
 def run_gradsum(*args):
@@ -65,3 +67,23 @@ def test_the_averaged_classifier_learns_and_stops_early(tmp_path):
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] < 3000
     assert last["metric/accuracy"] > 0.9
+
+
+@pytest.mark.long
+def test_the_two_towers_find_each_others_halves(tmp_path):
+    out = tmp_path / "run"
+    run_gradsum("train", TWO_TOWERS, "--out", out, "--cpus", "2", "epochs=1")
+
+    last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["step"], last["samples"]) == (30, 10_000)
+    assert last["metric/found"] > 0.05  # Chance is 0.001.
+
+
+@pytest.mark.long
+def test_the_byte_model_learns_from_its_stream(tmp_path):
+    out = tmp_path / "run"
+    run_gradsum("train", PACKED_STREAM, "--out", out, "--cpus", "2", "steps=60")
+
+    last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["split"], last["step"]) == ("eval", 60)
+    assert last["loss"] < 3.3  # Chance is 5.5.

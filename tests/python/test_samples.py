@@ -163,7 +163,6 @@ def test_a_collate_error_names_the_sample_and_the_field(make_workload, sample, e
     ("dataset", "expected"),
     [
         ("torch.utils.data.DataLoader([1])", "a DataLoader"),
-        ("torch.utils.data.ChainDataset([])", "an IterableDataset"),
         ("iter([1])", "__len__ and __getitem__"),
     ],
 )

@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pack_sequence
 
 from gradsum import InputError, Mean, Sum
 from gradsum._batch import to_device
-from gradsum._predictions import decode, encode
+from gradsum._plain_bytes import decode, encode
+from gradsum._predictions import encode_predictions
 from gradsum._terms import Form, expand_terms
 from small_task import failure_of, request_for
 
@@ -136,4 +137,4 @@ def test_a_prediction_keeps_its_values_and_types(value):
 @pytest.mark.parametrize("value", [object(), {1}, Pair(1, 2), np.array([None]), Frozen(1)])
 def test_a_prediction_that_is_not_plain_data_is_refused(value):
     with pytest.raises(InputError, match="can't be sent"):
-        encode([value])
+        encode_predictions([value], 1)

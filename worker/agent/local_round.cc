@@ -77,6 +77,9 @@ v1::DeviceOrder LocalRound::NextOrder(const v1::Assignment& assignment) {
     inner.set_lr_factor(step.lr_factor());
     inner.set_loss_scale(job_.precision() == v1::PRECISION_FP16 ? loss_scale_.value() : 1);
     *order.mutable_work() = work_;
+    if (report_.local_steps().empty()) {
+      *order.mutable_work()->mutable_assignment()->mutable_bookmarks() = assignment.bookmarks();
+    }
     return order;
   }
   has_ended_ = true;
@@ -115,6 +118,10 @@ absl::Status LocalRound::OnReport(v1::Report report) {
 void LocalRound::AddStep(v1::Report step) {
   report_.set_samples(report_.samples() + step.samples());
   if (step.ran_uncompiled()) report_.set_ran_uncompiled(true);
+  if (!step.stream().bookmarks().empty()) {
+    *report_.mutable_stream()->mutable_bookmarks() = step.stream().bookmarks();
+    step.mutable_stream()->clear_bookmarks();
+  }
   step.clear_changes();
   step.clear_outline();
   step.clear_used();

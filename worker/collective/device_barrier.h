@@ -23,6 +23,8 @@ class DeviceBarrier {
     uint64_t key;
     // How many buckets of the gradient the device could hand over.
     int finished_buckets;
+    // For a gather: how many bytes the device has in all. `numbers` holds this round's piece.
+    size_t bytes;
     std::array<double, 1 << 13> numbers;
   };
   enum class State : uint8_t { kClosed, kOpen, kDropped };

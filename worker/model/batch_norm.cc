@@ -242,14 +242,28 @@ at::Tensor NormalizeOverDevices(const std::shared_ptr<State>& state, BatchNormCa
 
 WholeBatchNorm::WholeBatchNorm(Workload& workload, const Replica& replica, Exchange exchange)
     : state_(std::make_shared<State>(State{workload, replica, std::move(exchange)})) {
-  workload.SyncBatchNorm(true);
+  Enable();
+}
+
+WholeBatchNorm::~WholeBatchNorm() {
+  Guard([&] { Disable(); }).IgnoreError();
+}
+
+void WholeBatchNorm::Enable() {
+  state_->workload.SyncBatchNorm(true);
   SetBatchNormHook(
       [this](BatchNormCall call) { return NormalizeOverDevices(state_, std::move(call)); });
 }
 
-WholeBatchNorm::~WholeBatchNorm() {
+void WholeBatchNorm::Disable() {
   SetBatchNormHook(nullptr);
-  Guard([&] { state_->workload.SyncBatchNorm(false); }).IgnoreError();
+  state_->workload.SyncBatchNorm(false);
+}
+
+void WholeBatchNorm::Without(const std::function<void()>& body) {
+  Disable();
+  body();
+  Enable();
 }
 
 at::Tensor WholeBatchNorm::Join(at::Tensor loss) {

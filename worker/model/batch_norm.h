@@ -37,9 +37,15 @@ class WholeBatchNorm {
   // depends on, so that backward makes the same exchanges on all. Takes an exchange of its own.
   at::Tensor Join(at::Tensor loss);
 
+  // Runs `body`, which sees the whole batch, with LibTorch's own BatchNorm.
+  void Without(const std::function<void()>& body);
+
   struct State;
 
  private:
+  void Enable();
+  void Disable();
+
   std::shared_ptr<State> state_;
 };
 

@@ -154,6 +154,10 @@ MeanLosses::~MeanLosses() {
   in_use = false;
 }
 
+MeanLosses::Pause::Pause() : was_in_use_(in_use.exchange(false)) {}
+
+MeanLosses::Pause::~Pause() { in_use = was_in_use_; }
+
 at::Tensor MeanLosses::Note(const std::string& name, const at::Tensor& losses,
                             const Number& divisor) {
   const std::string site = absl::StrCat(name, " ", workload_.CallSite());

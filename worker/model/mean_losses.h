@@ -26,6 +26,18 @@ class MeanLosses {
              std::set<std::string> empty_keys);
   ~MeanLosses();
 
+  // Leaves torch's losses as they are while it lives, for code that sees the whole batch.
+  class Pause {
+   public:
+    Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    ~Pause();
+
+   private:
+    const bool was_in_use_;
+  };
+
   // Ends the noting. Adds the calls to the step's result, and gives its scalars their slopes.
   void AddTo(StepResult& result);
 

@@ -11,9 +11,9 @@
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/config/consistency.h"
-#include "common/config/sample_order.h"
 #include "common/protocol/plan.h"
 #include "common/tensor/guard.h"
+#include "worker/model/gathered.h"
 #include "worker/model/mean_losses.h"
 #include "worker/task/generators.h"
 
@@ -27,6 +27,10 @@ std::string NameSamples(const SampleRequest& request) {
                       size == 1 ? "sample " : "samples ",
                       absl::StrJoin(absl::MakeSpan(request.indices).subspan(0, kMostNamed), ", "),
                       size > kMostNamed ? absl::StrCat(" and ", size - kMostNamed, " more") : "");
+}
+
+std::optional<int64_t> IfKnown(int64_t count) {
+  return count > 0 ? std::optional(count) : std::nullopt;
 }
 
 class Autocast {
@@ -70,16 +74,16 @@ TaskRunner::TaskRunner(const v1::Job& job, Workload& workload, c10::Device devic
     : job_(job),
       workload_(workload),
       device_(device),
-      train_size_(workload.data().Describe(Split::kTrain).size),
-      eval_size_(workload.data().Describe(Split::kEval).size),
+      train_(MakeSampler(job_, workload.data(), Split::kTrain)),
       update_traits_(ConfigureUpdate()),
+      eval_(MakeSampler(job_, workload.data(), Split::kEval)),
       replica_(workload.State(), job),
       state_(workload, replica_, job.group_size() > 0 || HasLocalSteps(job)) {}
 
 TaskUpdate::Traits TaskRunner::ConfigureUpdate() {
-  if (const absl::StatusOr<Plan> plan = Plan::Create(job_, train_size_); plan.ok()) {
-    progress_.steps_per_epoch = plan->steps_per_epoch();
-    progress_.total_steps = plan->total_steps();
+  if (const absl::StatusOr<Plan> plan = Plan::Create(job_, train_->Describe()); plan.ok()) {
+    progress_.steps_per_epoch = IfKnown(plan->steps_per_epoch());
+    progress_.total_steps = IfKnown(plan->total_steps());
   }
   workload_.SetProgress(progress_);
   workload_.Seed(DeriveSeed(job_.seed(), SeedUse::kHook, {}));
@@ -87,24 +91,36 @@ TaskUpdate::Traits TaskRunner::ConfigureUpdate() {
 }
 
 void TaskRunner::SetProgress(const v1::TrainingProgress& progress) {
-  progress_ = {progress.steps_done(),  progress.epochs_done(), progress.steps_per_epoch(),
-               progress.total_steps(), progress.record(),      progress.is_leader()};
+  progress_ = {
+      progress.steps_done(),           progress.epochs_done(), IfKnown(progress.steps_per_epoch()),
+      IfKnown(progress.total_steps()), progress.record(),      progress.is_leader()};
   workload_.SetProgress(progress_);
 }
 
-SampleRequest TaskRunner::RequestFor(Split split, const v1::Range& range) const {
-  const bool train = split == Split::kTrain;
-  SampleRequest request{.split = split};
+SampleRequest TaskRunner::WithProgress(SampleRequest request, const v1::Range& range) const {
+  const bool train = request.split == Split::kTrain;
   request.progress = {train ? range.step() : progress_.steps_done,
                       train ? range.epoch() : progress_.epochs_done, progress_.steps_per_epoch,
                       progress_.total_steps};
-  for (int64_t position = range.begin(); position < range.end(); ++position) {
-    const int64_t index = train ? SampleAt(job_, train_size_, range.epoch(), position) : position;
-    request.indices.push_back(index);
-    request.seeds.push_back(DeriveSeed(
-        job_.seed(), train ? SeedUse::kTrainSample : SeedUse::kEvalSample, {range.epoch(), index}));
-  }
   return request;
+}
+
+SampleRequest TaskRunner::RequestFor(Split split, const v1::Range& range) const {
+  return WithProgress(sampler(split).RequestFor(range), range);
+}
+
+SampleRequest TaskRunner::TrialRequest(Split split, int64_t begin, int64_t end) const {
+  return WithProgress(sampler(split).TrialRequest(begin, end), {});
+}
+
+SampleRequest TaskRunner::TrialRequestNear(const v1::Range& range) const {
+  return WithProgress(train_->TrialRequestNear(range), range);
+}
+
+CallOptions TaskRunner::OptionsForBatchLoss(Split split, int64_t batch) const {
+  CallOptions options = OptionsFor(split, {});
+  options.seed = DeriveSeed(job_.seed(), SeedUse::kBatchLoss, {static_cast<int>(split), batch});
+  return options;
 }
 
 CallOptions TaskRunner::OptionsFor(Split split, const v1::Range& range) const {
@@ -127,8 +143,14 @@ StepResult TaskRunner::Call(const LoadedBatch& batch, const CallOptions& options
     if (options.is_part) means.emplace(workload_, mean_sites_.per_sample, options.empty_means);
     result = Forward(batch, options);
     if (means) means->AddTo(result);
-    // A stand-in for unreadable samples only keeps the device in step with the others.
-    if (batch.samples == 0) result = {};
+    gathers_ |= !result.gathered.values.empty();
+    if (batch.samples > 0) {
+      CheckGathered(result.gathered);
+    } else {
+      // A stand-in for unreadable samples only keeps the device in step with the others.
+      for (auto& [name, value] : result.gathered.values) value = {};
+      result = {.gathered = {0, std::move(result.gathered.values)}};
+    }
     if (backward) backward(result);
     result.attributes = state_.End();
   });
@@ -139,6 +161,21 @@ StepResult TaskRunner::Call(const LoadedBatch& batch, const CallOptions& options
 }
 
 StepResult TaskRunner::Forward(const LoadedBatch& batch, const CallOptions& options) {
+  return RunMethod(options, [&]() -> StepResult {
+    if (!options.reference) return workload_.Step(batch, options.preserve);
+    const at::Tensor loss = workload_.ReferenceLoss(batch);
+    if (!loss.defined()) return {};
+    return {.losses = {{"reference_loss", {Term::Form::kScalar, loss, batch.samples}}}};
+  });
+}
+
+StepResult TaskRunner::CallBatchLoss(const Gathered& batch, const CallOptions& options) {
+  const MeanLosses::Pause whole_batch;
+  return RunMethod(options, [&] { return workload_.BatchLoss(batch); });
+}
+
+StepResult TaskRunner::RunMethod(const CallOptions& options,
+                                 const std::function<StepResult()>& method) {
   // The task may call backward or zero_grad itself, which must not touch earlier passes' gradients.
   const std::vector<at::Tensor> parameters = replica_.trained();
   std::vector<at::Tensor> earlier(parameters.size());
@@ -154,13 +191,10 @@ StepResult TaskRunner::Forward(const LoadedBatch& batch, const CallOptions& opti
   if (options.precision != v1::PRECISION_FP32) {
     autocast.emplace(device_.type(), options.precision);
   }
-  if (options.reference) {
-    const at::Tensor loss = workload_.ReferenceLoss(batch);
-    if (!loss.defined()) return {};
-    return {.losses = {{"reference_loss", {Term::Form::kScalar, loss, batch.samples}}}};
+  StepResult result = method();
+  if (options.mode != Workload::Mode::kEval && !options.reference) {
+    CheckNoGradientsLeft(replica_, parameters);
   }
-  StepResult result = workload_.Step(batch, options.preserve);
-  if (options.mode != Workload::Mode::kEval) CheckNoGradientsLeft(replica_, parameters);
   return result;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -12,6 +13,7 @@
 #include "gradsum/v1/job.pb.h"
 #include "worker/model/model_state.h"
 #include "worker/model/replica.h"
+#include "worker/model/sampler.h"
 #include "worker/task/workload.h"
 
 namespace gradsum {
@@ -52,11 +54,22 @@ class TaskRunner {
   // The samples at these positions, and how the job runs the step on them.
   SampleRequest RequestFor(Split split, const v1::Range& range) const;
   CallOptions OptionsFor(Split split, const v1::Range& range) const;
+  // For the whole-batch loss of the batch with this number, which has one seed on all devices.
+  CallOptions OptionsForBatchLoss(Split split, int64_t batch) const;
+  // As in Sampler.
+  SampleRequest TrialRequest(Split split, int64_t begin, int64_t end) const;
+  SampleRequest TrialRequestNear(const v1::Range& range) const;
 
   // Runs the step from the committed state, and then `backward`, whose changes count as the step's.
   // Gradients that the parameters hold already are left alone.
   StepResult Call(const LoadedBatch& batch, const CallOptions& options,
                   const std::function<void(const StepResult&)>& backward = nullptr);
+
+  // Runs the task's whole-batch loss. Call it from the `backward` of a Call, or else between Begin
+  // and End of the model's state.
+  StepResult CallBatchLoss(const Gathered& batch, const CallOptions& options);
+  // Whether the task is known to have a whole-batch loss, or its step was seen to gather values.
+  bool gathers() const { return gathers_; }
 
   // Runs `body`, and adds to its errors which samples it was working on.
   void OnSamples(const SampleRequest& request, const std::function<void()>& body);
@@ -70,7 +83,8 @@ class TaskRunner {
   const TaskUpdate::Traits& update_traits() const { return update_traits_; }
   const v1::Job& job() const { return job_; }
   c10::Device device() const { return device_; }
-  int64_t size(Split split) const { return split == Split::kTrain ? train_size_ : eval_size_; }
+  Sampler& sampler(Split split) const { return split == Split::kTrain ? *train_ : *eval_; }
+  int64_t evaluation_size() const { return eval_->Describe().size(); }
   // False if each call gets a whole batch, as with evaluation.batch_size.
   bool SplitsBatchesOf(Split split) const {
     return split == Split::kTrain || job_.evaluation().batch_size() == 0;
@@ -83,18 +97,23 @@ class TaskRunner {
  private:
   TaskUpdate::Traits ConfigureUpdate();
   StepResult Forward(const LoadedBatch& batch, const CallOptions& options);
+  // Runs one of the task's methods with the seed and the precision of `options`.
+  StepResult RunMethod(const CallOptions& options, const std::function<StepResult()>& method);
+  SampleRequest WithProgress(SampleRequest request, const v1::Range& range) const;
 
   const v1::Job job_;
   Workload& workload_;
   const c10::Device device_;
-  const int64_t train_size_;
-  const int64_t eval_size_;
+  const std::unique_ptr<Sampler> train_;
   TrainingProgress progress_;
   // Before the replica, since the task may freeze parameters as it makes its optimizers.
   const TaskUpdate::Traits update_traits_;
+  // After the update, which tells the task the job's length.
+  const std::unique_ptr<Sampler> eval_;
   Replica replica_;
   ModelState state_;
   MeanSites mean_sites_;
+  bool gathers_ = workload_.HasBatchLoss();
   std::optional<SampleRequest> failed_;
 };
 

@@ -64,6 +64,18 @@ std::map<std::string, Term> Expand(const Terms& terms, int64_t samples) {
   return expanded;
 }
 
+Gathered ToGathered(const Gather& gather, int64_t samples) {
+  Gathered gathered = {samples};
+  for (const auto& [name, rows] : gather.stacked) gathered.values[name] = {{rows}};
+  for (const auto& [name, entries] : gather.ragged) {
+    if (gathered.values.contains(name)) {
+      throw InputError("Step gathers \"" + name + "\" both as stacked and as ragged");
+    }
+    gathered.values[name] = {entries, /*is_list=*/true, std::vector<std::string>(entries.size())};
+  }
+  return gathered;
+}
+
 template <typename Make>
 auto Seeded(uint64_t seed, c10::Device device, Make make) {
   SeedGenerators(seed, device);
@@ -94,7 +106,8 @@ class NativeWorkload final : public Workload {
   StepResult Step(const LoadedBatch& batch, bool preserve) override {
     const Output output = task_->Step(model_.module(), OnDevice(batch, preserve));
     StepResult result{.losses = Expand(output.losses, batch.samples),
-                      .metrics = Expand(output.metrics, batch.samples)};
+                      .metrics = Expand(output.metrics, batch.samples),
+                      .gathered = ToGathered(output.gather, batch.samples)};
     if (Open(batch).split == Split::kTrain || output.predictions.empty()) return result;
     if (std::ssize(output.predictions) != batch.samples) {
       throw InputError(absl::StrCat("Step gave ", output.predictions.size(), " predictions for ",
@@ -104,6 +117,22 @@ class NativeWorkload final : public Workload {
       result.predictions.push_back(Encode(prediction));
     }
     return result;
+  }
+
+  StepResult BatchLoss(const Gathered& batch) override {
+    Gather gather;
+    for (const auto& [name, value] : batch.values) {
+      if (value.is_list) {
+        gather.ragged[name] = value.tensors;
+      } else {
+        gather.stacked[name] = value.tensors.at(0);
+      }
+    }
+    const Output output = task_->BatchLoss(model_.module(), gather);
+    if (!output.predictions.empty() || !ToGathered(output.gather, 0).values.empty()) {
+      throw InputError("BatchLoss may give only losses and metrics; Step gives the rest");
+    }
+    return {Expand(output.losses, batch.samples), Expand(output.metrics, batch.samples)};
   }
 
   at::Tensor ReferenceLoss(const LoadedBatch& batch) override {

@@ -65,6 +65,21 @@ struct Sum {
 // for one device: a weighted sum of LibTorch's mean losses, and of means over the samples.
 using Terms = std::map<std::string, std::variant<Mean, Sum, at::Tensor>>;
 
+// Values for a whole-batch loss, in the samples' order.
+struct Gather {
+  // One row for each sample.
+  std::map<std::string, at::Tensor> stacked;
+  // One entry for each sample.
+  std::map<std::string, std::vector<at::Tensor>> ragged;
+
+  // A value of `stacked`.
+  const at::Tensor& operator[](const std::string& name) const {
+    const auto found = stacked.find(name);
+    TORCH_CHECK(found != stacked.end(), "the step has gathered no tensor \"", name, "\"");
+    return found->second;
+  }
+};
+
 // The loss is the sum of weight × value over `losses`. A name that one call leaves out adds
 // nothing to that term. Calls must agree on a term's settings.
 struct Output {
@@ -72,6 +87,8 @@ struct Output {
   Terms metrics;
   // Optional, and used only in evaluation: one for each sample, for Task::Evaluate.
   std::vector<std::map<std::string, at::Tensor>> predictions;
+  // Optional: for Task::BatchLoss.
+  Gather gather;
 };
 
 }  // namespace gradsum

@@ -55,12 +55,28 @@ struct AttributeChange {
   Obstacle obstacle = Obstacle::kNone;
 };
 
+// What some consecutive samples give for a whole-batch loss under one name.
+struct GatheredValue {
+  // One tensor with a row for each sample, or else the tensors in the list's entries, in order.
+  std::vector<at::Tensor> tensors;
+  bool is_list = false;
+  // For each sample in a list, the rest of its entry, as bytes that only the Workload can read.
+  std::vector<std::string> entries;
+};
+
+struct Gathered {
+  // Not counting unreadable samples.
+  int64_t samples = 0;
+  std::map<std::string, GatheredValue> values;
+};
+
 // What one call of a task's step came to.
 struct StepResult {
   std::map<std::string, Term> losses;
   std::map<std::string, Term> metrics;
   // In evaluation: none, or one for each sample, as bytes that only Workload::Evaluate can read.
   std::vector<std::string> predictions;
+  Gathered gathered;
 
   // The rest is what the step was seen to do.
   std::vector<MeanLoss> means;

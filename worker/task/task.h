@@ -42,6 +42,12 @@ class Task {
   // The forward pass over some of a batch's samples, in training and in evaluation.
   virtual Output Step(torch::nn::Module& model, const Batch& batch) = 0;
 
+  // Needed if Step gathers values: losses and metrics over the whole batch's values, written as for
+  // one device. Its losses add to Step's.
+  virtual Output BatchLoss(torch::nn::Module& /*model*/, const Gather& /*gathered*/) {
+    throw InputError("the task's Step gathers values, but the task has no BatchLoss to take them");
+  }
+
   // Optional: the loss as it was written for one device. The check compares it with Step's.
   virtual at::Tensor ReferenceLoss(torch::nn::Module& /*model*/, const Batch& /*batch*/) {
     return {};

@@ -11,6 +11,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "gradsum/v1/step.pb.h"
 #include "worker/task/data.h"
 #include "worker/task/progress.h"
 #include "worker/task/remote_table.h"
@@ -31,6 +32,9 @@ struct SampleRequest {
   std::optional<uint64_t> collate_seed;
   // What the data set, collate and counts see: the step that these samples are for.
   TrainingProgress progress;
+  // Set to read on in a stream: the positions of the batch that `indices` are positions in. Other
+  // requests to a stream are for samples that were read just before, or else for its first samples.
+  std::optional<std::pair<int64_t, int64_t>> batch;
 
   bool operator==(const SampleRequest&) const = default;
 };
@@ -42,14 +46,18 @@ struct LoadedBatch {
   int64_t samples = 0;
   // As in v1::SampleOutline. Empty if the task has its own way to collate.
   std::map<std::string, std::string> outline;
+  // Set where a training stream was read. Positions past its end count as unreadable samples.
+  std::optional<v1::StreamNotes> stream;
 };
 
 // A task's data sets and its way to make batches of them. Methods throw.
 class DataSource {
  public:
   struct DatasetFacts {
+    // As in v1::DatasetSpec.
     int64_t size = 0;
     uint64_t fingerprint = 0;
+    bool is_stream = false;
   };
   // A sample's values as CPU tensors, each with its field's name. Names may repeat.
   using Fields = std::vector<std::pair<std::string, at::Tensor>>;
@@ -73,6 +81,16 @@ class DataSource {
   virtual bool ReadsTask() { return true; }
   // Throws if these samples, or their batch, depend on a generator that Take doesn't seed.
   virtual void CheckSeeding(const SampleRequest& /*request*/) {}
+
+  // The rest is for a task that has an order of its own, or a stream.
+  virtual bool HasOrder() { return false; }
+  // The training set's indices for the epoch that follows `progress`, as int64. It reseeds the
+  // CPU's random generators, and so does OrderSize, which may be quicker.
+  virtual at::Tensor Order(const TrainingProgress& /*progress*/, uint64_t /*seed*/) { return {}; }
+  virtual int64_t OrderSize(const TrainingProgress& /*progress*/, uint64_t /*seed*/) { return 0; }
+  // How many of a stream's first samples can be had at any time.
+  virtual int64_t HeadSize(Split /*split*/) { return 0; }
+  virtual void AddBookmark(const v1::Bookmark& /*bookmark*/) {}
 };
 
 // The state of a model and its task that is outside the state_dict. Changes count from the last
@@ -138,6 +156,10 @@ class Workload {
   virtual uint64_t OtherGenerators() { return 0; }
   // With `preserve`, the task gets a copy of the batch, which can then be used again.
   virtual StepResult Step(const LoadedBatch& batch, bool preserve) = 0;
+  // True if the task is known to have a whole-batch loss.
+  virtual bool HasBatchLoss() { return false; }
+  // The losses and metrics of the whole-batch loss.
+  virtual StepResult BatchLoss(const Gathered& batch) = 0;
   // False if the task is known to have no reference loss.
   virtual bool HasReferenceLoss() { return true; }
   // The task's reference loss on a copy of the batch. Undefined if it has none.

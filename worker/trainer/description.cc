@@ -63,14 +63,15 @@ std::map<std::string, v1::FieldDigest> DigestSamples(Workload& workload, Split s
 }
 
 // The size of a data set, with its fingerprint or else a digest of a few samples.
-v1::DatasetSpec DescribeData(Workload& workload, Split split) {
-  const DataSource::DatasetFacts facts = workload.data().Describe(split);
-  v1::DatasetSpec spec;
-  spec.set_size(facts.size);
-  spec.set_fingerprint(facts.fingerprint);
-  if (facts.fingerprint != 0) return spec;
-  auto again = DigestSamples(workload, split, facts.size);
-  for (const auto& [name, digest] : DigestSamples(workload, split, facts.size)) {
+v1::DatasetSpec DescribeData(TaskRunner& runner, Split split) {
+  Workload& workload = runner.workload();
+  v1::DatasetSpec spec = runner.sampler(split).Describe();
+  if (spec.fingerprint() != 0) return spec;
+  // How many of a stream's samples are at hand depends on the job, which may change.
+  const int64_t size =
+      spec.is_stream() ? std::min(runner.sampler(split).trial_size(), kSamples) : spec.size();
+  auto again = DigestSamples(workload, split, size);
+  for (const auto& [name, digest] : DigestSamples(workload, split, size)) {
     // A field may depend on a random generator that gradsum doesn't seed.
     const bool repeats = digest.SerializeAsString() == again[name].SerializeAsString();
     if (repeats && spec.fields_size() < kMostFields) *spec.add_fields() = digest;
@@ -103,8 +104,8 @@ std::string WhyOnDevices(TaskRunner& runner, const TaskStudy& study) {
 v1::Description DescribeTask(TaskRunner& runner, TaskStudy& study) {
   Workload& workload = runner.workload();
   v1::Description description;
-  *description.mutable_train() = DescribeData(workload, Split::kTrain);
-  *description.mutable_eval() = DescribeData(workload, Split::kEval);
+  *description.mutable_train() = DescribeData(runner, Split::kTrain);
+  *description.mutable_eval() = DescribeData(runner, Split::kEval);
   description.set_source_hash(workload.SourceHash());
   const Replica& replica = runner.replica();
   for (const at::Tensor& untrained : replica.untrained()) {
@@ -115,6 +116,7 @@ v1::Description DescribeTask(TaskRunner& runner, TaskStudy& study) {
   const std::vector<int> order = study.TryTraining();
   study.TryEvaluation();
   description.set_evaluates_whole_batches(study.evaluates_whole_batches());
+  description.set_gathers(study.gathers());
   description.set_needs_devices(WhyOnDevices(runner, study));
   description.set_has_own_optimizer(runner.update_traits().has_optimizers);
   // After the trials, which may have imported more.

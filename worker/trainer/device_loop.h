@@ -7,7 +7,7 @@
 #include "worker/devices/device_stream.h"
 #include "worker/devices/staging_area.h"
 #include "worker/task/registry.h"
-#include "worker/trainer/batch_sums.h"
+#include "worker/trainer/batch_collective.h"
 
 namespace gradsum {
 

@@ -13,13 +13,13 @@ v1::DeviceOrder AwaitOrder(StreamToAgent& agent) {
   return order;
 }
 
-Exchanger::Exchanger(const BatchSums::Parts& parts, const v1::DeviceWork& work)
+Exchanger::Exchanger(const BatchCollective::Parts& parts, const v1::DeviceWork& work)
     : agent_(parts.agent),
       timeline_(parts.timeline),
       attempt_(work.assignment().attempt()),
       alone_(work.alone()),
       assumes_counts_(!work.assignment().assumed_counts().empty()),
-      sums_(parts, work),
+      collective_(parts, work),
       counts_(work.assignment().assumed_counts().begin(),
               work.assignment().assumed_counts().end()) {}
 
@@ -32,7 +32,7 @@ void Exchanger::SendCounts(const CountsByName& counts, bool blocks) {
   own.set_attempt(attempt_);
   own.mutable_values()->insert(counts.begin(), counts.end());
   own.set_blocks(blocks);
-  own.set_exchanges(sums_.exchanges());
+  own.set_exchanges(collective_.exchanges());
   agent_.Write(event);
   counts_on_their_way_ = true;
 }

@@ -6,17 +6,17 @@
 #include "common/protocol/timeline.h"
 #include "worker/devices/device_stream.h"
 #include "worker/task/workload.h"
-#include "worker/trainer/batch_sums.h"
+#include "worker/trainer/batch_collective.h"
 
 namespace gradsum {
 
 // Throws if the agent has ended the stream.
 v1::DeviceOrder AwaitOrder(StreamToAgent& agent);
 
-// What a device needs from others during one attempt: counts, sums and rows. Throws.
+// What a device needs from others during one attempt: counts, sums, gathers and rows. Throws.
 class Exchanger {
  public:
-  Exchanger(const BatchSums::Parts& parts, const v1::DeviceWork& work);
+  Exchanger(const BatchCollective::Parts& parts, const v1::DeviceWork& work);
 
   // The coordinator has given the counts, so none are sent.
   bool assumes_counts() const { return assumes_counts_; }
@@ -27,15 +27,15 @@ class Exchanger {
   // The whole batch's counts, or this device's if the attempt was dropped.
   const CountsByName& AwaitCounts();
 
-  BatchSums& sums() { return sums_; }
+  BatchCollective& collective() { return collective_; }
 
   // From the shards, through the agent. It works in a dropped attempt too.
   v1::Rows Fetch(v1::Rows wanted);
   double fetch_seconds() const { return fetch_seconds_; }
 
-  bool dropped() const { return dropped_ || sums_.dropped(); }
+  bool dropped() const { return dropped_ || collective_.dropped(); }
   // The seconds spent on waiting for answers.
-  double waited() const { return waited_ + sums_.seconds(); }
+  double waited() const { return waited_ + collective_.seconds(); }
 
  private:
   StreamToAgent& agent_;
@@ -43,7 +43,7 @@ class Exchanger {
   const uint64_t attempt_;
   const bool alone_;
   const bool assumes_counts_;
-  BatchSums sums_;
+  BatchCollective collective_;
   bool dropped_ = false;
   bool counts_on_their_way_ = false;
   CountsByName counts_;

@@ -11,13 +11,14 @@ namespace gradsum {
 namespace {
 
 bool SamePositions(const v1::Range& a, const v1::Range& b) {
-  return a.epoch() == b.epoch() && a.begin() == b.begin() && a.end() == b.end();
+  return a.epoch() == b.epoch() && a.begin() == b.begin() && a.end() == b.end() &&
+         a.batch_end() == b.batch_end();
 }
 
 }  // namespace
 
 std::vector<Pass> PassLoader::Take(const v1::Range& share, int64_t pass_size) {
-  Announce(share, pass_size);
+  Prepare(share, pass_size);
   LoadAnnounced();
   Share taken = std::exchange(announced_, {});
   ThrowIfError(taken.outcome.value_or(absl::OkStatus()));
@@ -25,6 +26,10 @@ std::vector<Pass> PassLoader::Take(const v1::Range& share, int64_t pass_size) {
 }
 
 void PassLoader::Announce(const v1::Range& share, int64_t pass_size) {
+  Prepare(runner_.sampler(Split::kTrain).CanLoadAhead(share) ? share : v1::Range(), pass_size);
+}
+
+void PassLoader::Prepare(const v1::Range& share, int64_t pass_size) {
   const std::vector<v1::Range> ranges = PassesOver(share, pass_size);
   if (std::ranges::equal(ranges, announced_.passes, SamePositions, {}, &Pass::range)) return;
   announced_ = {};
@@ -45,16 +50,15 @@ void PassLoader::LoadAnnounced() {
 
 void PassLoader::Load(Pass& pass) {
   pass.batch = runner_.workload().data().Take(pass.request);
-  if (!pass.batch.data) pass.batch = {.data = LoadStandIn().data};
+  if (!pass.batch.data) pass.batch = {.data = LoadStandIn().data, .stream = pass.batch.stream};
   pass.announced = runner_.workload().data().Counts(pass.batch);
   if (pass.batch.samples == 0 && pass.announced) pass.announced->clear();
 }
 
 // With two samples, the fewest that BatchNorm takes.
 LoadedBatch PassLoader::LoadStandIn() {
-  for (v1::Range one; one.end() < runner_.size(Split::kTrain); one.set_begin(one.end())) {
-    one.set_end(one.begin() + 1);
-    SampleRequest twice = runner_.RequestFor(Split::kTrain, one);
+  for (int64_t i = 0; i < runner_.sampler(Split::kTrain).trial_size(); ++i) {
+    SampleRequest twice = runner_.TrialRequest(Split::kTrain, i, i + 1);
     twice.indices.push_back(twice.indices[0]);
     twice.seeds.push_back(twice.seeds[0]);
     if (LoadedBatch batch = runner_.workload().data().Take(twice); batch.data) return batch;

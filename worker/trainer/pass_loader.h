@@ -56,6 +56,7 @@ class PassLoader {
     std::optional<absl::Status> outcome;
   };
 
+  void Prepare(const v1::Range& share, int64_t pass_size);
   void LoadAnnounced();
   LoadedBatch LoadStandIn();
 

@@ -12,6 +12,8 @@
 #include "common/base/input_error.h"
 #include "common/codec/wire_formats.h"
 #include "common/config/consistency.h"
+#include "common/protocol/limits.h"
+#include "common/protocol/plan.h"
 #include "common/protocol/protocol.h"
 #include "common/protocol/shares.h"
 #include "common/tensor/guard.h"
@@ -60,7 +62,8 @@ void Trainer::Attach(const v1::DeviceSetup& setup, const Layout& layout,
   const auto end_exchanges = [this] {
     v1::DeviceEvent event;
     event.mutable_wait()->set_kind(v1::Wait::KIND_AT_END);
-    if (exchanger_ != nullptr) event.mutable_wait()->set_exchanges(exchanger_->sums().exchanges());
+    if (exchanger_ != nullptr)
+      event.mutable_wait()->set_exchanges(exchanger_->collective().exchanges());
     agent_.Write(event);
   };
   reducer_ = std::make_unique<Reducer>(runner_.replica().parameters(), layout,
@@ -132,8 +135,10 @@ void Trainer::CheckShare(const v1::Assignment& assignment) const {
            range.groups() >= 0 && range.groups() <= SizeOf(range);
   };
   const v1::DeviceShare& share = assignment.devices(0);
-  if (!fits(share.range(), runner_.size(assignment.evaluate() ? Split::kEval : Split::kTrain)) ||
-      !fits(share.next(), runner_.size(Split::kTrain))) {
+  const int64_t epoch_size =
+      EpochsMayDiffer(description_.train()) ? kMaxSamples : description_.train().size();
+  if (!fits(share.range(), assignment.evaluate() ? description_.eval().size() : epoch_size) ||
+      !fits(share.next(), epoch_size)) {
     ThrowIfError(absl::OutOfRangeError("the server asked for samples that the task doesn't have"));
   }
 }
@@ -195,6 +200,9 @@ void Trainer::BeginAttempt(const v1::DeviceWork& work) {
   progress.set_is_leader(progress.is_leader() && rank_ == 0);
   progress.set_steps_done(assignment.step());
   runner_.SetProgress(progress);
+  for (const v1::Bookmark& bookmark : assignment.bookmarks()) {
+    workload_->data().AddBookmark(bookmark);
+  }
   std::optional<Timeline::Scope> span;
   if (work.load_weights()) span.emplace(timeline_, "", "load weights");
   updater_->BeginAttempt(work);
@@ -226,9 +234,11 @@ void Trainer::ReportAndLoadAhead(const std::function<void()>& send_report) {
 void Trainer::AskToRedo(const v1::Assignment& assignment, v1::Redo redo) {
   redo.set_evaluate(assignment.evaluate());
   const v1::DeviceShare& share = assignment.devices(0);
-  for (const v1::Range& pass : PassesOver(share.range(), share.pass_size())) {
-    redo.set_samples(std::max(redo.samples(), SizeOf(pass)));
+  std::vector<v1::Range> passes = PassesOver(share.range(), share.pass_size());
+  if (assignment.evaluate() && !passes.empty()) {
+    passes = EvaluationPassesOver(runner_, study_, passes[0], share.pass_size());
   }
+  for (const v1::Range& pass : passes) redo.set_samples(std::max(redo.samples(), SizeOf(pass)));
   v1::DeviceEvent answer;
   *answer.mutable_redo() = std::move(redo);
   // First, because it releases the devices that wait for this one in an exchange, and Abandon may

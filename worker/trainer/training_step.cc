@@ -74,11 +74,7 @@ PendingReport TrainingStep::Run() {
   }
 
   // Load the samples. A device that has none only adds zeros to its worker's sum.
-  {
-    const Timeline::Scope span = Span("load samples");
-    passes_ = parts_.loader.Take(share.range(), share.pass_size());
-    data_seconds_ = span.seconds();
-  }
+  if (!LoadPasses()) return nullptr;
   parts_.loader.Announce(share.next(), share.next_pass_size());
   if (passes_.empty()) {
     parts_.reducer.Backward(nullptr, parts_.bucket_sender(lr_factor_));
@@ -92,7 +88,7 @@ PendingReport TrainingStep::Run() {
       // Only a call shows whether the model has BatchNorm, whose statistics no one pass would know.
       if (passes_.size() > 1) redo_.set_cause(v1::Redo::CAUSE_NEEDS_ONE_PASS);
       return passes_.size() == 1 &&
-             (work_.alone() || exchanger_.sums().Sum(label, numbers, values));
+             (work_.alone() || exchanger_.collective().Sum(label, numbers, values));
     };
     batch_norm.emplace(runner_.workload(), runner_.replica(), exchange);
   }
@@ -104,13 +100,21 @@ PendingReport TrainingStep::Run() {
       std::ranges::all_of(passes_, [](const Pass& pass) { return pass.announced.has_value(); });
   if (announced) exchanger_.SendCounts(SumOfCounts(passes_, &Pass::announced), /*blocks=*/false);
   counts_sent_ = announced || exchanger_.assumes_counts();
-  if (!counts_sent_) CountLaterPasses({});
+  if (!counts_sent_ || runner_.gathers()) {
+    RehearseLaterPasses(exchanger_.assumes_counts()
+                            ? MeanLosses::EmptyKeys(exchanger_.AwaitCounts())
+                            : std::set<std::string>());
+  }
 
   // Run each pass forward and backward. The last backward hands the buckets to the agent.
   v1::Report total;
   PendingReport last_pass;
   for (Pass& pass : passes_) {
-    if (last_pass) ThrowIfError(AddReport(total, last_pass()));
+    if (last_pass) {
+      v1::Report report = last_pass();
+      if (&pass == &passes_[1]) batch_loss_.SetChangesAside(report, parts_.study);
+      ThrowIfError(AddReport(total, report));
+    }
     runner_.OnSamples(pass.request, [&] {
       last_pass = EndPass(pass, RunPass(pass, batch_norm ? &*batch_norm : nullptr));
     });
@@ -118,9 +122,11 @@ PendingReport TrainingStep::Run() {
 
   // Add up the losses, the metrics and the changes to the model's state.
   return [this, total = std::move(total), last_pass = std::move(last_pass),
-          exchanges = exchanger_.sums().exchanges(),
+          exchanges = exchanger_.collective().exchanges(),
           uncompiled = batch_norm && runner_.workload().CompilesBatchNorm()]() mutable {
     ThrowIfError(AddReport(total, last_pass()));
+    batch_loss_.AddTo(total);
+    if (stream_.ByteSizeLong() > 0) *total.mutable_stream() = stream_;
     if (const std::string name = FirstParameterIn(total.changes());
         !name.empty() && !parts_.keeps_parameter_changes) {
       redo_.set_cause(v1::Redo::CAUSE_CHANGED_PARAMETER);
@@ -132,6 +138,22 @@ PendingReport TrainingStep::Run() {
     runner_.state().CheckSize(total);
     return std::move(total);
   };
+}
+
+bool TrainingStep::LoadPasses() {
+  const v1::DeviceShare& share = work_.assignment().devices(0);
+  const Timeline::Scope span = Span("load samples");
+  passes_ = parts_.loader.Take(share.range(), share.pass_size());
+  data_seconds_ = span.seconds();
+  if (passes_.empty()) return true;
+  for (const Pass& pass : passes_) {
+    if (pass.batch.stream) ThrowIfError(AddStreamNotes(stream_, *pass.batch.stream));
+  }
+  const auto news = runner_.sampler(Split::kTrain).FindNews(share.range(), stream_);
+  if (!news) return true;
+  redo_.set_cause(v1::Redo::CAUSE_EPOCH_SIZE);
+  *redo_.mutable_epoch() = *news;
+  return false;
 }
 
 StepResult TrainingStep::RunPass(Pass& pass, WholeBatchNorm* batch_norm) {
@@ -157,26 +179,48 @@ StepResult TrainingStep::RunPass(Pass& pass, WholeBatchNorm* batch_norm) {
       options.empty_means.merge(MeanLosses::EmptyKeys(exchanger_.AwaitCounts()));
       ThrowIfAborted();
       repeats = options.empty_means.size() > known;
-      if (!repeats) Backward(pass, output, batch_norm);
+      if (repeats) return;
+      if (&pass == &passes_.front()) RunBatchLoss(output, batch_norm);
+      Backward(pass, batch_loss_.WithGradient(&pass - passes_.data(), output), batch_norm);
     });
     if (!repeats) return result;
     // A mean of nothing in the whole batch is NaN on one device, which the step may test for. All
     // devices have the same counts, so all run the step and count again.
     parts_.loader.Load(pass);
-    CountLaterPasses(options.empty_means);
+    RehearseLaterPasses(options.empty_means);
     counts_sent_ = false;
   }
 }
 
-void TrainingStep::CountLaterPasses(const std::set<std::string>& empty_means) {
+void TrainingStep::RunBatchLoss(const StepResult& first_pass, WholeBatchNorm* batch_norm) {
+  if (!runner_.gathers()) return;
+  batch_loss_.Note(0, passes_.size(), first_pass.gathered);
+  if (!batch_loss_.is_needed()) return;
+  // Only this call has shown that the step gathers.
+  if (passes_.size() > 1 && !has_rehearsed_) redo_.set_cause(v1::Redo::CAUSE_RETRY);
+  ThrowIfAborted();
+  const Timeline::Scope span = Span("batch loss");
+  const auto run = [&] {
+    if (!batch_loss_.Run()) redo_.set_cause(v1::Redo::CAUSE_RETRY);
+  };
+  batch_norm != nullptr ? batch_norm->Without(run) : run();
+  ThrowIfAborted();
+}
+
+void TrainingStep::RehearseLaterPasses(const std::set<std::string>& empty_means) {
+  has_rehearsed_ = true;
   for (size_t i = 1; i < passes_.size() && !must_redo(); ++i) {
     Pass& pass = passes_[i];
     const Timeline::Scope span = Span("forward, for counts");
     CallOptions options = runner_.OptionsFor(Split::kTrain, pass.range);
     options.preserve = true;
     options.empty_means = empty_means;
-    runner_.OnSamples(pass.request,
-                      [&] { pass.counted = ReadCounts(runner_.Call(pass.batch, options)); });
+    runner_.OnSamples(pass.request, [&] {
+      runner_.Call(pass.batch, options, [&](const StepResult& output) {
+        pass.counted = ReadCounts(output);
+        batch_loss_.Note(i, passes_.size(), output.gathered);
+      });
+    });
   }
 }
 
@@ -191,7 +235,7 @@ void TrainingStep::Backward(const Pass& pass, const StepResult& result,
   if (loss.defined() && loss_scale != 1) loss = loss.to(at::kFloat).mul(loss_scale);
   if (batch_norm != nullptr) {
     loss = batch_norm->Join(loss);
-    if (exchanger_.sums().exchanges() > 0) parts_.reducer.ExpectExchanges();
+    if (exchanger_.collective().has_summed()) parts_.reducer.ExpectExchanges();
   }
   const auto backward = [&] {
     const Timeline::Scope span = Span("backward");
@@ -209,7 +253,8 @@ PendingReport TrainingStep::EndPass(const Pass& pass, const StepResult& result) 
   for (const std::string& name : runner_.state().unfrozen()) redo_.add_unfrozen(name);
   if (!redo_.unfrozen().empty()) redo_.set_cause(v1::Redo::CAUSE_UNFROZEN);
   const uint64_t seed = runner_.OptionsFor(Split::kTrain, pass.range).seed;
-  if (!must_redo() && !parts_.study.Recognizes(pass.request, seed, result)) {
+  const bool gathers_too_late = !result.gathered.values.empty() && !batch_loss_.is_needed();
+  if (!must_redo() && (gathers_too_late || !parts_.study.Recognizes(pass.request, seed, result))) {
     redo_.set_cause(v1::Redo::CAUSE_RETRY);
   }
   ThrowIfAborted();

@@ -7,6 +7,7 @@
 #include "worker/model/batch_norm.h"
 #include "worker/model/task_runner.h"
 #include "worker/model/terms.h"
+#include "worker/trainer/batch_loss_share.h"
 #include "worker/trainer/exchanger.h"
 #include "worker/trainer/pass_loader.h"
 #include "worker/trainer/reducer.h"
@@ -42,9 +43,12 @@ class TrainingStep {
   double data_seconds() const { return data_seconds_; }
 
  private:
-  // Runs all passes but the first forward only.
-  void CountLaterPasses(const std::set<std::string>& empty_means);
+  // Returns false if the coordinator must first hear where the epoch ends.
+  bool LoadPasses();
+  // Runs all passes but the first forward only, for their counts and gathered values.
+  void RehearseLaterPasses(const std::set<std::string>& empty_means);
   StepResult RunPass(Pass& pass, WholeBatchNorm* batch_norm);
+  void RunBatchLoss(const StepResult& first_pass, WholeBatchNorm* batch_norm);
   void Backward(const Pass& pass, const StepResult& result, WholeBatchNorm* batch_norm);
   PendingReport EndPass(const Pass& pass, const StepResult& result);
   bool must_redo() const { return redo_.cause() != v1::Redo::CAUSE_UNSPECIFIED; }
@@ -59,6 +63,10 @@ class TrainingStep {
   v1::Redo& redo_;
 
   std::vector<Pass> passes_;
+  v1::StreamNotes stream_;
+  BatchLossShare batch_loss_{runner_, work_.alone() ? nullptr : &exchanger_.collective(),
+                             work_.assignment()};
+  bool has_rehearsed_ = false;
   double lr_factor_ = 0;
   double data_seconds_ = 0;
   // The passes are not the whole batch in one.

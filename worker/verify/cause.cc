@@ -12,6 +12,13 @@
 namespace gradsum {
 namespace {
 
+constexpr char kHowToGather[] =
+    "have step gather what each sample gives, and compute the loss from the whole batch's:\n"
+    "    def step(self, model, batch):\n"
+    "        return gradsum.Output(gather={\"out\": model(batch[0]), \"labels\": batch[1]})\n"
+    "    def batch_loss(self, model, gathered):\n"
+    "        return your_loss(gathered[\"out\"], gathered[\"labels\"])\n";
+
 Cause Advice(const std::string& cause, const std::string& fix, bool suits_groups = false) {
   return {absl::StrCat("Likely cause: ", cause, "\nFix: ", fix), suits_groups};
 }
@@ -37,10 +44,41 @@ Cause Coupling(const TermName& name) {
   return Advice(
       "the loss or the model couples samples. A sample's loss depends on the others, as with a "
       "contrastive or Dice loss, mixup, a root or clamp of a mean, or batch statistics by hand.",
-      "make each sample's loss depend on that sample alone, and use nn.BatchNorm for batch "
-      "statistics. If samples must meet, set group_size, so that the same ones meet on any "
-      "devices. "
-      "If the loss only adds up means with divisors of their own, return each as a gradsum.Mean.",
+      absl::StrCat(
+          kHowToGather,
+          "Use nn.BatchNorm for batch statistics. If samples must meet before or inside the model, "
+          "set group_size, so that the same ones meet on any devices. If the loss only adds up "
+          "means "
+          "with divisors of their own, return each as a gradsum.Mean."),
+      /*suits_groups=*/true);
+}
+
+// Every part runs the whole-batch loss on the same values, so all should get the same result.
+std::optional<Cause> ExplainUnequalBatchLosses(const Measurement& split,
+                                               const Tolerance& tolerance) {
+  for (const TermName& name : split.batch_terms) {
+    const auto value_in = [&](const Measurement::Call& call) {
+      return Measurement{.sum = call.report}.Value(name);
+    };
+    const auto differs = [&](const Measurement::Call& call) {
+      return std::isfinite(value_in(split.calls[0])) &&
+             LossDifference(value_in(split.calls[0]), value_in(call)) > tolerance.loss;
+    };
+    if (split.TermOf(name).is_sum() || std::ranges::none_of(split.calls, differs)) continue;
+    return Advice(
+        "batch_loss reads something that step has left in the model or the task, which holds only "
+        "one device's samples.",
+        "return it from step in Output(gather=...), and take it from `gathered`.");
+  }
+  return std::nullopt;
+}
+
+Cause CouplingBeforeGather() {
+  return Advice(
+      "what step gathers for a sample depends on the other samples in its call, as a matrix of "
+      "similarities or a mean that is subtracted does.",
+      "gather what each sample gives by itself, and move the rest to batch_loss. If samples must "
+      "meet before or inside the model, set group_size.",
       /*suits_groups=*/true);
 }
 
@@ -222,8 +260,12 @@ Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name) {
   Draws draws(probe.runner().workload());
   const Measurement whole = probe.Terms({batch}, {.draws = &draws});
   const Measurement split = probe.Terms(parts, {.draws = &draws});
-  if (auto cause = ExplainCount(whole, split, name, probe.tolerance())) return *cause;
-  if (auto cause = ExplainByRepeating(probe, batch, name)) return *cause;
+  if (auto cause = ExplainUnequalBatchLosses(split, probe.tolerance())) return *cause;
+  const bool is_batch_term = whole.batch_terms.contains(name) || split.batch_terms.contains(name);
+  if (!is_batch_term) {
+    if (auto cause = ExplainCount(whole, split, name, probe.tolerance())) return *cause;
+    if (auto cause = ExplainByRepeating(probe, batch, name)) return *cause;
+  }
   const auto gap = [&](const Parts& cut) {
     const Measurement together = probe.Terms({Join(cut)});
     const Measurement apart = probe.Terms(cut);
@@ -231,6 +273,7 @@ Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name) {
     return LossDifference(together.Value(name), apart.Value(name));
   };
   if (IsDueToPadding(probe, parts, gap)) return Padding();
+  if (is_batch_term) return CouplingBeforeGather();
   if (std::isnan(split.Value(name))) {
     return HasEmptyMean(probe, parts, name) ? HiddenDivisor(name) : Coupling(name);
   }
@@ -265,6 +308,7 @@ Cause ExplainGradient(Probe& probe, const Parts& parts) {
     }
   }
   const Measurement split = probe.Terms(parts);
+  if (auto cause = ExplainUnequalBatchLosses(split, probe.tolerance())) return *cause;
   for (const auto& [name, term] : TermsOf(whole.sum)) {
     if (name.is_metric) continue;
     if (auto cause = ExplainCount(whole, split, name, probe.tolerance())) return *cause;
@@ -285,8 +329,9 @@ Cause ExplainGradient(Probe& probe, const Parts& parts) {
   return Advice(
       "the model couples samples in backward, since the losses agree. Look for a batch statistic "
       "that is detached, or for a hook.",
-      "make each sample's gradient depend on that sample alone. If samples must meet, set "
-      "group_size, so that the same ones meet on any devices.",
+      absl::StrCat(kHowToGather,
+                   "If samples must meet inside the model, set group_size, so that the same ones "
+                   "meet on any devices."),
       /*suits_groups=*/true);
 }
 

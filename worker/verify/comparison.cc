@@ -90,7 +90,8 @@ class Comparer {
     on_progress_(trial_);
     if (earlier) FindUnrepeatable(*earlier, whole);
     for (const auto& [name, term] : TermsOf(whole.sum)) result_.terms[name];
-    if (trial.whole.split == Split::kTrain && trial.with_gradients) {
+    if (trial.whole.split == Split::kTrain && trial.with_gradients &&
+        !whole.batch_terms.contains({false, kStandInForBatchLoss})) {
       CompareReference(trial.whole, whole, options, draws.any());
     }
     for (const Parts& parts : trial.splits) {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include <ATen/core/grad_mode.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
@@ -12,6 +13,8 @@
 #include "common/protocol/tally.h"
 #include "common/rpc/channel.h"
 #include "common/tensor/guard.h"
+#include "worker/model/batch_loss.h"
+#include "worker/model/gathered.h"
 #include "worker/model/passes.h"
 #include "worker/model/terms.h"
 
@@ -44,7 +47,10 @@ StepResult RunPass(TaskRunner& runner, TaskStudy& study, const SampleRequest& re
   CallOptions options = runner.OptionsFor(Split::kEval, range);
   options.is_part = runner.SplitsBatchesOf(Split::kEval);
   while (batch.data) {
-    StepResult result = runner.Call(batch, options);
+    Gathered gathered;
+    StepResult result = runner.Call(
+        batch, options, [&](const StepResult& output) { gathered = AsLeaves(output.gathered); });
+    result.gathered = std::move(gathered);
     if (study.Recognizes(request, options.seed, result)) return result;
     study.CatchUp();
     batch = runner.workload().data().Take(request);
@@ -52,6 +58,30 @@ StepResult RunPass(TaskRunner& runner, TaskStudy& study, const SampleRequest& re
   StepResult nothing;
   if (runner.workload().Evaluates()) nothing.predictions.resize(request.indices.size());
   return nothing;
+}
+
+// The terms of the whole-batch loss, if any, on the batch that begins at the position `begin`.
+v1::Report RunBatchLoss(TaskRunner& runner, const TaskStudy& study, std::vector<Gathered> calls,
+                        int64_t begin) {
+  int64_t samples = 0;
+  for (const Gathered& call : calls) samples += call.values.empty() ? 0 : call.samples;
+  if (samples == 0) return {};
+  if (!study.gathers() && runner.SplitsBatchesOf(Split::kEval)) {
+    throw InputError(
+        "the step gathers values in evaluation, though it didn't on the first samples; gather on "
+        "all samples, or set evaluation.batch_size in the job");
+  }
+  const WatchedTensor::Scope watching;
+  const at::NoGradGuard no_grad;
+  const size_t count = calls.size();
+  runner.state().Begin(Workload::Mode::kEval);
+  const BatchLoss loss(std::move(calls), [&](const Gathered& batch) {
+    return runner.CallBatchLoss(batch, runner.OptionsForBatchLoss(Split::kEval, begin));
+  });
+  v1::Report terms = loss.StartReport(0, count, samples)();
+  runner.state().End();
+  runner.state().UndoAttributes();
+  return terms;
 }
 
 // Whether an evaluation has the figures that checkpoint.best and early_stop name.
@@ -72,12 +102,32 @@ absl::Status CheckWatchedKeys(const v1::Job& job, const v1::Report& report) {
 
 }  // namespace
 
+std::vector<v1::Range> EvaluationPassesOver(const TaskRunner& runner, const TaskStudy& study,
+                                            v1::Range unit, int64_t pass_size) {
+  const int64_t group_size = runner.job().group_size();
+  if (!study.gathers() || !runner.SplitsBatchesOf(Split::kEval) ||
+      (study.evaluates_whole_batches() && group_size == 0)) {
+    return {unit};
+  }
+  unit.clear_groups();
+  unit.clear_group_size();
+  return PassesOver(InGroups(unit, group_size), pass_size);
+}
+
 v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& share,
                          int64_t pass_size, const EvaluationHandlers& handlers) {
   const absl::Cleanup rest = [&] { Guard([&] { runner.state().Rest(); }).IgnoreError(); };
-  const std::vector<v1::Range> passes = PassesOver(share, pass_size);
+  std::vector<v1::Range> passes;
+  // The positions at which each unit ends and begins.
+  std::map<int64_t, int64_t> units;
+  for (const v1::Range& unit : PassesOver(share, pass_size)) {
+    std::ranges::copy(EvaluationPassesOver(runner, study, unit, pass_size),
+                      std::back_inserter(passes));
+    units[unit.end()] = unit.begin();
+  }
   const bool by_batch = !runner.SplitsBatchesOf(Split::kEval);
   v1::Report total;
+  std::vector<Gathered> gathered;
   for (size_t i = 0; i < passes.size(); ++i) {
     const SampleRequest request = runner.RequestFor(Split::kEval, passes[i]);
     Measurement::Call call;
@@ -90,7 +140,13 @@ v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& 
       StepResult result = RunPass(runner, study, request, passes[i], std::move(batch));
       call = {ReadReport(result), StartReading(result.other_divisors)()};
       call.report.set_samples(SizeOf(passes[i]));
-      ThrowIfError(AddReport(total, by_batch ? AsBatchValues(call.report, readable) : call.report));
+      v1::Report report = by_batch ? AsBatchValues(call.report, readable) : call.report;
+      gathered.push_back(std::move(result.gathered));
+      if (const auto unit = units.find(passes[i].end()); unit != units.end()) {
+        AddBatchTerms(report,
+                      RunBatchLoss(runner, study, std::exchange(gathered, {}), unit->second));
+      }
+      ThrowIfError(AddReport(total, report));
       SendPredictions(std::move(result.predictions), passes[i].begin(), handlers.on_predictions);
     });
     *total.mutable_changes() = runner.state().eval_mode_changes();
@@ -127,7 +183,8 @@ v1::Report ScorePredictions(TaskRunner& runner, std::vector<std::string> predict
 }
 
 v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, int64_t pass_size) {
-  const v1::Range set = EvaluationSet(runner.job(), samples, study.evaluates_whole_batches());
+  const v1::Range set =
+      EvaluationSet(runner.job(), samples, study.evaluates_whole_batches(), study.gathers());
   std::vector<std::string> predictions;
   v1::Report report = EvaluateShare(
       runner, study, set, pass_size, {[&](const v1::Predictions& some) {
@@ -139,7 +196,7 @@ v1::Report EvaluateAlone(TaskRunner& runner, TaskStudy& study, int64_t samples, 
 }
 
 void TryEvaluationEarly(TaskRunner& runner, TaskStudy& study, int64_t pass_size) {
-  const int64_t size = runner.size(Split::kEval);
+  const int64_t size = runner.evaluation_size();
   const int64_t batch_size = runner.job().evaluation().batch_size();
   const SampleRequest samples =
       SamplesAt(runner, Split::kEval, 0, batch_size > 0 ? batch_size : pass_size);

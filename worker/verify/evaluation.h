@@ -18,8 +18,13 @@ struct EvaluationHandlers {
   std::function<void(const SampleRequest&, const Measurement::Call&)> on_pass = [](auto&&...) {};
 };
 
-// Evaluates `share` without gradients, and leaves the model as it was. With
-// evaluation.batch_size, `share` must be a slice of EvaluationSet.
+// The calls of the step on `unit`, which is one of the PassesOver an evaluation's share. There are
+// several only where that is a batch for a whole-batch loss.
+std::vector<v1::Range> EvaluationPassesOver(const TaskRunner& runner, const TaskStudy& study,
+                                            v1::Range unit, int64_t pass_size);
+
+// Evaluates `share`, which must be a slice of EvaluationSet, without gradients, and leaves the
+// model as it was.
 v1::Report EvaluateShare(TaskRunner& runner, TaskStudy& study, const v1::Range& share,
                          int64_t pass_size, const EvaluationHandlers& handlers);
 

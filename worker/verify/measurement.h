@@ -57,6 +57,8 @@ struct Measurement {
   std::vector<Call> calls;
   // The terms that were given as one number.
   std::set<TermName> scalars;
+  // The terms that the whole-batch loss gave.
+  std::set<TermName> batch_terms;
   // As in StepResult, over all calls.
   std::map<std::string, int> mean_sites;
   // Each trained parameter's gradient, if gradients were asked for. Undefined stands for zero.

@@ -4,12 +4,15 @@
 #include <string_view>
 #include <utility>
 
+#include <ATen/ops/arange.h>
 #include <absl/cleanup/cleanup.h>
 
 #include "common/base/random.h"
 #include "common/protocol/tally.h"
 #include "common/tensor/guard.h"
 #include "common/tensor/real.h"
+#include "worker/model/batch_loss.h"
+#include "worker/model/gathered.h"
 #include "worker/model/gradient_hooks.h"
 #include "worker/model/mean_losses.h"
 #include "worker/model/terms.h"
@@ -41,6 +44,22 @@ void WatchOperators(const Observer& observe, const std::function<void()>& body) 
 
 std::set<std::string> EmptyMeansOf(const Measurement& measured) {
   return MeanLosses::EmptyKeys({measured.sum.divisors().begin(), measured.sum.divisors().end()});
+}
+
+StepResult StandInForBatchLoss(const Gathered& batch) {
+  at::Tensor sum;
+  for (const auto& [name, value] : batch.values) {
+    for (const at::Tensor& tensor : value.tensors) {
+      const at::Tensor numbers = AsReal(tensor).reshape({-1}).to(at::kFloat);
+      // Weights that a change of order would not keep.
+      const at::Tensor weights =
+          at::arange(numbers.numel(), numbers.options().requires_grad(std::nullopt)).sin_().add_(2);
+      const at::Tensor part = numbers.square().log1p().mul(weights).sum();
+      sum = sum.defined() ? sum.add(part) : part;
+    }
+  }
+  const Number total = sum.defined() ? Number(sum) : Number(0);
+  return {.losses = {{kStandInForBatchLoss, {Term::Form::kMean, total, batch.samples}}}};
 }
 
 }  // namespace
@@ -89,15 +108,24 @@ Measurement Probe::Terms(const Parts& parts, const ProbeOptions& options,
   own.call.precision = precision_;
   own.call.preserve = true;
   own.call.is_part = options.call.is_part || parts.size() > 1;
-  if (options.draws != nullptr) options.draws->Rewind();
-  Measurement measured;
-  for (const SampleRequest& part : parts) {
-    measured.status =
-        Guard([&] { runner_.OnSamples(part, [&] { AddCall(part, own, backward, measured); }); });
-    if (measured.status.ok()) continue;
-    measured.failed_size = SizeOf(part);
-    return measured;
+  Run run = {own, backward};
+  if (parts.size() > 1 && runner_.gathers() && !own.step_only) {
+    ProbeOptions step_only = own;
+    step_only.step_only = true;
+    const std::function<void(const StepResult&)> keep = [&](const StepResult& output) {
+      run.gathered.push_back(AsLeaves(output.gathered));
+    };
+    Run rehearsal = {step_only, keep};
+    Measurement rehearsed = RunParts(parts, rehearsal);
+    if (!rehearsed.status.ok()) return rehearsed;
   }
+  Measurement measured = RunParts(parts, run);
+  if (run.batch_loss_failed && !absl::IsResourceExhausted(measured.status) &&
+      SizeOf(Join(parts)) < runner_.job().batch_size() && measured.calls.empty()) {
+    run.uses_stand_in = true;
+    measured = RunParts(parts, run);
+  }
+  if (!measured.status.ok()) return measured;
   // As in training.
   own.call.empty_means = EmptyMeansOf(measured);
   const bool repeats = parts.size() > 1 && !backward && options.call.empty_means.empty() &&
@@ -105,8 +133,43 @@ Measurement Probe::Terms(const Parts& parts, const ProbeOptions& options,
   return repeats ? Terms(parts, own) : measured;
 }
 
-void Probe::AddCall(SampleRequest part, const ProbeOptions& options,
-                    const std::function<void(const StepResult&)>& backward, Measurement& measured) {
+Measurement Probe::RunParts(const Parts& parts, Run& run) {
+  if (run.options.draws != nullptr) run.options.draws->Rewind();
+  Measurement measured;
+  for (const SampleRequest& part : parts) {
+    measured.status =
+        Guard([&] { runner_.OnSamples(part, [&] { AddCall(part, run, measured); }); });
+    if (measured.status.ok()) continue;
+    measured.failed_size = SizeOf(part);
+    break;
+  }
+  return measured;
+}
+
+v1::Report Probe::RunBatchLoss(const StepResult& output, size_t call, int64_t samples, Run& run) {
+  std::vector<Gathered> calls;
+  std::ranges::transform(run.gathered, std::back_inserter(calls), AsLeaves);
+  if (calls.empty()) calls.push_back(AsLeaves(output.gathered));
+  call = std::min(call, calls.size() - 1);
+  CallOptions options = run.options.call;
+  options.seed = Mix(Mix(options.seed));
+  options.torch_seed.reset();
+  BatchLoss loss(std::move(calls), [&](const Gathered& batch) {
+    if (run.uses_stand_in) return StandInForBatchLoss(batch);
+    run.batch_loss_failed = true;
+    StepResult terms = runner_.CallBatchLoss(batch, options);
+    run.batch_loss_failed = false;
+    return terms;
+  });
+  v1::Report terms = loss.StartReport(call, call + 1, samples)();
+  if (!run.backward) return terms;
+  if (!run.options.only_loss) loss.Backward(call, call + 1, run.options.loss_scale);
+  run.backward(loss.WithGradient(call, output));
+  return terms;
+}
+
+void Probe::AddCall(SampleRequest part, Run& run, Measurement& measured) {
+  const ProbeOptions& options = run.options;
   Workload& workload = runner_.workload();
   // So that what is drawn once for a batch is the same for each of its parts.
   part.collate_seed = Mix(options.call.seed);
@@ -119,13 +182,20 @@ void Probe::AddCall(SampleRequest part, const ProbeOptions& options,
   Measurement::Call call;
   call.other_generators.first = workload.OtherGenerators();
   fixed_batch_norm_.TakeLayers();
+  v1::Report batch_terms;
   StepResult result = runner_.Call(batch, options.call, [&](const StepResult& output) {
     drawing.reset();
     call.norm_layers = fixed_batch_norm_.TakeLayers();
     call.other_generators.second = workload.OtherGenerators();
-    if (backward) backward(output);
+    if (runner_.gathers() && !options.step_only) {
+      batch_terms = RunBatchLoss(output, measured.calls.size(), SizeOf(part), run);
+    } else if (run.backward) {
+      run.backward(output);
+    }
   });
   call.report = ReadReport(result);
+  AddBatchTerms(call.report, batch_terms);
+  for (const auto& [name, term] : TermsOf(batch_terms)) measured.batch_terms.insert(name);
   call.report.set_samples(SizeOf(part));
   if (options.reads_state) {
     runner_.state().AddTensorChanges(call.report, SizeOf(part), /*thorough=*/true);

@@ -17,12 +17,18 @@
 
 namespace gradsum {
 
+// A whole-batch loss may need a full batch, as one that picks the hardest 100 pairs does. Where it
+// fails on fewer samples, a loss of this name, which depends on all gathered values, replaces it.
+inline constexpr char kStandInForBatchLoss[] = "(gathered values)";
+
 struct ProbeOptions {
   // The probe sets the mode and the precision. One part counts as a whole batch.
   CallOptions call = {.is_part = false};
   Draws* draws = nullptr;
   // Adds the changes to the untrained tensors to each call's report.
   bool reads_state = false;
+  // Leaves out the whole-batch loss.
+  bool step_only = false;
   // For Probe::Gradients: the one loss to differentiate, and a factor for backward, which is taken
   // out of the gradients again.
   std::optional<std::string> only_loss;
@@ -59,8 +65,20 @@ class Probe {
   TaskRunner& runner() { return runner_; }
 
  private:
-  void AddCall(SampleRequest part, const ProbeOptions& options,
-               const std::function<void(const StepResult&)>& backward, Measurement& measured);
+  // One run over the parts. Each runs the whole-batch loss, as a device would.
+  struct Run {
+    const ProbeOptions& options;
+    const std::function<void(const StepResult&)>& backward;
+    // What the readable parts have gathered in an earlier run, if there are several.
+    std::vector<Gathered> gathered;
+    bool uses_stand_in = false;
+    bool batch_loss_failed = false;
+  };
+
+  Measurement RunParts(const Parts& parts, Run& run);
+  void AddCall(SampleRequest part, Run& run, Measurement& measured);
+  // Calls the run's `backward`, and returns this call's part of the loss's terms.
+  v1::Report RunBatchLoss(const StepResult& output, size_t call, int64_t samples, Run& run);
 
   TaskRunner& runner_;
   const Workload::Mode training_mode_;

@@ -9,7 +9,7 @@ namespace gradsum {
 
 std::vector<SampleRequest> PickBatches(const TaskRunner& runner, Split split, int64_t count,
                                        int64_t size) {
-  const int64_t dataset_size = runner.size(split);
+  const int64_t dataset_size = runner.sampler(split).trial_size();
   const int64_t batch_size = std::min(runner.job().batch_size(), dataset_size);
   if (batch_size == 0) return {};
   const int64_t batches = dataset_size / batch_size;
@@ -31,10 +31,8 @@ std::vector<SampleRequest> PickBatches(const TaskRunner& runner, Split split, in
 }
 
 SampleRequest SamplesAt(const TaskRunner& runner, Split split, int64_t begin, int64_t end) {
-  v1::Range range;
-  range.set_begin(std::min(begin, runner.size(split)));
-  range.set_end(std::min(end, runner.size(split)));
-  return runner.RequestFor(split, range);
+  const int64_t size = runner.sampler(split).trial_size();
+  return runner.TrialRequest(split, std::min(begin, size), std::min(end, size));
 }
 
 SampleRequest Slice(const SampleRequest& samples, int64_t begin, int64_t end) {

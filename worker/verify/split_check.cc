@@ -46,7 +46,7 @@ void SplitCheck::Before(const Attempt& attempt) {
   }
   upcoming_ = attempt.first_pass;
   upcoming_.set_begin(attempt.first_pass.end());
-  upcoming_.set_end(std::min(upcoming_.begin() + batch_size_ / 2, runner_.size(Split::kTrain)));
+  upcoming_.set_end(upcoming_.begin() + batch_size_ / 2);
   while (attempt.splits && next_check_ <= attempt.steps) {
     next_check_ = std::max<int64_t>(next_check_, 1) * kSpacing;
   }
@@ -83,10 +83,12 @@ void SplitCheck::CheckFirst(const Attempt& attempt) {
 // expert's, in one batch, so a difference counts only if the check's own batches show it too.
 void SplitCheck::CheckAgain(const v1::Range& upcoming) {
   v1::Range range = upcoming;
-  range.set_end(std::min(range.begin() + batch_size_, runner_.size(Split::kTrain)));
+  range.set_end(range.begin() + batch_size_);
   // An epoch may end with a single sample.
-  if (SizeOf(range) == 1) range.set_begin(std::max<int64_t>(range.begin() - 1, 0));
-  const SampleRequest samples = runner_.RequestFor(Split::kTrain, range);
+  if (SizeOf(runner_.TrialRequestNear(range)) == 1) {
+    range.set_begin(std::max<int64_t>(range.begin() - 1, 0));
+  }
+  const SampleRequest samples = runner_.TrialRequestNear(range);
   bool with_gradients = true;
   if (SizeOf(samples) > 1) {
     Probe probe(runner_, Workload::Mode::kTrainWithoutDropout);
@@ -175,7 +177,7 @@ void SplitCheck::CatchUp() {
     };
     if (SizeOf(samples) > 1) trials.push_back({samples, {CutUnevenly(samples)}});
     if (samples.split == Split::kTrain) {
-      add_beside(runner_.RequestFor(Split::kTrain, upcoming_), /*with_gradients=*/true);
+      add_beside(runner_.TrialRequestNear(upcoming_), /*with_gradients=*/true);
     }
     // Samples that may have been trained on get no second backward, which a hook would see.
     for (const SampleRequest& partner : PickBatches(runner_, samples.split, 2, half)) {

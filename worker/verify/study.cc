@@ -26,7 +26,7 @@ SampleRequest FirstSamples(const TaskRunner& runner, Split split) {
 
 // Preferably a different number of samples, which shows what depends on the number.
 Parts OtherSamples(const TaskRunner& runner, const SampleRequest& samples) {
-  const int64_t size = runner.size(samples.split);
+  const int64_t size = runner.sampler(samples.split).trial_size();
   Parts others;
   for (const int64_t count : {int64_t{SizeOf(samples) == 1 ? 2 : 1}, SizeOf(samples)}) {
     others.push_back(SamplesAt(runner, samples.split, std::max<int64_t>(size - count, 0), size));
@@ -49,6 +49,20 @@ void CheckParameterChanges(Probe& probe, const SampleRequest& samples, StateChan
   for (const v1::StateChange& change : changes) {
     if (!change.is_parameter() || !change.differs()) continue;
     ThrowIfError(SharesDifferOnParameter(change.attribute()));
+  }
+}
+
+// What only the whole-batch loss changes may depend on the samples, since it sees them all.
+void TakeBatchLossChangesForState(Probe& probe, const SampleRequest& samples, uint64_t seed,
+                                  const std::vector<AttributeChange>& changes,
+                                  std::map<std::string, AttributeRole>& roles) {
+  const Measurement step = probe.Terms({samples}, {.call = {.seed = seed}, .step_only = true});
+  if (step.calls.empty()) return;
+  for (const AttributeChange& change : changes) {
+    if (change.obstacle == Obstacle::kNone &&
+        std::ranges::count(step.calls[0].attributes, change.name, &AttributeChange::name) == 0) {
+      roles[change.name] = {};
+    }
   }
 }
 
@@ -104,6 +118,7 @@ void TaskStudy::TryEvaluation() {
   if (SizeOf(samples) == 0) return;
   Probe probe(runner_, Workload::Mode::kTrain);
   Measurement measured = probe.Terms({samples}, {.call = {.is_part = true}});
+  gathers_ = runner_.gathers();
   evaluates_whole_batches_ = !measured.calls.empty() && !measured.calls[0].norm_layers.empty();
   Answer(probe, {samples, 0, SeenIn(measured)});
 }
@@ -141,6 +156,9 @@ void TaskStudy::Answer(Probe& probe, const Question& question) {
 
   std::map<std::string, AttributeRole> found =
       FindAttributeRoles(probe, samples, OtherSamples(runner_, samples), question.seed);
+  if (runner_.gathers() && samples.split == Split::kTrain) {
+    TakeBatchLossChangesForState(probe, samples, question.seed, question.seen.attributes, found);
+  }
   runner_.state().Rest();
   // An attribute that the experiments didn't change is taken for state.
   for (const AttributeChange& change : question.seen.attributes) {

@@ -28,6 +28,8 @@ class TaskStudy {
   const std::string& changed_parameter() const { return changed_parameter_; }
   // A layer normalizes over the batch even in eval mode.
   bool evaluates_whole_batches() const { return evaluates_whole_batches_; }
+  // The task has a whole-batch loss, as far as was known before any evaluation.
+  bool gathers() const { return gathers_; }
 
   // If the call did something new, its result can't be used, and CatchUp must come before the next.
   bool Recognizes(const SampleRequest& samples, uint64_t seed, const StepResult& result);
@@ -56,6 +58,7 @@ class TaskStudy {
   std::string changed_parameter_;
   bool needs_divisors_ = false;
   bool evaluates_whole_batches_ = false;
+  bool gathers_ = false;
 };
 
 }  // namespace gradsum

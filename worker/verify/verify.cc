@@ -99,7 +99,7 @@ std::vector<Trial> ChooseTrials(Probe& probe, Split split) {
 // An epoch's last batch may have groups of another size.
 Fault FindFailingGroup(Probe& probe, const SampleRequest& working) {
   const TaskRunner& runner = probe.runner();
-  const int64_t samples = runner.size(Split::kTrain);
+  const int64_t samples = runner.sampler(Split::kTrain).trial_size();
   const int64_t size = std::min(runner.job().batch_size(), samples);
   for (const int64_t begin :
        {int64_t{0}, (samples - (runner.job().drop_last() ? size : 1)) / size * size}) {
@@ -108,7 +108,8 @@ Fault FindFailingGroup(Probe& probe, const SampleRequest& working) {
     batch.set_end(std::min(begin + size, samples));
     const std::vector<v1::Range> groups = PassesOver(InGroups(batch, runner.job().group_size()));
     for (const v1::Range& group : {groups.front(), groups.back()}) {
-      const Measurement measured = probe.Gradients({runner.RequestFor(Split::kTrain, group)});
+      const Measurement measured =
+          probe.Gradients({SamplesAt(runner, Split::kTrain, group.begin(), group.end())});
       if (measured.status.ok()) continue;
       return absl::StrCat("The step fails on a group: ", measured.status.message(), "\n",
                           ExplainFailure(probe, working, SizeOf(group)).text);
@@ -126,6 +127,12 @@ Fault FindFirstStepFault(Probe& probe, const TaskStudy& study, const Parts& part
     v1::Report sum;
     for (size_t i = 0; i < parts.size(); ++i) {
       Measurement::Call& call = measured.calls[i];
+      // The task's counts leave out the whole-batch loss.
+      for (const TermName& name : measured.batch_terms) {
+        auto& terms = *call.report.mutable_losses();
+        const auto term = std::ranges::find(terms, name.name, &v1::Term::name);
+        if (!name.is_metric && term != terms.end()) terms.erase(term);
+      }
       SampleRequest part = parts[i];
       part.collate_seed = Mix(0);
       if (const auto announced = workload.data().Counts(workload.data().Take(part))) {
@@ -164,6 +171,12 @@ Fault VerifyOn(TaskRunner& runner, const TaskStudy& study, Split split, std::ost
   const Comparison comparison = Compare(probe, trials);
   ThrowIfError(comparison.whole_failure);
   if (!comparison.calls.empty()) report << FormatTable(comparison) << "\n";
+  if (comparison.terms.contains({false, kStandInForBatchLoss})) {
+    report << "batch_loss fails on so few samples, so the table compares what it is given.\n";
+    const SampleRequest batch = SamplesAt(runner, split, 0, runner.job().batch_size());
+    ThrowIfError(
+        probe.Terms({batch}, {.call = {.with_gradients = false, .is_part = false}}).status);
+  }
 
   const bool in_groups = runner.job().group_size() > 0;
   Fault fault = FindWrongResult(probe, comparison);
@@ -180,7 +193,9 @@ Fault VerifyOn(TaskRunner& runner, const TaskStudy& study, Split split, std::ost
 }  // namespace
 
 absl::Status VerifySplitting(TaskRunner& runner, std::ostream& report) {
-  if (runner.size(Split::kTrain) == 0) throw InputError("the task has no training samples");
+  if (runner.sampler(Split::kTrain).trial_size() == 0) {
+    throw InputError("the task has no training samples");
+  }
   runner.workload().data().CheckSeeding(SamplesAt(runner, Split::kTrain, 0, kPreferredSize));
   TaskStudy study(runner);
   study.TryTraining();

@@ -20,7 +20,7 @@ TEST(PlanTest, UsesEachSampleOnceAnEpochHoweverOftenTheBatchSizeChanges) {
     v1::Job job;
     job.set_epochs(3);
     job.set_batch_size(static_cast<int64_t>(1 + draw() % 12));
-    Plan plan = Plan::Create(job, size).value();
+    Plan plan = Plan::Create(job, saved.model().train()).value();
     int64_t used = 0;
     for (int64_t step = 0; step < plan.total_steps(); ++step) {
       const v1::Range batch = plan.Batch(step);
@@ -32,7 +32,7 @@ TEST(PlanTest, UsesEachSampleOnceAnEpochHoweverOftenTheBatchSizeChanges) {
         saved.mutable_position()->set_steps(step + 1);
         *saved.mutable_position()->mutable_origin() = plan.origin();
         job.set_batch_size(static_cast<int64_t>(1 + draw() % 12));
-        plan = Plan::Resume(job, size, saved).value();
+        plan = Plan::Resume(job, saved.model().train(), saved).value();
       }
       ASSERT_EQ(plan.EpochOfLast(step + 1), batch.epoch() + 1);
       ASSERT_EQ(plan.EvaluatesAfter(step + 1), batch.end() == size);
@@ -41,9 +41,47 @@ TEST(PlanTest, UsesEachSampleOnceAnEpochHoweverOftenTheBatchSizeChanges) {
   }
 }
 
+TEST(PlanTest, FollowsEpochsOfAnySizeAcrossResumes) {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 draw(seed);
+    std::vector<int64_t> sizes(3);
+    for (int64_t& size : sizes) size = static_cast<int64_t>(1 + draw() % 30);
+    v1::Checkpoint saved;
+    saved.mutable_model()->mutable_train()->set_is_stream(true);
+    v1::Job job = test::Proto<v1::Job>("epochs: 3 batch_size: ", 1 + draw() % 12);
+    Plan plan = Plan::Create(job, saved.model().train()).value();
+    std::vector<int64_t> used(3);
+    for (int64_t step = 0; !plan.EndsAt(step); ++step) {
+      const int64_t epoch = plan.Batch(step).epoch();
+      // As a device that reads one sample ahead.
+      if (plan.Batch(step).end() >= sizes.at(epoch)) {
+        const auto facts = test::Proto<v1::EpochFacts>("epoch: ", epoch, " size: ", sizes[epoch]);
+        ASSERT_TRUE(plan.Learn(facts).ok());
+      }
+      ASSERT_EQ(plan.Batch(step).begin(), used[epoch]);
+      used[epoch] = plan.Batch(step).end();
+      plan.AdvanceTo(step + 1);
+      if (draw() % 4 == 0) {
+        *saved.mutable_job() = job;
+        saved.mutable_position()->set_steps(step + 1);
+        *saved.mutable_position()->mutable_origin() = plan.origin();
+        job.set_batch_size(static_cast<int64_t>(1 + draw() % 12));
+        plan = Plan::Resume(job, saved.model().train(), saved).value();
+      }
+      ASSERT_EQ(plan.EpochOfLast(step + 1), epoch + 1);
+      ASSERT_EQ(plan.EpochsDone(step), epoch);
+      ASSERT_EQ(plan.EvaluatesAfter(step + 1), used[epoch] == sizes[epoch]);
+    }
+    EXPECT_EQ(used, sizes);
+  }
+}
+
 // 14 steps, 3 to an epoch.
 Plan PlanWith(const char* settings) {
-  return Plan::Create(test::Proto<v1::Job>("batch_size: 4 steps: 14 ", settings), 10).value();
+  return Plan::Create(test::Proto<v1::Job>("batch_size: 4 steps: 14 ", settings),
+                      test::Proto<v1::DatasetSpec>("size: 10"))
+      .value();
 }
 
 std::vector<int64_t> Evaluations(const char* settings) {

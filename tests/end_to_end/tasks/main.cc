@@ -11,5 +11,6 @@ int main(int argc, char** argv) {
   gradsum::test::AddNormedTask(tasks);
   gradsum::test::AddRatingsTask(tasks);
   gradsum::test::AddOwnOptimizerTasks(tasks);
+  gradsum::test::AddNeighboursTask(tasks);
   gradsum::test::ExitQuickly(gradsum::GradsumMain(argc, argv, tasks));
 }

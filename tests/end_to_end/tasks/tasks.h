@@ -20,4 +20,7 @@ void AddRatingsTask(TaskRegistry& tasks);
 // is the same but doesn't name its home-made optimizer's state.
 void AddOwnOptimizerTasks(TaskRegistry& tasks);
 
+// Adds `neighbours`, which has a whole-batch loss.
+void AddNeighboursTask(TaskRegistry& tasks);
+
 }  // namespace gradsum::test

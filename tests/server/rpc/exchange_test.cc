@@ -46,6 +46,22 @@ TEST_F(ExchangeTest, EveryWorkerGetsTheSumInTheOrderOfTheRanks) {
   }
 }
 
+TEST_F(ExchangeTest, EveryWorkerGetsTheOthersPartsOfAGatherInOrder) {
+  const auto start = [&](int rank, const char* parts) {
+    const auto request =
+        test::Proto<v1::ExchangeRequest>("attempt: 1 rank: ", rank, " shares: 3 parts: ", parts);
+    return std::async(std::launch::async, [=, this, patience = 300]() mutable {
+      return links[rank]->Exchange(request, [&] { return --patience > 0; }).value().others();
+    });
+  };
+  std::array answers = {start(2, "'d'"), start(1, "'c'"), start(0, "['a', 'b']")};
+  EXPECT_THAT(answers[0].get().before(), ElementsAre("a", "b", "c"));
+  const v1::OtherParts of_middle = answers[1].get();
+  EXPECT_THAT(of_middle.before(), ElementsAre("a", "b"));
+  EXPECT_THAT(of_middle.after(), ElementsAre("d"));
+  EXPECT_THAT(answers[2].get().after(), ElementsAre("c", "d"));
+}
+
 TEST_F(ExchangeTest, ADropReleasesThoseThatWaitAndThoseThatComeLater) {
   auto early = Start(0, 1, "1", "layer", /*patience=*/1000);
   EXPECT_EQ(early.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
