@@ -148,6 +148,9 @@ class PythonData final : public Adapted<DataSource> {
   int64_t OrderSize(const TrainingProgress& progress, uint64_t seed) override {
     return Call<int64_t>("order_size", progress.steps_done, progress.epochs_done, seed);
   }
+  void OnReadingPast(const std::function<void()>& callback) override {
+    InPython([&] { adapter_->attr("on_reading_past")(py::cpp_function(callback)); });
+  }
   int64_t HeadSize(Split split) override { return Call<int64_t>("head_size", NameOf(split)); }
   void AddBookmark(const v1::Bookmark& bookmark) override {
     InPython([&] {

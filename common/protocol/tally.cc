@@ -63,6 +63,23 @@ absl::Status CheckStackable(const v1::SampleOutline& first, const v1::SampleOutl
   return absl::OkStatus();
 }
 
+absl::Status CheckSameBatchLosses(const v1::Report& one, const v1::Report& other) {
+  const double rounding = std::max(one.batch_loss_rounding(), other.batch_loss_rounding());
+  for (const auto& [name, value] : one.batch_losses()) {
+    const auto found = other.batch_losses().find(name);
+    if (found == other.batch_losses().end()) continue;
+    // False for a NaN, which skips the step.
+    if (std::abs(found->second - value) > rounding * std::max(std::abs(value), 1e-2)) {
+      return BadInput("batch_loss gives \"", name, "\" as ", value, " on one device and ",
+                      found->second,
+                      " on another. Likely, batch_loss reads something that step has left in the "
+                      "model or the task, which holds only one device's samples.\nFix: return that "
+                      "from step in Output(gather=...), and take it from `gathered`");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 double TermScale(const v1::Term& term, double count) {
@@ -117,6 +134,7 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
                     " on one device and ", share.lr_factor(),
                     " on another. Compute it from its argument alone");
   }
+  GRADSUM_RETURN_IF_ERROR(CheckSameBatchLosses(sum, share));
   sum.set_samples(sum.samples() + share.samples());
   AddChanges(*sum.mutable_changes(), share.changes());
   for (const auto& [key, divisor] : share.divisors()) (*sum.mutable_divisors())[key] += divisor;

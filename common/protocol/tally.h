@@ -21,8 +21,8 @@ double TotalLoss(const v1::Report& report);
 // Fails if the two have read other samples at the same place.
 absl::Status AddStreamNotes(v1::StreamNotes& sum, const v1::StreamNotes& share);
 
-// Adds the next share to `sum`. Fails if the two disagree on a term's settings or on the stream, or
-// have samples that can't be stacked.
+// Adds the next share to `sum`. Fails if the two disagree on a term's settings, a whole-batch loss
+// or the stream, or have samples that can't be stacked.
 absl::Status AddReport(v1::Report& sum, const v1::Report& share);
 
 // Makes a whole batch's report one whose values AddReport averages with other batches' values, in

@@ -16,6 +16,7 @@ from gradsum._tree import NotPlainError
 SAMPLES_COMPARED = 16
 # As kMaxBookmarkBytes in common/protocol/limits.h.
 _MOST_BYTES = 16 << 20
+_MOST_SOURCES = 10_000
 
 
 class Bookmark(NamedTuple):
@@ -41,6 +42,7 @@ class Navigator:
     def __init__(self, stream: Stream, shard: int) -> None:
         self._stream, self._shard = stream, shard
         self.can_jump = True
+        self._has_shuffle_buffer: bool | None = None
         # Set while the cursor's object is one that has loaded a state in this epoch.
         self._loaded: Digest | None = None
 
@@ -55,7 +57,10 @@ class Navigator:
     def open(self, bookmark: Bookmark | None) -> Cursor:
         self._loaded = None
         if bookmark is None:
-            return self._stream.open(self._shard)
+            cursor = self._stream.open(self._shard)
+            if self._shard == 0:
+                self._stream.check_repeats(cursor)
+            return cursor
         digest, pace, counters, state = decode(bookmark.data)
         digest = Digest(*digest)
         if state is not None and self.can_jump:
@@ -116,6 +121,11 @@ class Navigator:
         methods = ("state_dict", "load_state_dict")
         if not self.can_jump or not all(hasattr(cursor.stream, name) for name in methods):
             return None
+        if self._has_shuffle_buffer is None:
+            self._has_shuffle_buffer = _holds_shuffle_buffer(cursor.stream)
+        if self._has_shuffle_buffer:
+            self._stop_jumping(cursor, "its state_dict leaves out the buffer of its shuffle")
+            return None
         # The rest of the bookmark needs room too.
         most = _MOST_BYTES // max(self._stream.shards, 1) // 2
         try:
@@ -140,6 +150,21 @@ class Navigator:
 def _digest_at(cursor: Cursor, offset: int) -> Digest:
     cursor.forget_before(offset)
     return digest_of(cursor.samples(range(offset, offset + SAMPLES_COMPARED)))
+
+
+def _holds_shuffle_buffer(stream: object) -> bool:
+    """Looks for that of a Hugging Face stream, which a digest may miss in a mix of sources."""
+    unseen, seen = [stream], set()
+    while unseen:
+        part = unseen.pop()
+        if type(part).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        for value in getattr(part, "__dict__", {}).values():
+            for entry in value[:_MOST_SOURCES] if isinstance(value, list | tuple) else [value]:
+                if hasattr(type(entry), "state_dict") and id(entry) not in seen:
+                    seen.add(id(entry))
+                    unseen.append(entry)
+    return False
 
 
 def _counters(stream: object) -> dict[str, int]:

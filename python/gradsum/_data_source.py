@@ -1,7 +1,7 @@
 """A Python task's data as the C++ step loop sees it. worker/task/workload.h has the contracts."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from gradsum._attributes import Attributes, Obstacle
 from gradsum._batch import pinned
 from gradsum._bookmarks import Bookmark
+from gradsum._dataset_guard import DatasetGuard
 from gradsum._errors import InputError
 from gradsum._loaders import Loaders
 from gradsum._pipe import encode
@@ -17,6 +18,8 @@ from gradsum._sample_fields import sample_fields
 from gradsum._sample_order import draw_order, order_size
 from gradsum._samples import Batch, Request, Samples
 from gradsum._seeds import hash64
+from gradsum._stream_cursor import heartbeat
+from gradsum._stream_guard import StreamGuard
 from gradsum._stream_source import Positions, StreamNotes, StreamSource, copied
 from gradsum._task import Task
 from gradsum._task_loading import TaskSpec
@@ -44,6 +47,8 @@ class DataSource:
         self._spec, self._task, self._samples, self._loaders = spec, task, samples, loaders
         self._attributes, self._device = attributes, device
         self._streams = StreamSource(samples.streams, spec.batching, loaders)
+        self._guard = DatasetGuard(samples, has_loaders=False)
+        self._stream_guard = StreamGuard(task)
         self._fetched: tuple[Request, _Fetched] | None = None
         if self.has_order() and self.is_stream("train"):
             raise InputError(
@@ -58,16 +63,20 @@ class DataSource:
         return split in self._samples.streams
 
     def head_size(self, split: str) -> int:
-        return len(self._samples.streams[split])
+        return self._stream_guard.read_head(self._samples.streams[split])
 
     def add_bookmark(self, shard: int, epoch: int, offset: int, data: bytes) -> None:
         self._streams.add_bookmark(Bookmark(shard, epoch, offset, data))
+
+    def on_reading_past(self, callback: Callable[[], None]) -> None:
+        heartbeat.callback = callback
 
     def has_order(self) -> bool:
         return overrides(self._task, "sample_order") and self._samples.datasets()[0] is not None
 
     def order(self, steps: int, epoch: int, seed: int) -> torch.Tensor:
-        return draw_order(self._task, self._samples.datasets()[0], steps, epoch, seed)
+        with self._guard.watching("sample_order"):
+            return draw_order(self._task, self._samples.datasets()[0], steps, epoch, seed)
 
     def order_size(self, steps: int, epoch: int, seed: int) -> int:
         return order_size(self._task, self._samples.datasets()[0], steps, epoch, seed)
@@ -102,6 +111,8 @@ class DataSource:
         split, indices, seeds, progress = request
         if not self.is_stream(split):
             return _Fetched(request, list((self._loaders or self._samples).fetch(request)))
+        if batch is not None:
+            self._stream_guard.check()
         reading = self._streams.read(request, batch)
         kept = [(i, s) for i, s in zip(indices, seeds, strict=True) if s in reading.samples]
         samples = [reading.samples[seed] for _, seed in kept]
@@ -112,7 +123,8 @@ class DataSource:
 
     def reads_task(self) -> bool:
         runs_here = any(overrides(self._task, name) for name in ("collate", "counts"))
-        return runs_here or self._loaders is None
+        # A stream's guard must see the task as the step will.
+        return runs_here or self._loaders is None or self.is_stream("train")
 
     def check_seeding(self, request: Request) -> None:
         _check_dataset_seeding(self._samples, self._spec, request)

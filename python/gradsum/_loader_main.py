@@ -1,6 +1,7 @@
 """A loader process: python -m gradsum._loader_main SOCKET_FD PARENT_PID.
 
-It receives a TaskSpec, and then answers each request with its samples or an error.
+It receives a TaskSpec, and then answers each request with its samples or an error. While it
+reads past samples of a stream, it sends None now and then.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ def _serve(pipe: socket.socket) -> None:
     from gradsum._loaders import name_samples
     from gradsum._pipe import encode, receive, send
     from gradsum._samples import Samples
+    from gradsum._stream_cursor import heartbeat
     from gradsum._stream_reader import Ask, StreamReaders
     from gradsum._task_loading import load_task
 
@@ -53,6 +55,7 @@ def _serve(pipe: socket.socket) -> None:
             receive(pipe)
             send(pipe, failure)
     streams = StreamReaders(source.streams)
+    heartbeat.callback = lambda: send(pipe, encode(None))
     while True:
         send(pipe, answer(source, streams))
 

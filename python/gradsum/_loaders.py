@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from gradsum._errors import HostError
 from gradsum._pipe import encode, receive, send
 from gradsum._samples import Request
+from gradsum._stream_cursor import heartbeat
 from gradsum._stream_reader import Answer, Ask
 from gradsum._task_loading import TaskSpec
 
@@ -73,6 +74,9 @@ class Loaders:
         while wait(pending, _SECONDS_BETWEEN_LOOKS).not_done:
             for loader in self._loaders:
                 loader.give_up_if_lost()
+                if loader.has_read_past:
+                    loader.has_read_past = False
+                    heartbeat.callback()
         return [future.result() for future in pending]
 
     def close(self) -> None:
@@ -117,6 +121,7 @@ class _Loader:
             )
         send(self._pipe, encode(spec))
         self._looks_while_frozen = 0
+        self.has_read_past = False
         self._turn = threading.Lock()
         self.in_order = ThreadPoolExecutor(1)
         self._thread = threading.Thread(target=self._feed, args=[queue], daemon=True)
@@ -158,7 +163,8 @@ class _Loader:
         try:
             with self._turn:
                 send(self._pipe, encode(request))
-                reply = receive(self._pipe)
+                while (reply := receive(self._pipe)) is None:
+                    self.has_read_past = True
         except ConnectionError:
             self._process.kill()
             code = self._process.wait()

@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,26 @@ from gradsum._seeds import hash64, seed_cpu
 
 # Bounds the memory that reading past samples takes.
 _MOST_AT_ONCE = 256
+_SECONDS_BETWEEN_BEATS = 1
+
+
+class _Heartbeat:
+    """Tells of a long read past samples, so that it is not taken for a hang."""
+
+    def __init__(self) -> None:
+        self.callback: Callable[[], None] = lambda: None
+        self.reset()
+
+    def reset(self) -> None:
+        self._last = time.monotonic()
+
+    def beat(self) -> None:
+        if time.monotonic() - self._last > _SECONDS_BETWEEN_BEATS:
+            self.reset()
+            self.callback()
+
+
+heartbeat = _Heartbeat()
 
 
 class Pace(NamedTuple):
@@ -64,7 +85,7 @@ class Cursor:
             self.first += count
             if self.first >= offset or self.size is not None:
                 return
-            self._read_to(min(offset, self.first + _MOST_AT_ONCE))
+            self._read_to(min(offset, self.first + _MOST_AT_ONCE), is_past=True)
 
     def next_epoch(self) -> None:
         while self.size is None:
@@ -100,15 +121,17 @@ class Cursor:
         self._iterator: Iterator[Any] | None = None
         seed_cpu(hash64(repr((self._key, epoch)).encode()))
         self._at_first = _get_generators()
-        self._generators = dict(self._at_first)
+        self._generators: dict[str, Any] = dict(self._at_first)
 
-    def _read_to(self, end: int) -> None:
+    def _read_to(self, end: int, is_past: bool = False) -> None:
         if self.offset >= end or self.size is not None:
             return
         _set_generators(self._generators)
         try:
             while self.offset < end and self.size is None:
                 self._read(min(end - self.offset, self.pace.left_in_step(self.offset)))
+                if is_past:
+                    heartbeat.beat()
         except BaseException as error:
             context = f"can't read sample {self.offset} of {self.name}, in epoch {self.epoch + 1}"
             if isinstance(error, InputError):

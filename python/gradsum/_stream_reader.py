@@ -7,7 +7,7 @@ from gradsum._bookmarks import SAMPLES_COMPARED, Bookmark, Navigator
 from gradsum._progress import ProgressFields, progress_set_to
 from gradsum._sample_digest import Digest, digest_of
 from gradsum._stream import Stream
-from gradsum._stream_cursor import Cursor
+from gradsum._stream_cursor import Cursor, heartbeat
 
 _SAMPLES_BETWEEN_BOOKMARKS = 256
 # A large state is saved less often.
@@ -46,6 +46,7 @@ class StreamReaders:
 
     def answer(self, ask: Ask) -> Answer:
         """It reseeds the CPU's generators."""
+        heartbeat.reset()
         key = ask.split, ask.shard
         if key not in self._readers:
             kind = _TrainingReader if ask.split == "train" else _EvaluationReader
@@ -105,7 +106,7 @@ class _TrainingReader:
         self._read_to(cursor, ask.looks_to)
 
         digest = bookmark = None
-        if ask.wanted != batch and (part := cursor.samples(batch)):
+        if (ask.wanted != batch or batch.start == 0) and (part := cursor.samples(batch)):
             digest = digest_of(part[:: -(len(part) // _SAMPLES_IN_A_DIGEST + 1)])
         latest = self._latest(epoch, batch.start)
         # One call reports it, with the first batch that may go on from it.

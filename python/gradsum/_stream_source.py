@@ -146,5 +146,5 @@ class StreamSource:
 
 def copied(samples: list[Any]) -> list[Any]:
     """For a task that may change its samples in place, since a stream's can't be made again."""
-    result: list[Any] = pickle.loads(encode(samples))
-    return result
+    # One by one, as a call may have one sample twice.
+    return [pickle.loads(encode(sample)) for sample in samples]

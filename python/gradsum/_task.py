@@ -50,7 +50,7 @@ class Task(ABC):
     def step(self, model: Any, batch: Any) -> Output | Tensor:
         """Run forward on a part of the batch. A bare tensor is the only loss."""
 
-    def batch_loss(self, model: Any, gathered: dict[str, Any]) -> Output | Tensor:
+    def batch_loss(self, model: Any, gathered: dict[str, Any]) -> Output | Tensor | None:
         """Compute losses from what step has gathered, for the whole batch, as on one device."""
         raise NotImplementedError
 

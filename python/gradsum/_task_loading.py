@@ -56,15 +56,18 @@ def load_task(
     module = _run_file(spec, source) if source.endswith(".py") else _import_module(spec, source)
     on_import(module)
     task_class = _find_class(spec, module, source, class_name)
-    args = _checked_args(spec, task_class)
+    file = Path(getattr(module, "__file__", None) or __file__)
+    with first_goes_alone(file if file.exists() else Path(__file__)):
+        return construct(task_class, spec), module
 
+
+def construct(task_class: type[Task], spec: TaskSpec) -> Task:
+    args = _checked_args(spec, task_class)
     seed_cpu(spec.seed)
     task = task_class.__new__(task_class)
     vars(task)["folder"] = spec.folder  # also on a frozen dataclass
-    file = Path(getattr(module, "__file__", None) or __file__)
-    with first_goes_alone(file if file.exists() else Path(__file__)):
-        task_class.__init__(task, **args)
-    return task, module
+    task_class.__init__(task, **args)
+    return task
 
 
 def _run_file(spec: TaskSpec, source: str) -> ModuleType:

@@ -28,6 +28,7 @@ from gradsum._global_counters import counters_restored
 from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
+from gradsum._output import Output
 from gradsum._predictions import encode_predictions
 from gradsum._progress import AT_START, ProgressFields, current
 from gradsum._samples import Batch, Samples
@@ -185,8 +186,17 @@ class Workload:
     ) -> tuple[dict[str, Term], dict[str, Term]]:
         """Return the losses and the metrics."""
         gathered = put_together(values)
-        result = self._run(self._task.batch_loss, gathered, shown=gathered)
-        output = as_output(result, "batch_loss", "batch_loss")
+        try:
+            result = self._run(self._task.batch_loss, gathered, shown=gathered)
+        except RuntimeError as error:
+            if "not have been used in the graph" not in str(error):
+                raise
+            raise InputError(
+                "batch_loss takes a gradient by something that only step has used, but the "
+                "gathered values don't lead back there until batch_loss has returned.\nFix: gather "
+                "the input of the layer whose gradient it needs, and apply that layer in batch_loss"
+            ) from None
+        output = Output() if result is None else as_output(result, "batch_loss", "batch_loss")
         if output.gather or output.predictions is not None:
             raise InputError("batch_loss may return only losses and metrics; step gives the rest")
         return (
@@ -234,6 +244,7 @@ class Workload:
         return named_numbers(self._task.evaluate(predictions), "evaluate")
 
     def close(self) -> None:
+        self.data.on_reading_past(lambda: None)
         self._batch_norm.close()
         self._close_sources_and_loaders()
 

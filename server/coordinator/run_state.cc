@@ -1,10 +1,22 @@
 #include "server/coordinator/run_state.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "common/base/status.h"
+#include "common/protocol/agreement.h"
 #include "server/coordinator/early_stop.h"
 
 namespace gradsum {
+namespace {
+
+bool AreAlike(const google::protobuf::Map<int64_t, v1::FieldDigest>& digests) {
+  return digests.size() > 1 && std::all_of(digests.begin(), digests.end(), [&](const auto& one) {
+           return DigestsMatch(digests.begin()->second, one.second);
+         });
+}
+
+}  // namespace
 
 RunState::RunState(v1::Job its_job, CoordinatorOptions its_options,
                    std::optional<StoredCheckpoint> stored)
@@ -52,6 +64,12 @@ void RunState::MoveTo(const v1::Position& position) {
 }
 
 absl::Status RunState::NoteStream(int64_t batch, const v1::StreamNotes& notes) {
+  if (job.stream_shards() > 1 && plan.Batch(batch).begin() == 0 && AreAlike(notes.digests())) {
+    return BadInput(
+        "all shards of the training stream begin with the same samples.\nFix: have shard(count, "
+        "index) return another part for each index. A stream that makes its samples up needs a "
+        "generator that is seeded with that index");
+  }
   bookmarks.Add(notes.bookmarks());
   // No one device reads all shards, so only their notes together show the epoch's end.
   const bool goes_on = job.drop_last() ? !notes.runs_short() : notes.goes_on();

@@ -122,7 +122,7 @@ def train_plainly(settings, initial_state=None, device="cpu", evaluates=True):
                 torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip_grad_norm"])
             optimizer.step()
             schedule.step()
-        if evaluates and hasattr(task, "plain_evaluation"):
+        if evaluates and hasattr(task, "plain_evaluation") and task.dataset("eval") is not None:
             run.evaluations.append(evaluate(task, model))
     run.state = model.cpu().state_dict()
     return run

@@ -106,6 +106,7 @@ def test_mixed_precision_stays_close_to_one_device(tmp_path, precision):
         ("name", False, 'both return a term "batch_loss"'),
         ("coupled", True, "what step gathers for a sample depends on the other samples"),
         ("stashed", True, "batch_loss reads something that step has left"),
+        ("stashed", False, "batch_loss reads something that step has left"),
     ],
 )
 def test_a_fault_is_named_before_any_step(tmp_path, fault, verify, expected):

@@ -23,6 +23,7 @@ def job_of(folder, task="Sampled", **settings):
         long("Sampled", "--cpus 2 --loaders 1", {"drop_last": True, "update": "devices"}),
         long("Sampled", "--workers 2", {"consistency": {"mode": "async", "max_staleness": 0}}),
         long("Mining", "--cpus 2", {}),
+        long("Hard", "--cpus 2 --max-samples 2", {}),
     ],
 )
 def test_epochs_of_differing_length_equal_a_plain_loop(tmp_path, task, layout, settings):
@@ -43,9 +44,9 @@ def test_a_schedule_spans_the_steps_of_all_epochs(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("step", [6, 7])
-def test_a_resume_within_or_after_an_epoch_goes_on_with_its_order(tmp_path, step):
-    first = job_of(tmp_path / "first", "Mining", checkpoint={"every_steps": 1, "keep": 20})
+@pytest.mark.parametrize(("task", "step"), [("Mining", 7), ("Hard", 3), ("Hard", 5)])
+def test_a_resume_within_or_after_an_epoch_goes_on_with_its_order(tmp_path, task, step):
+    first = job_of(tmp_path / "first", task, checkpoint={"every_steps": 1, "keep": 20})
     first.train("--cpus 1")
     job = first.copy_as_of(step, tmp_path / "second")
     job.train("--cpus 2")
@@ -58,6 +59,7 @@ def test_a_resume_within_or_after_an_epoch_goes_on_with_its_order(tmp_path, step
     [
         ("own generator", 0, "gives two orders for one epoch"),
         ("batches", 0, "gives batches of indices"),
+        ("set_epoch", 0, 'sample_order changes the dataset\'s "epoch"'),
         ("range", 5, "for epoch 2 gives the index 40 at position 2"),
         ("process", 5, "gives another order for epoch 2"),
     ],

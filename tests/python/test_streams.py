@@ -54,7 +54,7 @@ def test_equals_a_plain_loop(tmp_path, args, layout, settings):
     ],
 )
 def test_each_epoch_uses_every_sample_once(tmp_path, settings):
-    job = job_of(tmp_path, {"size": 41}, **settings)
+    job = job_of(tmp_path, {"kind": "Strided", "size": 41}, **settings)
     job.train("--workers 2")
     for epoch in (1, 2, 3):
         records = [record for record in job.records("train") if record["epoch"] == epoch]
@@ -102,8 +102,9 @@ def test_a_hugging_face_stream_resumes_exactly(tmp_path, monkeypatch, shuffled, 
     first = Job(tmp_path / "first", "parquet.py:Parquet", args=args, **settings)
     first.train("--cpus 1")
     job = first.copy_as_of(15, tmp_path / "second")
-    job.train("--cpus 2")
+    log = job.train("--cpus 2").log
     assert_equals_plain_loop(job)
+    assert ("leaves out the buffer of its shuffle" in log) == shuffled
 
 
 @pytest.mark.long
@@ -121,6 +122,7 @@ def test_with_stream_shards_each_of_four_workers_reads_under_a_third(tmp_path):
     [
         ({"kind": "Unlike"}, {}, 2, "other samples on one device than on another"),
         ({"kind": "Once", "size": 20}, {}, 3, "gives no sample in epoch 2"),
+        ({"kind": "Undivided", "size": 20}, {"stream_shards": 2}, 0, "begin with the same samples"),
         ({"size": 0}, {}, 0, "training stream is empty"),
         ({"size": 3}, {"stream_shards": 4}, 0, "shard 3 of the training stream has 0 samples"),
         ({"size": 20}, {"schedule": "cosine"}, 0, "set `steps` in place of `epochs`"),
@@ -132,3 +134,32 @@ def test_a_bad_stream_is_named_and_the_steps_before_it_are_kept(
     job = job_of(tmp_path, args, **settings)
     assert re.search(expected, job.train("--cpus 2", exit_code=2).log)
     assert job.checkpoints() == ([steps] if steps else [])
+
+
+@pytest.mark.long
+def test_a_stream_may_share_a_generator_with_a_task_that_has_hooks(tmp_path):
+    job = Job(tmp_path, "drawn.py:Steered", batch_size=8, steps=6)
+    job.train("--cpus 1")
+    assert_equals_plain_loop(job)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("steers", "layout", "expected"),
+    [
+        ("task", "--cpus 1 --loaders 1", 'depends on the task\'s "level"'),
+        ("stream", "--cpus 1", 'changes its stream\'s "weights"'),
+    ],
+)
+def test_a_hook_that_steers_the_stream_stops_the_job_in_time(tmp_path, steers, layout, expected):
+    job = Job(tmp_path, "drawn.py:Steered", args={"steers": steers}, batch_size=8, steps=6)
+    assert expected in job.train(layout, exit_code=2).log
+    assert job.checkpoints() == [3]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("loaders", [0, 1])
+def test_a_long_read_past_used_samples_is_reported_as_progress(tmp_path, loaders):
+    job_of(tmp_path, {"kind": "Slow"}, steps=20).train("--cpus 1")
+    job = job_of(tmp_path, {"kind": "Slow"}, steps=21)
+    assert "reading past samples" in job.train(f"--cpus 1 --loaders {loaders}").log

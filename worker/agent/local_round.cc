@@ -122,6 +122,7 @@ void LocalRound::AddStep(v1::Report step) {
     *report_.mutable_stream()->mutable_bookmarks() = step.stream().bookmarks();
     step.mutable_stream()->clear_bookmarks();
   }
+  step.clear_batch_losses();
   step.clear_changes();
   step.clear_outline();
   step.clear_used();

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include <absl/strings/match.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "common/base/input_error.h"
 #include "common/protocol/tally.h"
+#include "common/tensor/guard.h"
 #include "common/tensor/real.h"
 #include "worker/model/gathered.h"
 
@@ -38,9 +40,17 @@ void BatchLoss::Backward(size_t first, size_t end, double loss_scale) {
   if (!loss.defined() || (first > 0 && own.empty())) return;
   // With no inputs named, backward goes to every leaf. The graph is kept, since on one device the
   // loss may lead into the step's.
-  torch::autograd::backward({loss_scale == 1 ? loss : loss.to(at::kFloat).mul(loss_scale)}, {},
-                            /*retain_graph=*/true, /*create_graph=*/false,
-                            first == 0 ? std::vector<at::Tensor>() : own);
+  const absl::Status status = Guard([&] {
+    torch::autograd::backward({loss_scale == 1 ? loss : loss.to(at::kFloat).mul(loss_scale)}, {},
+                              /*retain_graph=*/true, /*create_graph=*/false,
+                              first == 0 ? std::vector<at::Tensor>() : own);
+  });
+  if (absl::StrContains(status.message(), "use_reentrant")) {
+    throw InputError(
+        "batch_loss has a reentrant checkpoint, whose backward can't leave out the parameters "
+        "that another device takes care of; pass use_reentrant=False");
+  }
+  ThrowIfError(status);
 }
 
 StepResult BatchLoss::WithGradient(size_t call, StepResult result) const {
@@ -70,7 +80,11 @@ PendingReport BatchLoss::StartReport(size_t first, size_t end, int64_t weight) c
     if (call >= first && call < end) own += static_cast<double>(calls_[call].samples);
   }
   return [pending = gradsum::StartReport(terms_), own, all, weight] {
-    v1::Report report = AsBatchValues(pending(), weight);
+    const v1::Report whole = pending();
+    v1::Report report = AsBatchValues(whole, weight);
+    for (const v1::Term& loss : whole.losses()) {
+      (*report.mutable_batch_losses())[loss.name()] = TermValue(loss, whole);
+    }
     for (auto* terms : {report.mutable_losses(), report.mutable_metrics()}) {
       for (v1::Term& term : *terms) {
         if (term.is_sum()) term.set_total(term.total() * (own / all));

@@ -3,14 +3,17 @@
 #include <algorithm>
 #include <utility>
 
+#include <ATen/ops/empty.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/base/checksum.h"
 #include "common/base/input_error.h"
 #include "common/base/random.h"
 #include "common/config/sample_order.h"
+#include "common/protocol/limits.h"
 #include "common/protocol/shares.h"
 #include "common/tensor/guard.h"
+#include "worker/task/watched_tensor.h"
 
 namespace gradsum {
 namespace {
@@ -86,7 +89,8 @@ class JobOrder final : public Sampler {
 // may follow from state that the last hook has changed.
 class TaskOrder final : public Sampler {
  public:
-  explicit TaskOrder(const Source& source) : source_(source), first_(Draw(0, 0)) {
+  TaskOrder(const Source& source, std::function<void()> restore_state)
+      : source_(source), restore_state_(std::move(restore_state)), first_(Draw(0, 0)) {
     if (Draw(0, 0).facts.order_checksum() != first_.facts.order_checksum()) {
       throw InputError(
           "the task's sample_order gives two orders for one epoch, so workers that join and "
@@ -133,6 +137,23 @@ class TaskOrder final : public Sampler {
         "epochs. To go on with the new order, resume with --allow-change data"));
   }
 
+  // The state that an order follows from may change during its epoch, so the coordinator keeps it.
+  void AddBookmarkTo(v1::StreamNotes& notes, const v1::Range& range) override {
+    const at::Tensor& indices = OrderOf(range).indices;
+    if (range.begin() > 0 || std::cmp_greater(indices.nbytes(), kMaxBookmarkBytes)) return;
+    v1::Bookmark& bookmark = *notes.add_bookmarks();
+    bookmark.set_epoch(range.epoch());
+    bookmark.set_data(BytesOf(indices));
+  }
+
+  void Receive(const v1::Bookmark& bookmark) override {
+    const int64_t size = std::ssize(bookmark.data()) / static_cast<int64_t>(sizeof(int64_t));
+    if (size == 0) return;
+    const at::Tensor indices = at::empty({size}, at::kLong);
+    bookmark.data().copy(static_cast<char*>(indices.data_ptr()), indices.nbytes());
+    received_ = Described(indices, bookmark.epoch());
+  }
+
   int64_t trial_size() override { return first_.facts.size(); }
   SampleRequest TrialRequest(int64_t begin, int64_t end) override {
     return RequestIn(first_, Positions(begin, end));
@@ -145,6 +166,10 @@ class TaskOrder final : public Sampler {
   struct Order {
     at::Tensor indices;
     v1::EpochFacts facts;
+
+    bool IsOf(const v1::Range& range) const {
+      return indices.defined() && facts.epoch() == range.epoch();
+    }
   };
 
   uint64_t SeedOf(int64_t epoch) const {
@@ -152,7 +177,11 @@ class TaskOrder final : public Sampler {
   }
 
   Order Draw(int64_t epoch, int64_t steps_before) const {
-    Order order = {source_.data.Order({steps_before, epoch}, SeedOf(epoch)).contiguous()};
+    return Described(source_.data.Order({steps_before, epoch}, SeedOf(epoch)).contiguous(), epoch);
+  }
+
+  static Order Described(const at::Tensor& indices, int64_t epoch) {
+    Order order = {indices};
     order.facts.set_epoch(epoch);
     order.facts.set_size(order.indices.numel());
     order.facts.set_order_checksum(Checksum(
@@ -161,7 +190,9 @@ class TaskOrder final : public Sampler {
   }
 
   const Order& OrderOf(const v1::Range& range) {
-    if (!current_.indices.defined() || current_.facts.epoch() != range.epoch()) {
+    if (received_.IsOf(range)) return received_;
+    if (!current_.IsOf(range)) {
+      restore_state_();
       current_ = Draw(range.epoch(), range.step() - range.batch_begin() / source_.job.batch_size());
     }
     return current_;
@@ -179,9 +210,11 @@ class TaskOrder final : public Sampler {
   }
 
   const Source source_;
+  const std::function<void()> restore_state_;
   const Order first_;
   std::vector<int64_t> sizes_;
   Order current_;
+  Order received_;
 };
 
 class StreamOrder final : public Sampler {
@@ -214,6 +247,8 @@ class StreamOrder final : public Sampler {
         "go on with other data, resume with --allow-change data"));
   }
 
+  void Receive(const v1::Bookmark& bookmark) override { source_.data.AddBookmark(bookmark); }
+
   int64_t trial_size() override { return source_.data.HeadSize(source_.split); }
   SampleRequest TrialRequest(int64_t begin, int64_t end) override {
     // Its seeds tell these samples from those of any epoch.
@@ -237,7 +272,8 @@ class StreamOrder final : public Sampler {
 
 }  // namespace
 
-std::unique_ptr<Sampler> MakeSampler(const v1::Job& job, DataSource& data, Split split) {
+std::unique_ptr<Sampler> MakeSampler(const v1::Job& job, DataSource& data, Split split,
+                                     std::function<void()> restore_state) {
   const Source source = {job, data, split, data.Describe(split)};
   if (source.facts.is_stream) return std::make_unique<StreamOrder>(source);
   if (split == Split::kTrain && job.stream_shards() > 0) {
@@ -245,7 +281,9 @@ std::unique_ptr<Sampler> MakeSampler(const v1::Job& job, DataSource& data, Split
         "the job has stream_shards, but the task's training set is no IterableDataset, so each "
         "device reads only its own samples anyway; leave stream_shards out");
   }
-  if (split == Split::kTrain && data.HasOrder()) return std::make_unique<TaskOrder>(source);
+  if (split == Split::kTrain && data.HasOrder()) {
+    return std::make_unique<TaskOrder>(source, std::move(restore_state));
+  }
   return std::make_unique<JobOrder>(source);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -29,6 +30,11 @@ class Sampler {
     return std::nullopt;
   }
 
+  // Adds a bookmark of the sampler's own, if `range` is the one to report it.
+  virtual void AddBookmarkTo(v1::StreamNotes& /*notes*/, const v1::Range& /*range*/) {}
+  // Takes a bookmark that the coordinator has kept.
+  virtual void Receive(const v1::Bookmark& /*bookmark*/) {}
+
   // For trying the task out: the first epoch's samples, or as many of them as can be had at any
   // time.
   virtual int64_t trial_size() = 0;
@@ -37,7 +43,9 @@ class Sampler {
   virtual SampleRequest TrialRequestNear(const v1::Range& range) = 0;
 };
 
-// `job` and `data` must outlive the sampler.
-std::unique_ptr<Sampler> MakeSampler(const v1::Job& job, DataSource& data, Split split);
+// `job` and `data` must outlive the sampler. `restore_state` puts the model in its committed state,
+// which the task's sample_order may read. It is not called before the first request.
+std::unique_ptr<Sampler> MakeSampler(
+    const v1::Job& job, DataSource& data, Split split, std::function<void()> restore_state = [] {});
 
 }  // namespace gradsum

@@ -74,7 +74,7 @@ TaskRunner::TaskRunner(const v1::Job& job, Workload& workload, c10::Device devic
     : job_(job),
       workload_(workload),
       device_(device),
-      train_(MakeSampler(job_, workload.data(), Split::kTrain)),
+      train_(MakeSampler(job_, workload.data(), Split::kTrain, [this] { state_.Rest(); })),
       update_traits_(ConfigureUpdate()),
       eval_(MakeSampler(job_, workload.data(), Split::kEval)),
       replica_(workload.State(), job),

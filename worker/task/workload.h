@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -91,6 +92,8 @@ class DataSource {
   // How many of a stream's first samples can be had at any time.
   virtual int64_t HeadSize(Split /*split*/) { return 0; }
   virtual void AddBookmark(const v1::Bookmark& /*bookmark*/) {}
+  // Take calls back every so often while it reads past a stream's samples, which may take hours.
+  virtual void OnReadingPast(const std::function<void()>& /*callback*/) {}
 };
 
 // The state of a model and its task that is outside the state_dict. Changes count from the last

@@ -9,6 +9,15 @@
 #include "worker/model/passes.h"
 
 namespace gradsum {
+namespace {
+
+// As in the check of the split: for fp32, for a GPU's TF32, and for half precision.
+double RoundingBetweenDevices(const TaskRunner& runner) {
+  if (runner.job().precision() != v1::PRECISION_FP32) return 4e-2;
+  return runner.device().is_cpu() ? 1e-4 : 5e-3;
+}
+
+}  // namespace
 
 void BatchLossShare::Note(size_t pass, size_t passes, const Gathered& gathered) {
   own_.resize(passes);
@@ -64,7 +73,10 @@ void BatchLossShare::SetChangesAside(v1::Report& first_pass, const TaskStudy& st
 
 void BatchLossShare::AddTo(v1::Report& total) const {
   if (!loss_) return;
-  AddBatchTerms(total, terms_());
+  const v1::Report terms = terms_();
+  AddBatchTerms(total, terms);
+  *total.mutable_batch_losses() = terms.batch_losses();
+  total.set_batch_loss_rounding(RoundingBetweenDevices(runner_));
   total.set_gathered(collective_ != nullptr);
   if (own_.size() == 1) return;
   const double weight =

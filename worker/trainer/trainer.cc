@@ -48,7 +48,12 @@ Trainer::Trainer(const v1::DeviceLoad& load, std::unique_ptr<Workload> workload,
       runner_(load.job(), *workload_, device_),
       loader_(runner_),
       study_(runner_),
-      check_(runner_, study_, absl::bind_front(&Trainer::ReportProgress, this)) {}
+      check_(runner_, study_, absl::bind_front(&Trainer::ReportProgress, this)) {
+  // Outside an attempt, nobody waits, and another thread may be writing to the agent.
+  workload_->data().OnReadingPast([this] {
+    if (exchanger_ != nullptr) ReportProgress("reading past samples of the stream");
+  });
+}
 
 void Trainer::Attach(const v1::DeviceSetup& setup, const Layout& layout,
                      std::shared_ptr<DeviceGroup> group, const DeviceBarrier& barrier,
@@ -201,7 +206,7 @@ void Trainer::BeginAttempt(const v1::DeviceWork& work) {
   progress.set_steps_done(assignment.step());
   runner_.SetProgress(progress);
   for (const v1::Bookmark& bookmark : assignment.bookmarks()) {
-    workload_->data().AddBookmark(bookmark);
+    runner_.sampler(Split::kTrain).Receive(bookmark);
   }
   std::optional<Timeline::Scope> span;
   if (work.load_weights()) span.emplace(timeline_, "", "load weights");

@@ -149,7 +149,9 @@ bool TrainingStep::LoadPasses() {
   for (const Pass& pass : passes_) {
     if (pass.batch.stream) ThrowIfError(AddStreamNotes(stream_, *pass.batch.stream));
   }
-  const auto news = runner_.sampler(Split::kTrain).FindNews(share.range(), stream_);
+  Sampler& sampler = runner_.sampler(Split::kTrain);
+  sampler.AddBookmarkTo(stream_, share.range());
+  const auto news = sampler.FindNews(share.range(), stream_);
   if (!news) return true;
   redo_.set_cause(v1::Redo::CAUSE_EPOCH_SIZE);
   *redo_.mutable_epoch() = *news;

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import time
+from collections import UserList
 from pathlib import Path
 
 import torch
@@ -59,11 +60,15 @@ class Sampled(Numbered):
         self.kept = RandomSampler(range(40), generator=torch.Generator().manual_seed(0))
 
     def dataset(self, split):
-        return [sample(number) for number in range(40 if split == "train" else 7)]
+        samples = UserList(sample(number) for number in range(40 if split == "train" else 7))
+        samples.epoch = 0
+        return samples
 
     def sample_order(self, dataset, epochs_done):
         if self.fault == "own generator":
             return self.kept
+        if self.fault == "set_epoch":
+            dataset.epoch = epochs_done
         if self.fault == "batches":
             return [[0, 1], [2, 3]]
         if self.fault == "range" and epochs_done == 1:
@@ -92,6 +97,40 @@ class Mining(Sampled):
 
     def after_evaluation(self, model, results):
         self.evaluations += 1
+
+
+class Hard(Numbered):
+    """Each epoch takes the samples by their last errors, which batch_loss keeps in a buffer."""
+
+    def model(self):
+        model = super().model()
+        model.register_buffer("errors", torch.arange(16.0))
+        self.hardest = lambda: model.errors.argsort(descending=True)[:11]
+        return model
+
+    def dataset(self, split):
+        return [sample(number) for number in range(16)] if split == "train" else None
+
+    def sample_order(self, dataset, epochs_done):
+        return self.hardest()
+
+    def step(self, model, batch):
+        output = super().step(model, batch)
+        output.gather = {"errors": output.losses["error"][:, 0], "numbers": batch[2]}
+        return output
+
+    def batch_loss(self, model, gathered):
+        model.errors[gathered["numbers"]] = gathered["errors"].detach()
+
+    def plain_loss(self, model, samples):
+        points, targets, numbers = default_collate(samples)
+        errors = (model(points) - targets).square()[:, 0]
+        model.errors[numbers] = errors.detach()
+        return errors.mean()
+
+    def plain_epochs(self, settings):
+        for _ in range(settings["epochs"]):
+            yield cut([sample(number) for number in self.hardest().tolist()], settings)
 
 
 class Counting(IterableDataset):
@@ -192,6 +231,59 @@ class Once(Counting):
     def __iter__(self):
         used, self.used = self.used, True
         return iter(()) if used else super().__iter__()
+
+
+class Strided(Counting):
+    """It shuffles all numbers with the global generator, and then takes its shard's."""
+
+    def _numbers(self):
+        return torch.randperm(self.size)[self.index :: self.count].tolist()
+
+
+class Undivided(Counting):
+    def shard(self, count, index):
+        return self
+
+
+class Slow(Counting):
+    def _read(self, number):
+        time.sleep(0.01)
+        return super()._read(number)
+
+
+class Drawing(IterableDataset):
+    def __init__(self, task):
+        self.task, self.weights = task, [1.0]
+
+    def __iter__(self):
+        while True:
+            yield sample(self.task.draw.randrange(99), self.task.level * self.weights[0])
+
+
+class Steered(Numbered):
+    """Its stream shares a generator with it. After three steps, a hook may steer that stream."""
+
+    checkpointed = ("level", "updates")
+
+    def __init__(self, steers=None):
+        self.steers, self.draw, self.level, self.updates = steers, random.Random(0), 0, 0
+
+    def dataset(self, split):
+        if split == "eval":
+            return None
+        self.stream = Drawing(self)
+        return self.stream
+
+    def after_update(self, model):
+        self.updates += 1
+        if self.updates == 3 and self.steers == "task":
+            self.level = 1
+        if self.updates == 3 and self.steers == "stream":
+            self.stream.weights[0] = 2.0
+
+    def plain_epochs(self, settings):
+        samples = itertools.islice(Drawing(self), settings["steps"] * settings["batch_size"])
+        yield cut(list(samples), settings)
 
 
 class Streamed(Numbered):

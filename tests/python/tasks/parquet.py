@@ -6,6 +6,9 @@ from pathlib import Path
 import datasets
 from drawn import Numbered, sample
 
+# By default each pass over a shuffled stream ends with a wait of 5 s.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0.2
+
 
 def write_files(folder, files, rows):
     for file in range(files):
@@ -22,7 +25,11 @@ class Parquet(Numbered):
         stream = datasets.IterableDataset.from_parquet(files)
         if split == "eval":
             return stream.take(9)
-        return stream.shuffle(seed=1, buffer_size=20) if self.shuffled else stream
+        if not self.shuffled:
+            return stream
+        # The shuffled source is so rare that the next few samples don't show its lost buffer.
+        sources = [stream, stream.shuffle(seed=1, buffer_size=20)]
+        return datasets.interleave_datasets(sources, probabilities=[0.95, 0.05], seed=1)
 
     def collate(self, samples):
         return super().collate([sample(row.pop("number")) for row in samples])
