@@ -108,6 +108,8 @@ TEST(LongResumeTest, WithNoCheckpointItStartsOverAndKeepsTheOldLog) {
   Testbed bed;
   Process& train = bed.StartTrain(job, Args{"--cpus", "1"});
   bed.AwaitGate(train);
+  // The log is written in the background.
+  bed.AwaitRecords(train, 2);
   train.Kill();
   bed.gate().Open();
   EXPECT_TRUE(EqualToRounding(bed.Train(job, {}), TrainOnOneDevice(job)));
