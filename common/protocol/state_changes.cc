@@ -129,7 +129,8 @@ absl::Status SharesDifferOn(const std::vector<std::string>& names) {
       "batch. Count steps, not samples. For a figure to log, return a gradsum.Mean or Sum among "
       "the metrics. For a codebook, a queue or a centre, return what it needs from step, as "
       "Output(gather={\"keys\": keys}), and update it in the task's batch_loss(model, gathered). "
-      "For an observer, stop its updates before model() returns");
+      "For an observer, stop its updates before model() returns, or train on one device with no "
+      "group_size");
 }
 
 }  // namespace gradsum

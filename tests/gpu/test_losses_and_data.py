@@ -46,7 +46,7 @@ def test_a_sharded_stream_equals_a_plain_loop(tmp_path):
 def plain_peak(compute_loss):
     memory = torch.get_device_module()
     memory.reset_peak_memory_stats()
-    before = memory.memory_allocated()
+    before = memory.max_memory_allocated()
     compute_loss().backward()
     return memory.max_memory_allocated() - before
 

@@ -72,18 +72,18 @@ def test_the_averaged_classifier_learns_and_stops_early(tmp_path):
 @pytest.mark.long
 def test_the_two_towers_find_each_others_halves(tmp_path):
     out = tmp_path / "run"
-    run_gradsum("train", TWO_TOWERS, "--out", out, "--cpus", "2", "epochs=1")
+    run_gradsum("train", TWO_TOWERS, "--out", out, "--cpus", "2")
 
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
-    assert (last["step"], last["samples"]) == (30, 10_000)
+    assert (last["step"], last["samples"]) == (90, 10_000)
     assert last["metric/found"] > 0.05  # Chance is 0.001.
 
 
 @pytest.mark.long
 def test_the_byte_model_learns_from_its_stream(tmp_path):
     out = tmp_path / "run"
-    run_gradsum("train", PACKED_STREAM, "--out", out, "--cpus", "2", "steps=60")
+    run_gradsum("train", PACKED_STREAM, "--out", out, "--cpus", "2")
 
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
-    assert (last["split"], last["step"]) == ("eval", 60)
+    assert (last["split"], last["step"]) == ("eval", 300)
     assert last["loss"] < 3.3  # Chance is 5.5.

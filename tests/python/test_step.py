@@ -73,8 +73,8 @@ def test_a_malformed_term_is_refused(terms, expected):
 
 def test_a_bare_tensor_is_the_loss(make_workload):
     workload = make_workload()
-    losses, metrics, predictions = workload.step(workload.data.take(request_for(1, 2)), False)
-    assert (list(losses), metrics, predictions) == (["loss"], {}, [])
+    losses, *rest = workload.step(workload.data.take(request_for(1, 2)), False)
+    assert (list(losses), *rest) == (["loss"], {}, [], {})
     workload.backward(losses["loss"].total)
     assert workload.state()[0][1].grad.tolist() == [[3, 3, 3]]
 
