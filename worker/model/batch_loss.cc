@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include <absl/strings/match.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "common/base/input_error.h"
 #include "common/protocol/tally.h"
-#include "common/tensor/guard.h"
 #include "common/tensor/real.h"
 #include "worker/model/gathered.h"
 
@@ -40,17 +38,9 @@ void BatchLoss::Backward(size_t first, size_t end, double loss_scale) {
   if (!loss.defined() || (first > 0 && own.empty())) return;
   // With no inputs named, backward goes to every leaf. The graph is kept, since on one device the
   // loss may lead into the step's.
-  const absl::Status status = Guard([&] {
-    torch::autograd::backward({loss_scale == 1 ? loss : loss.to(at::kFloat).mul(loss_scale)}, {},
-                              /*retain_graph=*/true, /*create_graph=*/false,
-                              first == 0 ? std::vector<at::Tensor>() : own);
-  });
-  if (absl::StrContains(status.message(), "use_reentrant")) {
-    throw InputError(
-        "batch_loss has a reentrant checkpoint, whose backward can't leave out the parameters "
-        "that another device takes care of; pass use_reentrant=False");
-  }
-  ThrowIfError(status);
+  torch::autograd::backward({loss_scale == 1 ? loss : loss.to(at::kFloat).mul(loss_scale)}, {},
+                            /*retain_graph=*/true, /*create_graph=*/false,
+                            first == 0 ? std::vector<at::Tensor>() : own);
 }
 
 StepResult BatchLoss::WithGradient(size_t call, StepResult result) const {

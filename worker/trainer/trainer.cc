@@ -67,8 +67,9 @@ void Trainer::Attach(const v1::DeviceSetup& setup, const Layout& layout,
   const auto end_exchanges = [this] {
     v1::DeviceEvent event;
     event.mutable_wait()->set_kind(v1::Wait::KIND_AT_END);
-    if (exchanger_ != nullptr)
+    if (exchanger_ != nullptr) {
       event.mutable_wait()->set_exchanges(exchanger_->collective().exchanges());
+    }
     agent_.Write(event);
   };
   reducer_ = std::make_unique<Reducer>(runner_.replica().parameters(), layout,
