@@ -215,7 +215,14 @@ def test_the_example_trains_and_leaves_no_pod_running_or_pending(cluster):
 
 def test_a_mistake_in_the_task_fails_every_job_without_a_retry(cluster):
     flags = [f"--values={EXAMPLE}", IMAGE, "--set=overrides={task=line.py:Missing}"]
+    node = cluster.node
+    # A shard hears of the failure only if it has joined by then.
+    node.room_for_workers = 0
     cluster.helm("install", "a", CHART, *flags, "--set=workers.count=1,workers.min=1")
+    node.wait_until(
+        lambda: any(" joined" in pod.log for pod in node.running("coordinator")), "the shard joins"
+    )
+    node.room_for_workers = 1
     assert set(cluster.wait_for_outcomes(3).values()) == {"Failed"}
     assert [pod.exit_code for pod in cluster.node.pods.values()] == [2, 2, 2]
 
