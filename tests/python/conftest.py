@@ -20,9 +20,10 @@ def make_workload(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     workloads = []
 
-    def make(body="pass", *, task="case.py:Case", args="", seed=0, loaders=0, prelude=""):
+    def make(body="pass", *, task="case.py:Case", args="", seed=0, loaders=0, prelude="", shards=0):
         write_case(tmp_path / "case.py", PRELUDE + prelude, body)
-        workloads.append(Workload(task, bytes(tmp_path), args, ORIGINS, seed, "cpu", loaders))
+        where = task, bytes(tmp_path), args, ORIGINS
+        workloads.append(Workload(*where, seed, "cpu", loaders, (8, False, shards)))
         return workloads[-1]
 
     yield make

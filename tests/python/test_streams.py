@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from gradsum import InputError
 from plain_loop import assert_equals_plain_loop, train_plainly
 from processes import Job
 
@@ -163,3 +164,29 @@ def test_a_long_read_past_used_samples_is_reported_as_progress(tmp_path, loaders
     job_of(tmp_path, {"kind": "Slow"}, steps=20).train("--cpus 1")
     job = job_of(tmp_path, {"kind": "Slow"}, steps=21)
     assert "reading past samples" in job.train(f"--cpus 1 --loaders {loaders}").log
+
+
+ENDLESS = """
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self): return iter(int, 1)
+class InThreeFiles(Endless):
+    num_shards = 3
+    def shard(self, count, index): return self
+"""
+
+
+@pytest.mark.parametrize(
+    ("stream", "more", "shards", "expected"),
+    [
+        ("Endless", "", 0, "evaluation stream has more than 1,000,000 samples"),
+        ("Endless", "", 2, r"needs the training stream to have a method shard\(count, index\)"),
+        ("InThreeFiles", "", 4, "stream_shards is 4, but the training stream's num_shards is 3"),
+        ("Endless", "def sample_order(self, *_): return [0]", 0, "which has no indices"),
+    ],
+)
+def test_a_stream_that_cannot_work_is_refused_at_the_start(
+    make_workload, stream, more, shards, expected
+):
+    body = f"def dataset(self, split): return {stream}()\n{more}"
+    with pytest.raises(InputError, match=expected):
+        make_workload(body, prelude=ENDLESS, shards=shards).data.describe("eval")

@@ -62,6 +62,14 @@ TEST_F(ConsistencySectionTest, YamlOutputReadsBack) {
   }
 }
 
+TEST_F(ConsistencySectionTest, StreamShardsNeedSyncModeAndMustDivideTheBatch) {
+  const v1::Job job = Load(With("sync"), {"stream_shards=4"});
+  EXPECT_EQ(Load(JobToYaml(job)).stream_shards(), 4);
+  EXPECT_THAT(Error(With("sync"), {"stream_shards=3"}), HasSubstr("must divide batch_size"));
+  EXPECT_THAT(Error(With("{mode: local, steps: 2}"), {"stream_shards=4"}),
+              HasSubstr("can't be used in async or local mode"));
+}
+
 TEST_F(ConsistencySectionTest, OnlyTheStalenessMayChangeOnResume) {
   const auto changes = [&](const std::string& before, const std::string& now) {
     const v1::Job first = Load(With(before));
