@@ -47,7 +47,7 @@ class DataSource:
         self._spec, self._task, self._samples, self._loaders = spec, task, samples, loaders
         self._attributes, self._device = attributes, device
         self._streams = StreamSource(samples.streams, spec.batching, loaders)
-        self._guard = DatasetGuard(samples, has_loaders=False)
+        self.guard = DatasetGuard(samples, has_loaders=loaders is not None)
         self._stream_guard = StreamGuard(task)
         self._fetched: tuple[Request, _Fetched] | None = None
         if self.has_order() and self.is_stream("train"):
@@ -75,7 +75,7 @@ class DataSource:
         return overrides(self._task, "sample_order") and self._samples.datasets()[0] is not None
 
     def order(self, steps: int, epoch: int, seed: int) -> torch.Tensor:
-        with self._guard.watching("sample_order"):
+        with self.guard.watching("sample_order"):
             return draw_order(self._task, self._samples.datasets()[0], steps, epoch, seed)
 
     def order_size(self, steps: int, epoch: int, seed: int) -> int:

@@ -6,6 +6,7 @@ import importlib
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NoReturn
 
 _HIDDEN_FRAMES = (f"{Path(__file__).parent}/", "<frozen importlib", importlib.__file__)
 
@@ -36,6 +37,14 @@ def describe(error: BaseException) -> tuple[bool, str]:
     if trace.stack or trace.__cause__ or trace.__context__ or isinstance(error, SyntaxError):
         lines.append("".join(trace.format()).rstrip())
     return False, printable("\n".join(lines))
+
+
+def raise_with_context(error: BaseException, context: str) -> NoReturn:
+    """An InputError is shown without its notes, so it gets the context in its message."""
+    if isinstance(error, InputError):
+        raise InputError(f"{context}: {error}") from error
+    error.add_note(context)
+    raise error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

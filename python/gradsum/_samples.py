@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from gradsum._batch import extents
 from gradsum._collate import SampleMismatchError, outline_fields
-from gradsum._errors import InputError, type_name
+from gradsum._errors import InputError, raise_with_context, type_name
 from gradsum._first_use import first_goes_alone
 from gradsum._progress import AT_START, ProgressFields, progress_set_to
 from gradsum._seeds import hash64, seed_cpu
@@ -92,11 +92,7 @@ class Samples:
             try:
                 samples.append(dataset[index])
             except BaseException as error:
-                context = f"can't load sample {index} of the {split} set"
-                if isinstance(error, InputError):
-                    raise InputError(f"{context}: {error}") from error
-                error.add_note(context)
-                raise
+                raise_with_context(error, f"can't load sample {index} of the {split} set")
         return samples
 
     def _make_batch(

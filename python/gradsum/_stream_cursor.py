@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gradsum._errors import InputError
+from gradsum._errors import raise_with_context
 from gradsum._progress import progress_set_to
 from gradsum._seeds import hash64, seed_cpu
 
@@ -134,10 +134,7 @@ class Cursor:
                     heartbeat.beat()
         except BaseException as error:
             context = f"can't read sample {self.offset} of {self.name}, in epoch {self.epoch + 1}"
-            if isinstance(error, InputError):
-                raise InputError(f"{context}: {error}") from error
-            error.add_note(context)
-            raise
+            raise_with_context(error, context)
         self._generators = _get_generators()
 
     def _read(self, count: int) -> None:

@@ -21,7 +21,6 @@ from gradsum._batch_norm import BatchNormSync
 from gradsum._call_site import call_path, call_site
 from gradsum._compiled_losses import cut_graphs_at_losses, when_compiling
 from gradsum._data_source import DataSource
-from gradsum._dataset_guard import DatasetGuard
 from gradsum._errors import InputError, type_name
 from gradsum._gathered import Value, put_together, take_apart
 from gradsum._global_counters import counters_restored
@@ -109,8 +108,9 @@ class Workload:
         )
         self._has_batch_loss = overrides(self._task, "batch_loss")
         self.attributes = ModelAttributes(self._attributes, self._model)
-        guard = DatasetGuard(samples, has_loaders=loaders > 0)
-        self.update = Update(self._task, self._model, samples.datasets(), self._attributes, guard)
+        self.update = Update(
+            self._task, self._model, samples.datasets(), self._attributes, self.data.guard
+        )
         # Last, because torch.jit.script could not compile the check that BatchNormSync installs.
         self._batch_norm = BatchNormSync()
         when_compiling(self._prepare_compiler)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from marks import long
 from plain_loop import assert_equals_plain_loop, train_plainly
 from plain_tables import assert_equals_one_device
 from processes import Job
@@ -11,10 +12,6 @@ from processes import Job
 ADAMW = {"name": "adamw", "lr": 0.01, "weight_decay": 0.1, "eps": 1e-6}
 ONE, PAIR, WORKERS = "--gpus 0", "--gpus 0,1", "--workers 2 --gpus 0,1 --shards 2"
 SMALL_BUCKETS = "--chunk-size 4 --bucket-size 4"
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def gpu():

@@ -2,16 +2,13 @@
 
 import pytest
 
+from marks import long
 from plain_loop import assert_equals_plain_loop
 from processes import Job
 
 PAIR = "--gpus 0,1"
 SETTINGS = {"batch_size": 6, "epochs": 2}
 LAYERS = ["counter", "buffer_counter", "cache", "teacher", "pruned", "freezing", "instance_norm"]
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(

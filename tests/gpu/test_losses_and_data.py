@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import test_streams
+from marks import long
 from plain_loop import assert_equals_plain_loop
 from processes import Job
 from tasks.whole_batch import Wide
-from test_batch_loss import job_of, long, train_and_compare
+from test_batch_loss import job_of, train_and_compare
 
 PAIR, WORKERS = "--gpus 0,1", "--workers 2 --gpus 0,1"
 

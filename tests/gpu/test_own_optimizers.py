@@ -9,15 +9,12 @@ from safetensors.torch import load_file
 
 import test_optimizers
 from live_job import LiveJob
+from marks import long
 from plain_loop import train_plainly
 from processes import Job
 
 ONE, PAIR, WORKERS = "--gpus 0", "--gpus 0,1", "--workers 2 --gpus 0,1 --shards 2"
 SMALL_BUCKETS = "--chunk-size 4 --bucket-size 8"
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize("layout", [long(ONE), PAIR, long(WORKERS)])

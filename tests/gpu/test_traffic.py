@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from marks import long
 from processes import Job
 from tasks.traffic import Normed
 
@@ -15,10 +16,6 @@ GRADIENT_BYTES = 4 * sum(parameter.numel() for parameter in Normed().model().par
 OTHER_BYTES = 0.02
 # Steps 16 and 32 are among those after which the devices compare their weights.
 ORDINARY_STEPS = range(18, 30)
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,13 @@ import re
 import pytest
 from safetensors.torch import load_file
 
+from marks import long
 from plain_loop import assert_equals_plain_loop, assert_record, assert_same_state
 from processes import Job
 from tasks.whole_batch import BATCH_SIZE
 
 THREE, WORKERS = "--cpus 3", "--workers 2 --cpus 2 --shards 2 --chunk-size 4 --bucket-size 8"
 PASSES = "--cpus 2 --max-samples 2"
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def job_of(folder, task, **settings):

@@ -7,15 +7,12 @@ import torch
 from safetensors.torch import load_file
 
 from forked import Job
+from marks import long
 from plain_loop import assert_equals_plain_loop, assert_same_state
 from tasks.tagging import MaskedInCollate
 
 THREE = "--workers 3 --cpus 1"
 SETTINGS = {"batch_size": 6, "epochs": 2}
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(

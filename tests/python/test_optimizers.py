@@ -6,14 +6,11 @@ from safetensors.torch import load_file
 
 import processes
 from forked import Job
+from marks import long
 from plain_loop import assert_record, assert_same_state, make_task
 
 BATCH_SIZE, STEPS_PER_EPOCH = 7, 3
 EVERY_STEP = {"checkpoint": {"every_steps": 1, "keep": 9}}
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def recipe(folder, name, job_class=Job, **settings):

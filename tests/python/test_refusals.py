@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from forked import Job
+from marks import long
 from plain_loop import (
     RTOL,
     assert_equals_plain_loop,
@@ -17,10 +18,6 @@ from plain_loop import (
 SETTINGS = {"batch_size": 6, "epochs": 1}
 THREE = "--workers 3 --cpus 1"
 MENDED = {"args": {"mended": True}}
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def refusal(folder, task, flags=THREE, **settings):

@@ -4,12 +4,9 @@ import re
 
 import pytest
 
+from marks import long
 from plain_loop import assert_equals_plain_loop
 from processes import Job
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def job_of(folder, task="Sampled", **settings):

@@ -8,15 +8,12 @@ import torch
 
 import processes
 from forked import Job
+from marks import long
 from plain_loop import assert_equals_plain_loop
 
 THREE = "--workers 3 --cpus 1"
 SETTINGS = {"batch_size": 6, "epochs": 3}
 EVERY_STEP = {"checkpoint": {"every_steps": 1, "keep": 9}}
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def stateful(folder, layers, job_class=Job, **settings):

@@ -6,14 +6,11 @@ import re
 import pytest
 
 from gradsum import InputError
+from marks import long
 from plain_loop import assert_equals_plain_loop, train_plainly
 from processes import Job
 
 KEEP_ALL = {"every_steps": 1, "keep": 1000}
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def job_of(folder, args, **settings):

@@ -7,14 +7,15 @@
 #include "common/tensor/guard.h"
 #include "worker/model/gathered.h"
 #include "worker/model/passes.h"
+#include "worker/verify/rounding.h"
 
 namespace gradsum {
 namespace {
 
-// As in the check of the split: for fp32, for a GPU's TF32, and for half precision.
+// A GPU may use TF32 for fp32.
 double RoundingBetweenDevices(const TaskRunner& runner) {
-  if (runner.job().precision() != v1::PRECISION_FP32) return 4e-2;
-  return runner.device().is_cpu() ? 1e-4 : 5e-3;
+  if (runner.job().precision() != v1::PRECISION_FP32) return kHalfTolerance.loss;
+  return runner.device().is_cpu() ? Tolerance().loss : kTf32Tolerance.loss;
 }
 
 }  // namespace

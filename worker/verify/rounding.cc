@@ -13,9 +13,6 @@
 namespace gradsum {
 namespace {
 
-constexpr Tolerance kTf32 = {.loss = 5e-3, .gradient = 0.1};
-constexpr Tolerance kHalf = {.loss = 4e-2, .gradient = 0.25};
-
 bool IsProduct(std::string_view op) {
   return op == "aten::mm" || op == "aten::addmm" || op == "aten::bmm" || op == "aten::baddbmm" ||
          op == "aten::convolution" || op == "aten::_cudnn_rnn" || op == "aten::mkldnn_rnn_layer" ||
@@ -71,9 +68,9 @@ Tolerance ToleranceFor(const at::RecordFunction& call) {
   const at::Tensor& input = call.inputs()[0].toTensor();
   const at::Float32Precision precision = PrecisionOf(call.name(), input.device());
   if (c10::isReducedFloatingType(input.scalar_type()) || precision == at::Float32Precision::BF16) {
-    return kHalf;
+    return kHalfTolerance;
   }
-  return precision == at::Float32Precision::TF32 ? kTf32 : Tolerance();
+  return precision == at::Float32Precision::TF32 ? kTf32Tolerance : Tolerance();
 }
 
 double LossDifference(double a, double b, double magnitude) {

@@ -16,6 +16,9 @@ struct Tolerance {
   bool is_fp32() const { return loss <= Tolerance().loss; }
 };
 
+inline constexpr Tolerance kTf32Tolerance = {.loss = 5e-3, .gradient = 0.1};
+inline constexpr Tolerance kHalfTolerance = {.loss = 4e-2, .gradient = 0.25};
+
 // While it lives, fp32 products use neither TF32 nor bf16, which would round away small
 // differences.
 class FullPrecision {
