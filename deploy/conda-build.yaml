@@ -7,13 +7,16 @@ dependencies:
   - ninja
   - pkg-config
   - cli11
+  - leptonica
   - libabseil
   - libcurl
   - libgrpc
   - libjpeg-turbo
   - libpng
   - libprotobuf
+  - libtiff
   - libtorch=*=cpu*
+  - libwebp-base
   - nlohmann_json
   - openssl
   - prometheus-cpp

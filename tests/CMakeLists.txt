@@ -79,3 +79,7 @@ endif()
 set_source_files_properties(server/shard/optimizer_test.cc PROPERTIES COMPILE_DEFINITIONS
   "PYTHON_WITH_TORCH=\"${Python_EXECUTABLE}\";\
 REFERENCE_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/server/shard/torch_optim_reference.py\"")
+# The images' reference is Pillow.
+set_source_files_properties(worker/classify/image_formats_test.cc PROPERTIES COMPILE_DEFINITIONS
+  "PYTHON_WITH_PILLOW=\"${Python_EXECUTABLE}\";\
+IMAGES_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/worker/classify/pillow_images.py\"")

@@ -3,7 +3,8 @@
 build_packages=(
   ca-certificates ccache cmake g++ git mold ninja-build pkgconf python3-dev python3-venv
   libabsl-dev libgrpc++-dev libprotobuf-dev libssl-dev protobuf-compiler protobuf-compiler-grpc
-  libcli11-dev libjpeg-dev libpng-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
+  libcli11-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
+  libjpeg-dev libleptonica-dev libpng-dev libtiff-dev libwebp-dev
   prometheus-cpp-dev libcurl4-openssl-dev # prometheus-cpp's CMake package looks for curl
 )
 test_packages=(libgmock-dev libgtest-dev dataset-fashion-mnist iproute2)
@@ -43,8 +44,8 @@ Going on with what is there. If that fails, install these and run this again:
              /usr/bin/python3 (3.11 or later) with venv and headers; optionally ccache, mold and
              iproute2
   libraries  gRPC 1.51 or later with its C++ plug-in, Protobuf with protoc, Abseil, CLI11, xxHash,
-             OpenSSL 3, yaml-cpp, nlohmann-json, zlib, libjpeg-turbo, libpng, prometheus-cpp,
-             GoogleTest and GoogleMock, all with their headers
+             OpenSSL 3, yaml-cpp, nlohmann-json, zlib, libjpeg-turbo, libpng, Leptonica, libtiff,
+             libwebp, prometheus-cpp, GoogleTest and GoogleMock, all with their headers
   data       Fashion-MNIST's four IDX files in /usr/share/datasets/fashion-mnist
 Debian calls them: ${build_packages[*]} ${test_packages[*]}"
 }

@@ -61,7 +61,8 @@ def assert_trains_beside_grpcio_and_tensorboard(commands, folder):
 
 def without_system_libraries():
     """The words that run a command as on a host that has none of the build's packages."""
-    stems = ("grpc", "gpr", "absl", "protobuf", "prometheus", "yaml-cpp", "jpeg", "png", "xxhash")
+    stems = ("grpc", "gpr", "absl", "protobuf", "prometheus", "yaml-cpp", "xxhash")
+    stems += ("gif", "jpeg", "lept", "openjp2", "png", "tiff", "webp")
     known = {line.split()[-1] for line in run("ldconfig", "-p").splitlines() if "=>" in line}
     files = {os.path.realpath(f) for f in known if any(f"/lib{stem}" in f for stem in stems)}
     assert files

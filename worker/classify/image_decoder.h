@@ -19,8 +19,11 @@ class DecodeError : public std::runtime_error {
 // image before it takes up memory.
 using MakeImage = absl::FunctionRef<RgbImage(Dimensions)>;
 
-// Both throw DecodeError.
+// All three throw DecodeError.
 RgbImage DecodeJpeg(std::FILE* file, MakeImage make_image);
 RgbImage DecodePng(std::FILE* file, MakeImage make_image);
+// For BMP, GIF, PNM, TIFF and WebP; `format` is one of Leptonica's IFF_ constants. Leptonica's own
+// readers of JPEG and PNG print warnings, and refuse JPEGs whose stray bytes harm no pixel.
+RgbImage DecodeWithLeptonica(std::FILE* file, int format, MakeImage make_image);
 
 }  // namespace gradsum

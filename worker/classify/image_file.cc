@@ -1,9 +1,11 @@
 #include "worker/classify/image_file.h"
 
+#include <leptonica/allheaders.h>
+
 #include <array>
+#include <cstdint>
 #include <cstdio>
 #include <memory>
-#include <string_view>
 
 #include "worker/classify/image_decoder.h"
 #include "worker/classify/refuse_file.h"
@@ -13,16 +15,30 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kJpegSignature = "\xff\xd8\xff";
-constexpr std::string_view kPngSignature = "\x89PNG";
+// What findFileFormatBuffer looks at.
+constexpr size_t kSignatureBytes = 12;
 
 RgbImage Decode(const fs::path& path, std::FILE* file, MakeImage make_image) {
-  std::array<char, kPngSignature.size()> bytes{};
-  const std::string_view start(bytes.data(), std::fread(bytes.data(), 1, bytes.size(), file));
+  std::array<uint8_t, kSignatureBytes> start{};
+  const bool is_empty = std::fread(start.data(), 1, start.size(), file) == 0;
   if (std::ferror(file) != 0 || std::fseek(file, 0, SEEK_SET) != 0) RefuseWithErrno(path);
-  if (start.starts_with(kJpegSignature)) return DecodeJpeg(file, make_image);
-  if (start.starts_with(kPngSignature)) return DecodePng(file, make_image);
-  Refuse(path, start.empty() ? "empty" : "not a JPEG or PNG image", "; replace or remove it");
+  int format = IFF_UNKNOWN;
+  findFileFormatBuffer(start.data(), &format);
+  switch (format) {
+    case IFF_JFIF_JPEG:
+      return DecodeJpeg(file, make_image);
+    case IFF_PNG:
+      return DecodePng(file, make_image);
+    case IFF_BMP:
+    case IFF_GIF:
+    case IFF_PNM:
+    case IFF_TIFF:
+    case IFF_WEBP:
+      return DecodeWithLeptonica(file, format, make_image);
+    default:
+      Refuse(path, is_empty ? "empty" : "not a JPEG, PNG, WebP, GIF, BMP, TIFF, PPM or PGM image",
+             "; replace or remove it");
+  }
 }
 
 }  // namespace
@@ -42,7 +58,8 @@ RgbImage ReadImageFile(const fs::path& path) {
     return Decode(path, file.get(), make_image);
   } catch (const DecodeError& error) {
     if (std::ferror(file.get()) != 0) RefuseWithErrno(path);
-    Refuse(path, "damaged or truncated (", error.what(), "); replace or remove it");
+    Refuse(path, "damaged or truncated, or a form that can't be read (", error.what(),
+           "); save it again as PNG or JPEG, or remove it");
   }
 }
 

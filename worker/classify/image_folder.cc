@@ -8,6 +8,8 @@
 #include <utility>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/string_view.h>
 #include <xxhash.h>
 
 #include "worker/classify/refuse_file.h"
@@ -17,18 +19,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr auto kExtensions = std::to_array<std::string_view>({".jpeg", ".jpg", ".png"});
-// torchvision reads these formats too. Skipping them would silently train on less data.
-constexpr auto kUnreadableExtensions =
-    std::to_array<std::string_view>({".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp"});
+// Those of torchvision's ImageFolder.
+constexpr auto kExtensions = std::to_array<absl::string_view>(
+    {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"});
 
 bool IsImage(const fs::path& file) {
   const std::string extension = absl::AsciiStrToLower(file.extension().string());
-  if (std::ranges::count(kUnreadableExtensions, extension) > 0) {
-    Refuse(file, "only JPEG and PNG images can be read; convert or remove it");
-  }
   return std::ranges::count(kExtensions, extension) > 0;
 }
+
+std::string NoImages() { return "no images (" + absl::StrJoin(kExtensions, " ") + ")"; }
 
 bool IsHidden(const fs::path& path) { return path.filename().native().starts_with('.'); }
 
@@ -70,7 +70,7 @@ ImageList ListTrainingSplit(const fs::path& root, const std::vector<std::string>
   ImageList list{.root = root};
   for (int64_t label = 0; label < std::ssize(classes); ++label) {
     std::vector<ListedImage> images = ListClass(root, classes[label], label);
-    if (images.empty()) Refuse(root / classes[label], "this class has no JPEG or PNG images");
+    if (images.empty()) Refuse(root / classes[label], "this class has ", NoImages());
     std::ranges::move(images, std::back_inserter(list.images));
   }
   return list;
@@ -84,7 +84,7 @@ ImageList ListEvalSplit(const fs::path& root, const std::vector<std::string>& cl
     std::ranges::move(ListClass(root, name, found - classes.begin()),
                       std::back_inserter(list.images));
   }
-  if (list.images.empty()) Refuse(root, "its class folders have no JPEG or PNG images");
+  if (list.images.empty()) Refuse(root, "its class folders have ", NoImages());
   return list;
 }
 

@@ -164,7 +164,7 @@ TEST_F(ImageFileTest, RefusesAJpegWithEndlessScans) {
 
 TEST_F(ImageFileTest, RefusesWhatIsNoImage) {
   ExpectRefused("", "empty");
-  ExpectRefused("<html>404</html>", "not a JPEG or PNG image");
+  ExpectRefused("<html>404</html>", "not a JPEG, PNG, WebP");
   EXPECT_THAT([&] { ReadImageFile(dir_.path() / "gone.png"); },
               ThrowsMessage<InputError>(HasSubstr("gone.png: cannot read: No such file")));
 }

@@ -101,9 +101,9 @@ TEST_F(ImageFolderTest, RefusesImagesWithoutClassFolders) {
 
 TEST_F(ImageFolderTest, RefusesAClassOrSplitWithoutImages) {
   Touch({"train/a/1.png", "val/a/notes.txt"});
-  ExpectRefused("val: its class folders have no JPEG or PNG images");
+  ExpectRefused("val: its class folders have no images (.bmp .jpeg");
   Touch({"train/b/notes.txt"});
-  ExpectRefused("train/b: this class has no JPEG or PNG images");
+  ExpectRefused("train/b: this class has no images (.bmp .jpeg");
 }
 
 TEST_F(ImageFolderTest, RefusesAnEvaluationClassThatTrainingLacks) {
@@ -111,9 +111,12 @@ TEST_F(ImageFolderTest, RefusesAnEvaluationClassThatTrainingLacks) {
   ExpectRefused("val/b: train/ has no class of this name");
 }
 
-TEST_F(ImageFolderTest, RefusesOtherImageFormatsInsteadOfLosingThem) {
-  Touch({"train/a/1.png", "train/a/2.webp"});
-  ExpectRefused("2.webp: only JPEG and PNG images can be read");
+TEST_F(ImageFolderTest, TakesTorchvisionsExtensionsAndNoOthers) {
+  Touch({"train/a/1.bmp", "train/a/2.pgm", "train/a/3.ppm", "train/a/4.tif", "train/a/5.tiff",
+         "train/a/6.webp", "train/a/7.gif"});
+  const ImageList list = List().train;
+  ASSERT_EQ(list.images.size(), 6);
+  EXPECT_EQ(list.images.back().path, "a/6.webp");
 }
 
 TEST_F(ImageFolderTest, TheHashFollowsRelativePathsAndSizes) {
