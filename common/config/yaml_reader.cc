@@ -17,6 +17,7 @@
 #include <yaml-cpp/parser.h>
 
 #include "common/base/log.h"
+#include "common/config/json_comments.h"
 #include "common/config/scalar.h"
 #include "common/config/setting_builder.h"
 
@@ -41,6 +42,11 @@ std::string ReadBytes(const std::filesystem::path& path, const std::string& labe
 
 // Finds what yaml-cpp would let through, or would blame on something else.
 void CheckLines(const std::string& text, const OriginOf& origin_of) {
+  if (const std::optional<int> line = FindJsonComment(text)) {
+    RefuseAt(
+        origin_of(*line),
+        "a job file can't have `//` or `/* */` comments; remove this one, or start it with ` #`");
+  }
   const bool is_json = absl::StartsWith(absl::StripLeadingAsciiWhitespace(text), "{");
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {

@@ -78,6 +78,30 @@ TEST_F(YamlFormsTest, RefusesMistakesWithTheirLineAndCause) {
   }
 }
 
+TEST_F(YamlFormsTest, NamesACommentInJsonOnItsLine) {
+  const std::string start = "{\"task\": \"t\\\"//\", \"batch_size\": 8,\n\"optimizer\": \"sgd\",\n";
+  for (const char* line :
+       {"// why\n\"epochs\": 2", "\"epochs\": 2 // it's \"few", "/* a\nb */ \"epochs\": 2",
+        R"("epochs": /* few */ 2)",
+        "\"epochs\": 2, \"args\": {\"a\": [true,], \"b\": -1e3// valid YAML\n}"}) {
+    EXPECT_THAT(Error(start + line + "\n}\n"),
+                AllOf(StartsWith("job.yaml:3: "), HasSubstr("`//` or `/* */` comments")));
+  }
+  EXPECT_THAT(Error("// job\n" + start), AllOf(StartsWith("job.yaml:1: "), HasSubstr("comments")));
+  EXPECT_EQ(Load(start + "\"epochs\": 2 # as the error advises, not // so\n}").epochs(), 2);
+}
+
+TEST_F(YamlFormsTest, KeepsSlashesInText) {
+  const std::string expected = R"({"glob":"./*.png","url":"s3://a//b"})";
+  const std::string json = R"({"task": "t", "batch_size": 8, "epochs": 2, "optimizer": "sgd", )";
+  for (const std::string& text : {absl::StrCat(json, "\"args\": ", expected, "}"),
+                                  json + R"("args": {"url": s3://a//b, "glob": ./*.png}})",
+                                  kMinimalJob + "args:\n  url: s3://a//b\n  glob: ./*.png\n"}) {
+    EXPECT_EQ(Load(text).args_json(), expected) << text;
+  }
+  EXPECT_EQ(Load("\"init\": //host/w.pt\n" + kMinimalJob).init(), "//host/w.pt");
+}
+
 TEST_F(YamlFormsTest, RefusesWhatIsNotAJobFile) {
   EXPECT_THAT(Error(""), StartsWith("job.yaml: the job file is empty"));
   EXPECT_THAT(Error("# nothing\n"), StartsWith("job.yaml: the job file is empty"));
