@@ -1,50 +1,21 @@
 #include <fnmatch.h>
 
-#include <map>
 #include <set>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <c10/core/GradMode.h>
 
 #include "common/base/input_error.h"
 #include "common/serialization/compiled_names.h"
+#include "common/serialization/model_folder.h"
 #include "common/serialization/name_list.h"
+#include "common/serialization/name_matching.h"
 #include "common/serialization/state_dict.h"
 
 namespace gradsum {
 namespace {
-
-// Positions in the model, with their positions in the file.
-using Matches = std::map<size_t, size_t>;
-
-// Positions by name, without torch.compile's wrappers and up to `prefixes` "module." prefixes.
-std::map<std::string, size_t> Unwrapped(const StateDict& tensors, int prefixes) {
-  constexpr std::string_view kPrefix = "module.";
-  std::map<std::string, size_t> positions;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    std::string name = WithoutCompiledPrefix(tensors[i].first);
-    for (int n = 0; n < prefixes && name.starts_with(kPrefix); ++n) name.erase(0, kPrefix.size());
-    positions.emplace(name, i);
-  }
-  return positions;
-}
-
-// A model may have a child that is really called "module", so prefixes go only if that helps.
-Matches MatchNames(const StateDict& model, const StateDict& file) {
-  Matches best;
-  for (const int extra_in_file : {0, 1, -1, 2, -2}) {
-    const auto in_file = Unwrapped(file, extra_in_file);
-    Matches matches;
-    for (const auto& [name, position] : Unwrapped(model, -extra_in_file)) {
-      if (const auto found = in_file.find(name); found != in_file.end()) {
-        matches[position] = found->second;
-      }
-    }
-    if (matches.size() > best.size()) best = std::move(matches);
-  }
-  return best;
-}
 
 std::vector<std::string> Names(const StateDict& tensors) {
   std::vector<std::string> names;
@@ -52,7 +23,7 @@ std::vector<std::string> Names(const StateDict& tensors) {
   return names;
 }
 
-std::vector<std::string> Missing(const StateDict& model, const Matches& matches) {
+std::vector<std::string> Missing(const StateDict& model, const Matches& matches, bool is_adapter) {
   std::set<const c10::TensorImpl*> loaded;
   for (const auto& [ours, theirs] : matches) {
     loaded.insert(model[ours].second.unsafeGetTensorImpl());
@@ -61,6 +32,7 @@ std::vector<std::string> Missing(const StateDict& model, const Matches& matches)
   for (const auto& [name, tensor] : model) {
     // Old checkpoints lack BatchNorm's counter, and PyTorch accepts them.
     if (name.ends_with("num_batches_tracked")) continue;
+    if (is_adapter && !absl::StrContains(name, ".default")) continue;
     if (!loaded.contains(tensor.unsafeGetTensorImpl())) names.push_back(name);
   }
   return names;
@@ -88,8 +60,13 @@ Misfits LoadWeights(const std::filesystem::path& path, const v1::InitOptions& op
                     StateDict& model) {
   const StateDict whole = ReadStateDict(path, options.key());
   const StateDict file = WithoutPrefix(whole, options.prefix());
-  const Matches matches = MatchNames(model, file);
-  if (matches.empty()) {
+  const bool is_adapter = IsPeftAdapter(ResolveWeights(path));
+  const StateDict as_saved = is_adapter ? WithAdapterFileNames(model) : model;
+  const Matches matches = MatchNames(as_saved, file);
+  const bool has_chosen = !options.prefix().empty() && !matches.empty();
+  const std::vector<std::string> prefixes =
+      has_chosen ? std::vector<std::string>() : BetterPrefixes(as_saved, whole, matches.size());
+  if (matches.empty() && prefixes.empty()) {
     throw InputError(absl::StrCat("no key in ", path.string(), " matches the model. The file has ",
                                   whole.empty() ? "none" : ListNames(Names(whole), 3),
                                   "; the model has ", ListNames(Names(model), 3)));
@@ -104,7 +81,9 @@ Misfits LoadWeights(const std::filesystem::path& path, const v1::InitOptions& op
     }
     return any;
   };
-  Misfits misfits = {.missing = Missing(model, matches), .unexpected = Unexpected(file, matches)};
+  Misfits misfits = {.missing = Missing(model, matches, is_adapter),
+                     .unexpected = Unexpected(file, matches),
+                     .better_prefixes = prefixes};
   std::erase_if(misfits.missing, is_skipped);
   std::erase_if(misfits.unexpected, is_skipped);
 
@@ -121,6 +100,8 @@ Misfits LoadWeights(const std::filesystem::path& path, const v1::InitOptions& op
                        absl::StrJoin(target.sizes(), ", "), "] in the model");
     }
   }
+  // An adapter under another name than "default" would otherwise miss nothing.
+  if (matches.empty() && misfits.missing.empty()) misfits.missing = Names(model);
   misfits.unused_skips.assign(unused.begin(), unused.end());
   return misfits;
 }

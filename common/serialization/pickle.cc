@@ -9,11 +9,13 @@ namespace gradsum {
 
 class Pickle::Parser {
  public:
-  Parser(std::string_view bytes, Pickle& pickle) : bytes_(bytes), pickle_(pickle) {}
+  Parser(std::string_view bytes, size_t start, Pickle& pickle)
+      : bytes_(bytes), position_(start), pickle_(pickle) {}
 
   const PickleValue* Run() {
     while (true) {
       const auto opcode = static_cast<Opcode>(Unsigned(1));
+      pickle_.end_ = position_;
       if (opcode == Opcode::kStop) return Pop();
       Apply(opcode);
     }
@@ -35,6 +37,7 @@ class Pickle::Parser {
 
       case kNone: return Push({});
       case kBinFloat: Take(8); return Push({});
+      case kInt: Line(); return Push({});
       case kNewFalse: return PushInteger(0);
       case kNewTrue: return PushInteger(1);
       case kBinInt1: return PushInteger(Unsigned(1));
@@ -42,8 +45,8 @@ class Pickle::Parser {
       case kBinInt: return PushSigned(4);
       case kLong1: return PushSigned(Unsigned(1));
       case kLong4: return PushSigned(Unsigned(4));
-      case kShortBinUnicode: case kShortBinBytes: return PushString(Unsigned(1));
-      case kBinUnicode: case kBinBytes: return PushString(Unsigned(4));
+      case kShortBinUnicode: case kShortBinBytes: case kShortBinString: return PushString(Unsigned(1));
+      case kBinUnicode: case kBinBytes: case kBinString: return PushString(Unsigned(4));
       case kBinUnicode8: case kBinBytes8: case kByteArray8: return PushString(Unsigned(8));
 
       case kEmptyTuple: case kEmptyList: case kEmptySet: return PushSequence({});
@@ -62,7 +65,7 @@ class Pickle::Parser {
       case kReduce: case kNewObj: return PushCall(PopLast(2));
       case kNewObjEx: return PushCall(PopLast(3));
       case kBuild: { const PickleValue* state = Pop(); Top()->state = state; return; }
-      case kBinPersId: return Push({.kind = Kind::kPersistentId, .arguments = Pop()});
+      case kBinPersId: return PushPersistentId(Pop());
 
       case kBinPut: return Remember(Unsigned(1));
       case kLongBinPut: return Remember(Unsigned(4));
@@ -75,8 +78,8 @@ class Pickle::Parser {
   }
 
   [[noreturn]] void Fail(const char* what) const {
-    throw InputError("its pickle is damaged: " + std::string(what) + " near byte " +
-                     std::to_string(position_));
+    throw InputError("its pickle is truncated or damaged: " + std::string(what) + " near byte " +
+                     std::to_string(position_) + ". Copy or download it again");
   }
 
   std::string_view Take(uint64_t size) {
@@ -129,6 +132,23 @@ class Pickle::Parser {
     Push({.kind = Kind::kCall,
           .text = callee.kind == Kind::kGlobal ? callee.text : "",
           .arguments = callee_and_arguments[1]});
+    if (callee.text == "collections.OrderedDict") AddPairs(*callee_and_arguments[1]);
+  }
+
+  // Python 2 pickles an OrderedDict as OrderedDict([[key, value], ...]).
+  void AddPairs(const PickleValue& arguments) {
+    if (arguments.items.empty()) return;
+    // Otherwise a small pickle could have one long list copied many times.
+    copied_pairs_ += arguments.items[0]->items.size();
+    if (copied_pairs_ > position_) Fail("a list that is used too often");
+    for (const PickleValue* pair : arguments.items[0]->items) {
+      if (pair->items.size() == 2) AddEntries(pair->items);
+    }
+  }
+
+  void PushPersistentId(const PickleValue* contents) {
+    pickle_.persistent_ids_.push_back(contents);
+    Push({.kind = Kind::kPersistentId, .arguments = contents});
   }
 
   void AddItems(const Values& items) {
@@ -173,14 +193,15 @@ class Pickle::Parser {
   }
 
   std::string_view bytes_;
-  size_t position_ = 0;
+  size_t position_;
+  size_t copied_pairs_ = 0;
   Pickle& pickle_;
   std::vector<PickleValue*> stack_;
   std::vector<size_t> marks_;
   std::unordered_map<uint64_t, PickleValue*> memo_;
 };
 
-Pickle::Pickle(std::string_view bytes) : root_(Parser(bytes, *this).Run()) {}
+Pickle::Pickle(std::string_view bytes, size_t start) : root_(Parser(bytes, start, *this).Run()) {}
 
 const PickleValue* PickleValue::Find(std::string_view key) const {
   for (const auto& [name, value] : entries) {

@@ -12,7 +12,7 @@ namespace gradsum {
 // A description of one Python object. Nothing is imported or called to make it.
 struct PickleValue {
   enum class Kind : uint8_t {
-    kOther,  // None, a float, or an integer beyond 64 bits
+    kOther,  // None, a float, or an integer that is in text or beyond 64 bits
     kInteger,
     kString,
     kSequence,
@@ -41,18 +41,25 @@ struct PickleValue {
 // The objects of a pickle of protocol 2 to 5. They may refer to each other in cycles.
 class Pickle {
  public:
-  // `bytes` must outlive this. Throws an InputError if they are malformed.
-  explicit Pickle(std::string_view bytes);
+  // Reads the pickle at `start`. `bytes` must outlive this. Throws an InputError if it is
+  // malformed.
+  explicit Pickle(std::string_view bytes, size_t start = 0);
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
 
   const PickleValue& root() const { return *root_; }
+  // The position in `bytes` that follows the pickle.
+  size_t end() const { return end_; }
+  // The contents of every persistent id.
+  const std::vector<const PickleValue*>& persistent_ids() const { return persistent_ids_; }
 
  private:
   class Parser;
 
   std::deque<PickleValue> values_;
   std::deque<std::string> global_names_;
+  std::vector<const PickleValue*> persistent_ids_;
+  size_t end_ = 0;
   const PickleValue* root_;
 };
 

@@ -13,10 +13,14 @@ using Kind = PickleValue::Kind;
 // Bounds the search, as a pickle may hold cycles.
 constexpr int kDeepestNesting = 4;
 constexpr size_t kMostDimensions = 64;
+constexpr size_t kMostKeysListed = 20;
+// How PyTorch 0.4 pickles a parameter.
+constexpr std::string_view kOldParameter = "torch.nn.parameter.Parameter";
 
 bool IsTensor(const PickleValue& value) {
-  return value.kind == Kind::kCall && (value.text.starts_with("torch._utils._rebuild_") ||
-                                       value.text == "torch._tensor._rebuild_from_type_v2");
+  return value.kind == Kind::kCall &&
+         (value.text.starts_with("torch._utils._rebuild_") ||
+          value.text == "torch._tensor._rebuild_from_type_v2" || value.text == kOldParameter);
 }
 
 bool IsModule(const PickleValue& value) {
@@ -35,18 +39,40 @@ bool IsDictOfTensors(const PickleValue& value) {
 }
 
 [[noreturn]] void RefuseModule(const PickleValue& module) {
-  throw InputError("it holds a whole pickled model (" + std::string(module.text) +
-                   "), and loading that would run code. Save its weights alone, with "
+  // The old format has a persistent id in place of the class's name.
+  const std::string name = module.text.empty() ? "" : " (" + std::string(module.text) + ")";
+  throw InputError("it holds a whole pickled model" + name +
+                   ", and loading that would run code. Save its weights alone, with "
                    "torch.save(model.state_dict(), FILE)");
 }
 
-const PickleValue* FindStateDict(const PickleValue& value, int depth) {
+const PickleValue* FindNested(const PickleValue& root, std::string_view key) {
+  for (const PickleValue* value = &root; value != nullptr;) {
+    if (const PickleValue* whole = value->Find(key)) return whole;
+    const size_t dot = key.find('.');
+    if (dot == std::string_view::npos) break;
+    value = value->Find(key.substr(0, dot));
+    key.remove_prefix(dot + 1);
+  }
+  return nullptr;
+}
+
+[[noreturn]] void RefuseSeveral(std::vector<std::string> keys, const std::string& outer_keys) {
+  for (std::string& key : keys) key.insert(0, outer_keys);
+  throw InputError("it holds several dicts of tensors (" + ListNames(keys, kMostKeysListed) +
+                   "). Name one, as in init: {path: FILE, key: " + keys[0] +
+                   "}. For eval or export, save that one in a file of its own");
+}
+
+// `outer_keys` lead from the root to `value`, and each ends in a dot.
+const PickleValue* FindStateDict(const PickleValue& value, const std::string& outer_keys,
+                                 int depth) {
   if (IsModule(value)) RefuseModule(value);
   if (IsDictOfTensors(value)) return &value;
   for (const char* key : {"state_dict", "model", "model_state_dict"}) {
     const PickleValue* inner = value.Find(key);
     if (inner != nullptr && !inner->entries.empty() && depth < kDeepestNesting) {
-      return FindStateDict(*inner, depth + 1);
+      return FindStateDict(*inner, outer_keys + key + ".", depth + 1);
     }
   }
   std::vector<std::string> candidates;
@@ -54,10 +80,7 @@ const PickleValue* FindStateDict(const PickleValue& value, int depth) {
     if (key->kind == Kind::kString && IsDictOfTensors(*item)) candidates.emplace_back(key->text);
   }
   if (candidates.size() == 1) return value.Find(candidates[0]);
-  if (candidates.size() > 1) {
-    throw InputError("it holds several dicts of tensors (" + ListNames(candidates) +
-                     "). Name one, as in init: {path: FILE, key: " + candidates[0] + "}");
-  }
+  if (candidates.size() > 1) RefuseSeveral(candidates, outer_keys);
   for (const auto& [key, item] : value.entries) {
     if (IsModule(*item)) RefuseModule(*item);
   }
@@ -75,7 +98,7 @@ class TensorDecoder {
 
   PickledTensor Decode(std::string_view function, const PickleValue& arguments, int depth) const {
     if (depth > kDeepestNesting) Malformed();
-    if (function.starts_with("torch._utils._rebuild_parameter")) {
+    if (function.starts_with("torch._utils._rebuild_parameter") || function == kOldParameter) {
       const PickleValue& data = Item(arguments, 0, Kind::kCall);
       return Decode(data.text, *data.arguments, depth + 1);
     }
@@ -85,7 +108,9 @@ class TensorDecoder {
                     depth + 1);
     }
     // A seventh argument marks a view that is lazily negated or conjugated.
-    if (function != "torch._utils._rebuild_tensor_v2" || arguments.items.size() > 6) {
+    const bool is_dense =
+        function == "torch._utils._rebuild_tensor_v2" || function == "torch._utils._rebuild_tensor";
+    if (!is_dense || arguments.items.size() > 6) {
       throw InputError("\"" + name_ + "\" is no dense tensor of a supported dtype (it needs " +
                        std::string(function) + "). Convert it before saving");
     }
@@ -100,6 +125,11 @@ class TensorDecoder {
         .shape = Sizes(Item(arguments, 2, Kind::kSequence)),
         .strides = Sizes(Item(arguments, 3, Kind::kSequence))};
     if (tensor.shape.size() != tensor.strides.size()) Malformed();
+    // Before PyTorch 0.4.1 a storage could be a part of another: (key, offset, size).
+    if (storage.items.size() > 5 && storage.items[5]->kind == Kind::kSequence &&
+        __builtin_add_overflow(tensor.offset, Size(*storage.items[5], 1), &tensor.offset)) {
+      Malformed();
+    }
     return tensor;
   }
 
@@ -132,15 +162,16 @@ class TensorDecoder {
 }  // namespace
 
 std::vector<PickledTensor> FindPickledTensors(const PickleValue& root, const std::string& key) {
-  const PickleValue* chosen = key.empty() ? &root : root.Find(key);
+  const PickleValue* chosen = key.empty() ? &root : FindNested(root, key);
   if (chosen == nullptr) {
     std::vector<std::string> keys;
     keys.reserve(root.entries.size());
     for (const auto& [name, item] : root.entries) keys.emplace_back(name->text);
-    throw InputError("it has no key \"" + key + "\", but " + ListNames(keys));
+    throw InputError("it has no key \"" + key + "\", but " + ListNames(keys, kMostKeysListed));
   }
   std::vector<PickledTensor> tensors;
-  for (const auto& [name, item] : FindStateDict(*chosen, 0)->entries) {
+  for (const auto& [name, item] :
+       FindStateDict(*chosen, key.empty() ? "" : key + ".", 0)->entries) {
     if (name->kind != Kind::kString || !IsTensor(*item)) continue;
     tensors.push_back(TensorDecoder(name->text).Decode(item->text, *item->arguments, 0));
   }

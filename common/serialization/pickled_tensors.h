@@ -8,7 +8,7 @@
 
 namespace gradsum {
 
-// Where a tensor's elements lie in a torch.save archive. No number is negative.
+// Where a tensor's elements lie in a torch.save file. No number is negative.
 struct PickledTensor {
   std::string name;
   // Such as "FloatStorage".
@@ -20,8 +20,8 @@ struct PickledTensor {
 };
 
 // The tensors of the state_dict that `root` is, or that it holds as a training checkpoint does.
-// With a `key`, only that entry counts. Throws an InputError if there is none, or no telling which
-// is meant.
+// With a `key`, only that entry counts, and "a.b" is the entry b of a. Throws an InputError if
+// there is none, or no telling which is meant.
 std::vector<PickledTensor> FindPickledTensors(const PickleValue& root, const std::string& key = "");
 
 // Whether all of the tensor's elements lie within a storage of `storage_elements`.

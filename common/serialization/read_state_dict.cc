@@ -16,7 +16,10 @@
 #include "common/base/checksum.h"
 #include "common/base/input_error.h"
 #include "common/base/unique_fd.h"
+#include "common/serialization/model_folder.h"
+#include "common/serialization/old_torch_reader.h"
 #include "common/serialization/safetensors_header.h"
+#include "common/serialization/shard_index.h"
 #include "common/serialization/state_dict.h"
 #include "common/serialization/torch_reader.h"
 #include "common/tensor/dtype.h"
@@ -24,9 +27,9 @@
 namespace gradsum {
 namespace {
 
-enum class WeightsFormat : uint8_t { kSafetensors, kTorchZip };
+enum class WeightsFormat : uint8_t { kSafetensors, kTorchZip, kOldTorch };
 
-constexpr size_t kBytesToTellFormat = 64;
+constexpr size_t kBytesToTellFormat = 512;
 
 // Tells the format from a file's first bytes. For any other kind of file it throws an InputError
 // that says what the file seems to be.
@@ -42,10 +45,11 @@ WeightsFormat TellFormat(std::string_view start) {
     throw InputError("it is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`");
   }
   constexpr std::string_view kOldMagicNumber = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-  if (start.find(kOldMagicNumber) != std::string_view::npos) {
+  if (start.find(kOldMagicNumber) < 16) return WeightsFormat::kOldTorch;
+  if (start.size() > 257 && start.substr(257).starts_with("ustar")) {
     throw InputError(
-        "it is in the format that torch.save used before PyTorch 1.6. Convert it with "
-        "torch.save(torch.load(FILE, map_location=\"cpu\", weights_only=True), NEW_FILE)");
+        "it is a tar archive. Unpack it if the weights are inside. If it is from PyTorch 0.1 and "
+        "you trust it, convert it with torch.save(torch.load(FILE, weights_only=False), NEW_FILE)");
   }
   if (start.starts_with('\x80')) {
     throw InputError("it is a plain pickle. Write it with torch.save(model.state_dict(), FILE)");
@@ -109,10 +113,11 @@ void AddFrozenTensors(const std::filesystem::path& path, StateDict& tensors) {
   }
 }
 
-StateDict ReadEitherFormat(const std::filesystem::path& path, const std::string& key) {
+StateDict ReadOneFile(const std::filesystem::path& path, const std::string& key) {
   std::error_code error;
-  if (std::filesystem::is_directory(path, error)) {
-    throw InputError("it is a folder. Name the file in it, such as model.safetensors");
+  if (is_symlink(path, error) && !exists(path, error)) {
+    throw InputError("it is a link to " + read_symlink(path, error).string() +
+                     ", which is missing. Copy a folder of the hub's cache with `cp -rL`");
   }
   const auto file_bytes = static_cast<int64_t>(std::filesystem::file_size(path, error));
   if (error) throw InputError(error.message());
@@ -121,18 +126,53 @@ StateDict ReadEitherFormat(const std::filesystem::path& path, const std::string&
 
   std::string start(std::min<int64_t>(kBytesToTellFormat, file_bytes), '\0');
   file.read(start.data(), std::ssize(start)).seekg(0);
-  if (TellFormat(start) != WeightsFormat::kSafetensors) return ReadTorchFile(path, key);
+  const WeightsFormat format = TellFormat(start);
+  if (format == WeightsFormat::kTorchZip) return ReadTorchFile(path, key);
+  if (format == WeightsFormat::kOldTorch) {
+    const at::Tensor all = MapBytes(path, file_bytes);
+    return ReadOldTorchFile({static_cast<const char*>(all.const_data_ptr()), all.nbytes()}, key);
+  }
   if (!key.empty()) throw InputError("it is safetensors, which has no `key`. Try `prefix`");
   return ReadSafetensors(path, file, file_bytes, /*is_frozen_file=*/false);
+}
+
+StateDict ReadShard(const std::filesystem::path& path, std::set<std::string> listed,
+                    const std::string& key) {
+  const auto refuse = [](const char* cause, const std::string& name) {
+    throw InputError(absl::StrCat(cause, " \"", name, "\". Copy or download the folder again"));
+  };
+  StateDict tensors = ReadOneFile(path, key);
+  for (const auto& [name, tensor] : tensors) {
+    if (listed.erase(name) == 0) refuse("the index doesn't list its tensor", name);
+  }
+  if (!listed.empty()) refuse("it lacks the index's tensor", *listed.begin());
+  return tensors;
+}
+
+StateDict ReadFileOrShards(const std::filesystem::path& path, const std::string& key) {
+  const std::optional<ShardIndex> index = ReadShardIndex(path);
+  if (!index) return ReadOneFile(path, key);
+  StateDict tensors;
+  for (const auto& [shard, names] : *index) {
+    try {
+      std::ranges::move(ReadShard(path.parent_path() / shard, names, key),
+                        std::back_inserter(tensors));
+    } catch (const InputError& error) {
+      throw InputError("its shard " + shard + ": " + error.what());
+    }
+  }
+  return tensors;
 }
 
 }  // namespace
 
 StateDict ReadStateDict(const std::filesystem::path& path, const std::string& key) {
+  std::filesystem::path file = path;
   try {
-    return ReadEitherFormat(path, key);
+    file = ResolveWeights(path);
+    return ReadFileOrShards(file, key);
   } catch (const InputError& error) {
-    throw InputError("cannot read weights from " + path.string() + ": " + error.what());
+    throw InputError("cannot read weights from " + file.string() + ": " + error.what());
   }
 }
 

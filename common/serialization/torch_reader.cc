@@ -9,7 +9,6 @@
 #include <ATen/ops/empty.h>
 
 #include "common/base/input_error.h"
-#include "common/serialization/pickled_tensors.h"
 #include "common/serialization/storage_classes.h"
 
 namespace gradsum {
@@ -69,17 +68,24 @@ StateDict ReadArchive(Archive& archive, const std::string& key) {
   }
   const std::string bytes = ReadText(archive, "data.pkl");
   const Pickle pickle(bytes);
+  return ViewTensors(FindPickledTensors(pickle.root(), key), [&](const std::string& storage_key) {
+    return ReadStorage(archive, storage_key);
+  });
+}
+
+}  // namespace
+
+StateDict ViewTensors(const std::vector<PickledTensor>& pickled,
+                      const std::function<c10::Storage(const std::string&)>& read_storage) {
   std::map<std::string, c10::Storage> storages;
   StateDict tensors;
-  for (const PickledTensor& tensor : FindPickledTensors(pickle.root(), key)) {
+  for (const PickledTensor& tensor : pickled) {
     c10::Storage& storage = storages[tensor.storage_key];
-    if (!storage) storage = ReadStorage(archive, tensor.storage_key);
+    if (!storage) storage = read_storage(tensor.storage_key);
     tensors.emplace_back(tensor.name, View(tensor, storage));
   }
   return tensors;
 }
-
-}  // namespace
 
 StateDict ReadTorchFile(const std::filesystem::path& path, const std::string& key) {
   const std::unique_ptr<Archive> archive = Open(path);

@@ -5,8 +5,10 @@
 
 #include <absl/strings/numbers.h>
 
+#include "common/base/input_error.h"
 #include "common/base/status.h"
 #include "common/protocol/plan.h"
+#include "common/serialization/model_folder.h"
 #include "server/checkpoint/checkpoint_folders.h"
 #include "server/checkpoint/manifest.h"
 #include "server/checkpoint/safetensors_reader.h"
@@ -46,11 +48,23 @@ absl::Status CheckFinished(const fs::path& run) {
                   "model, name ", (run / kModelFile).string());
 }
 
+absl::StatusOr<fs::path> FindInModelFolder(const fs::path& folder) {
+  try {
+    return ResolveWeights(folder);
+  } catch (const InputError& error) {
+    return BadInput("cannot read weights from ", folder.string(), ": ", error.what());
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<fs::path> FindStoredWeights(const fs::path& path) {
   std::error_code absent;
   const bool is_folder = fs::is_directory(path, absent);
+  const bool is_ours =
+      IsRunFolder(path) || fs::exists(path / kOptimizerFile, absent) ||
+      (fs::exists(path / "checkpoints", absent) && fs::exists(path / kModelFile, absent));
+  if (is_folder && !is_ours && HasWeightFiles(path)) return FindInModelFolder(path);
   fs::path weights = is_folder ? path / kModelFile : path;
   if (is_folder && !fs::exists(weights, absent)) {
     return BadInput(path.string(),

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import tarfile
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -16,11 +17,21 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from marks import long
+
 GRADSUM = Path(os.environ.get("GRADSUM_BIN", Path(__file__).parents[2] / "build/bin")) / "gradsum"
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 
 Tensors = dict[str, torch.Tensor]
+
+
+class MakesFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return os.mkdir, (str(self.path),)
 
 
 def export(*arguments: str | Path, **options: Any) -> subprocess.CompletedProcess[str]:
@@ -60,6 +71,10 @@ def every_dtype_and_shape() -> Tensors:
     }
 
 
+def save_in_old_format(contents: Any, path: Path, **options: Any) -> None:
+    torch.save(contents, path, _use_new_zipfile_serialization=False, **options)
+
+
 def rewrite_record(path: Path, name: str, change: Callable[[bytes], bytes]) -> None:
     with zipfile.ZipFile(path) as archive:
         records = {record: archive.read(record) for record in archive.namelist()}
@@ -90,15 +105,18 @@ def test_key_and_prefix_suit_a_data_parallel_checkpoint(run: Path) -> None:
     nn.ModuleDict({"module": network()}).load_state_dict(checkpoint["state_dict"], strict=True)
 
 
-@pytest.mark.parametrize("save", [save_file, torch.save])
+@pytest.mark.parametrize("save", [save_file, torch.save, long(save_in_old_format)])
 def test_every_dtype_and_shape_survives(file: Path, save: Callable[[Tensors, Path], None]) -> None:
     tensors = every_dtype_and_shape()
     save(tensors, file)
     assert_same(exported(file), tensors)
 
 
-@pytest.mark.parametrize("protocol", [2, 5])
-def test_views_and_parameters_keep_their_values(file: Path, protocol: int) -> None:
+@pytest.mark.parametrize(
+    ("save", "protocol"),
+    [(torch.save, 2), (torch.save, 5), (save_in_old_format, 2), long(save_in_old_format, 5)],
+)
+def test_views_and_parameters_keep_their_values(file: Path, save: Any, protocol: int) -> None:
     base = torch.randn(2, 3, 4, 5)
     tagged = nn.Parameter(torch.randn(3))
     vars(tagged)["no_decay"] = True
@@ -112,7 +130,7 @@ def test_views_and_parameters_keep_their_values(file: Path, protocol: int) -> No
         "tagged": tagged,
         "buffer": nn.Buffer(torch.randn(2)),
     }
-    torch.save(tensors, file, pickle_protocol=protocol)
+    save(tensors, file, pickle_protocol=protocol)
     assert_same(exported(file), tensors)
 
 
@@ -138,11 +156,7 @@ def test_a_training_checkpoint_is_unwrapped(file: Path, key: str) -> None:
 def test_nothing_in_a_file_is_run(file: Path) -> None:
     marker = file.parent / "marker"
 
-    class MakesFolder:
-        def __reduce__(self) -> tuple[Any, ...]:
-            return os.mkdir, (str(marker),)
-
-    torch.save({"model": {"w": torch.ones(2)}, "extra": MakesFolder()}, file)
+    torch.save({"model": {"w": torch.ones(2)}, "extra": MakesFolder(marker)}, file)
     assert_same(exported(file), {"w": torch.ones(2)})
     assert not marker.exists()
 
@@ -169,9 +183,29 @@ def test_torchscript_is_explained(file: Path) -> None:
     assert "TorchScript" in refusal(file)
 
 
-def test_the_old_format_is_explained(file: Path) -> None:
-    torch.save(network().state_dict(), file, _use_new_zipfile_serialization=False)
-    assert "before PyTorch 1.6" in refusal(file)
+@pytest.mark.long
+def test_an_old_checkpoint_from_a_gpu_is_read_and_nothing_in_it_is_run(file: Path) -> None:
+    marker = file.parent / "marker"
+    others = [torch.ones(3).to(dtype) for dtype in (torch.complex128, torch.float8_e4m3fn)]
+    state = network().state_dict()
+    save_in_old_format({"others": others, "model": state, "extra": MakesFolder(marker)}, file)
+    file.write_bytes(file.read_bytes().replace(b"\3\0\0\0cpu", b"\6\0\0\0cuda:1"))
+    assert b"cuda:1" in file.read_bytes()
+    assert_same(exported(file), state)
+    assert not marker.exists()
+
+
+@pytest.mark.long
+def test_a_whole_model_in_the_old_format_is_explained(file: Path) -> None:
+    save_in_old_format(network(), file)
+    assert "whole pickled model" in refusal(file)
+
+
+@pytest.mark.long
+def test_a_tar_archive_is_explained(file: Path, run: Path) -> None:
+    with tarfile.open(file, "w") as archive:
+        archive.add(run, "run")
+    assert "tar archive" in refusal(file)
 
 
 def test_a_tensor_larger_than_its_data_is_refused(file: Path) -> None:

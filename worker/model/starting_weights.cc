@@ -8,13 +8,14 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
-#include "common/base/checksum.h"
 #include "common/base/input_error.h"
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/config/home.h"
 #include "common/config/init_section.h"
 #include "common/config/origins.h"
+#include "common/serialization/model_folder.h"
 #include "common/serialization/name_list.h"
 #include "common/serialization/state_dict.h"
 #include "common/tensor/guard.h"
@@ -81,21 +82,52 @@ std::set<std::string> GlobsFor(const std::set<std::string>& chosen, Workload& wo
   return globs;
 }
 
+std::string DescribePrefixes(const std::filesystem::path& path, std::vector<std::string> prefixes) {
+  for (std::string& prefix : prefixes) prefix = absl::StrCat("\"", prefix, "\"");
+  return absl::StrCat(path.string(), " has the model's names under the ",
+                      prefixes.size() == 1 ? "prefix " : "prefixes ", ListNames(prefixes));
+}
+
+// Ends in a line for the job file.
+std::string AdvisePrefix(const v1::Job& job, const std::vector<std::string>& prefixes) {
+  v1::InitOptions advised = job.init_options();
+  advised.set_prefix(prefixes[0]);
+  return absl::StrCat(DescribePrefixes(PathOf(job), prefixes), ". To load ",
+                      prefixes.size() == 1 ? "them" : "the first",
+                      ", write:\ninit: ", InitToYaml(job.init(), advised));
+}
+
+// Ends in a line for the job file.
+std::string AdviseSkip(const v1::Job& job, const Misfits& misfits, Workload& workload) {
+  std::set<std::string> unloaded(misfits.missing.begin(), misfits.missing.end());
+  for (const auto& [name, sentence] : misfits.other_shapes) unloaded.insert(name);
+  v1::InitOptions advised = job.init_options();
+  for (const std::string& glob : GlobsFor(unloaded, workload)) advised.add_skip(glob);
+  std::string advice = Describe(PathOf(job), misfits);
+  if (!misfits.missing.empty() && !misfits.unexpected.empty() &&
+      IsFromTransformers(ResolveWeights(PathOf(job)))) {
+    advice += ". If transformers renames this model's tensors, call from_pretrained in the task";
+  }
+  return absl::StrCat(
+      advice,
+      ". If the tensors that were not loaded are to start as the task builds them, write:\ninit: ",
+      InitToYaml(job.init(), advised));
+}
+
 std::string LoadStrictly(const v1::Job& job, Workload& workload) {
   const Misfits misfits = LoadInto(workload, PathOf(job), job.init_options());
+  if (!misfits.missing.empty() && !misfits.better_prefixes.empty()) {
+    throw InputError(AdvisePrefix(job, misfits.better_prefixes));
+  }
   if (!misfits.unused_skips.empty()) {
     throw InputError(absl::StrCat("\"", misfits.unused_skips[0],
                                   "\" in init.skip matches no name; ", "names look like \"",
                                   workload.State()[0].name, "\""));
   }
-  std::set<std::string> unloaded(misfits.missing.begin(), misfits.missing.end());
-  for (const auto& [name, sentence] : misfits.other_shapes) unloaded.insert(name);
-  if (unloaded.empty()) return Describe(PathOf(job), misfits);
-  v1::InitOptions advised = job.init_options();
-  for (const std::string& glob : GlobsFor(unloaded, workload)) advised.add_skip(glob);
-  throw InputError(absl::StrCat(Describe(PathOf(job), misfits),
-                                ". If those are to start as the task builds them, write:\ninit: ",
-                                InitToYaml(job.init(), advised)));
+  if (misfits.missing.empty() && misfits.other_shapes.empty()) {
+    return Describe(PathOf(job), misfits);
+  }
+  throw InputError(AdviseSkip(job, misfits, workload));
 }
 
 }  // namespace
@@ -109,12 +141,26 @@ std::string LoadStartingWeights(const v1::Job& job, Workload& workload) {
 }
 
 std::string StartingWeightsChecksum(const v1::Job& job) {
-  return job.init().empty() ? "" : Summarize(PathOf(job)).value_or(FileSummary()).checksum;
+  return job.init().empty() ? "" : WeightsChecksum(PathOf(job));
 }
 
 void LoadAllWeights(const std::filesystem::path& path, Workload& workload) {
-  const std::string misfits = Describe(path, LoadInto(workload, path, {}));
-  if (!misfits.empty()) throw InputError(misfits);
+  Misfits misfits = LoadInto(workload, path, {});
+  if (!misfits.missing.empty() && !misfits.better_prefixes.empty()) {
+    const std::string found = DescribePrefixes(path, misfits.better_prefixes);
+    if (misfits.better_prefixes.size() > 1) {
+      throw InputError(found + ". Save the one to evaluate in a file of its own");
+    }
+    LogInfo(found);
+    v1::InitOptions options;
+    options.set_prefix(misfits.better_prefixes[0]);
+    misfits = LoadInto(workload, path, options);
+  }
+  const std::string problems = Describe(path, misfits);
+  if (problems.empty()) return;
+  const bool is_whole = misfits.missing.empty() && misfits.other_shapes.empty();
+  if (!is_whole || !IsFromTransformers(ResolveWeights(path))) throw InputError(problems);
+  LogWarning(problems);
 }
 
 }  // namespace gradsum

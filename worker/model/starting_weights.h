@@ -14,10 +14,11 @@ namespace gradsum {
 // the file or in `skip`. Returns a warning about names that only the file has, or "".
 std::string LoadStartingWeights(const v1::Job& job, Workload& workload);
 
-// Empty if the job has no `init`, or the file is gone.
+// Covers every shard. Empty if the job has no `init`, or a file is gone.
 std::string StartingWeightsChecksum(const v1::Job& job);
 
-// Loads a file that must have exactly the model's names.
+// Loads a file that must have exactly the model's names, perhaps under one prefix. A model from the
+// hub may have more names, as from_pretrained allows.
 void LoadAllWeights(const std::filesystem::path& path, Workload& workload);
 
 }  // namespace gradsum

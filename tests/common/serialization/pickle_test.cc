@@ -57,6 +57,15 @@ TEST(PickledTensors, AreReadOrRefusedWhicheverByteIsChanged) {
   }
 }
 
+TEST(PickledTensors, InSeveralDictsAreChosenByAKeyThatTheErrorLists) {
+  const std::string dict = OneTensor().substr(2, OneTensor().size() - 3);
+  const std::string bytes = "}\214\5model}(\214\1G" + dict + "\214\1D" + dict + "us.";
+  const Pickle pickle(bytes);
+  EXPECT_THAT([&] { FindPickledTensors(pickle.root()); }, Refuses("(model.G, model.D)"));
+  EXPECT_EQ(FindPickledTensors(pickle.root(), "model.D").at(0).name, "w");
+  EXPECT_THAT([&] { FindPickledTensors(pickle.root(), "model.X.Y"); }, Refuses("has no key"));
+}
+
 TEST(PickledTensors, AreNotSoughtForeverInADictThatHoldsItself) {
   const std::string bytes = "}q\0\214\5modelh\0s."s;
   EXPECT_THAT([&] { FindPickledTensors(Pickle(bytes).root()); }, Refuses("no dict of tensors"));

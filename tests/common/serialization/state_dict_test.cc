@@ -15,7 +15,7 @@ using testing::ElementsAre;
 using testing::FieldsAre;
 using testing::IsEmpty;
 
-auto Fits() { return FieldsAre(IsEmpty(), IsEmpty(), IsEmpty(), IsEmpty()); }
+auto Fits() { return FieldsAre(IsEmpty(), IsEmpty(), IsEmpty(), IsEmpty(), IsEmpty()); }
 
 at::Tensor Pair(double value, c10::ScalarType type = at::kFloat) {
   return at::full({2}, value, type);
@@ -101,21 +101,58 @@ TEST_F(WeightFile, ReportsWhatDoesNotFitUnlessItIsSkipped) {
   v1::InitOptions options;
   for (const char* glob : {"[b-d]", "z", "typo"}) options.add_skip(glob);
   EXPECT_THAT(LoadWeights(path, options, model),
-              FieldsAre(IsEmpty(), IsEmpty(), IsEmpty(), ElementsAre("typo")));
+              FieldsAre(IsEmpty(), IsEmpty(), IsEmpty(), ElementsAre("typo"), IsEmpty()));
   EXPECT_EQ(ValueOf(model, 0), 1);
   EXPECT_EQ(ValueOf(model, 1), 0);
   EXPECT_THAT(
       LoadWeights(path, {}, model),
       FieldsAre(ElementsAre("d"),
                 ElementsAre(testing::Pair("c", "c is [1] in the file and [2] in the model")),
-                ElementsAre("z"), IsEmpty()));
+                ElementsAre("z"), IsEmpty(), IsEmpty()));
 }
 
 TEST_F(WeightFile, WithNoMatchingKeyIsAnError) {
   StateDict model = {{"w", Pair(0)}};
-  const std::filesystem::path path = Save({{"net.w", Pair(1)}});
+  const std::filesystem::path path = Save({{"net.v", Pair(1)}});
   EXPECT_THAT([&] { LoadWeights(path, {}, model); },
-              Refuses("The file has net.w; the model has w"));
+              Refuses("The file has net.v; the model has w"));
+}
+
+TEST_F(WeightFile, OffersThePrefixesUnderWhichTheMostTensorsFit) {
+  StateDict model = {{"a", Pair(0)}, {"b", Pair(0)}};
+  const auto offered = [&](const std::vector<std::string>& names, const std::string& prefix = "") {
+    StateDict file;
+    for (const std::string& name : names) file.emplace_back(name, Pair(1));
+    v1::InitOptions options;
+    options.set_prefix(prefix);
+    return LoadWeights(Save(file), options, model).better_prefixes;
+  };
+  EXPECT_THAT(offered({"a", "head.a", "net.body.a", "net.body.b"}), ElementsAre("net.body."));
+  EXPECT_THAT(offered({"ema.a", "ema.b", "net.a", "net.b"}), ElementsAre("ema.", "net."));
+  EXPECT_THAT(offered({"net._orig_mod.a", "net._orig_mod.b"}), ElementsAre("net._orig_mod."));
+  EXPECT_THAT(offered({"net.a", "net.b"}, "net"), ElementsAre("net."));
+  EXPECT_THAT(offered({"a", "b"}, "net."), ElementsAre(""));
+  EXPECT_THAT(offered({"ema.a", "ema.b", "net.a"}, "net."), IsEmpty());
+}
+
+TEST_F(WeightFile, LoadsIntoTheOneSubmoduleThatItFits) {
+  const std::filesystem::path path = Save({{"w", Pair(1)}, {"LayerNorm.gamma", Pair(2)}});
+  StateDict model = {{"bert.w", Pair(0)}, {"bert.LayerNorm.weight", Pair(0)}, {"head.w", Pair(0)}};
+  EXPECT_THAT(LoadWeights(path, {}, model).missing, ElementsAre("head.w"));
+  EXPECT_EQ(ValueOf(model, 0), 1);
+  EXPECT_EQ(ValueOf(model, 1), 2);
+  StateDict twins = {{"student.w", Pair(0)}, {"teacher.w", Pair(0)}};
+  EXPECT_THAT([&] { LoadWeights(path, {}, twins); }, Refuses("no key"));
+}
+
+TEST_F(WeightFile, OfAnAdapterMissesOnlyTheAdaptersTensors) {
+  const std::filesystem::path path = folder_.path() / "adapter_model.bin";
+  rename(Save({{"q.lora_A.weight", Pair(1)}}), path);
+  StateDict model = {{"q.lora_A.default.weight", Pair(0)},
+                     {"q.lora_B.default.weight", Pair(0)},
+                     {"q.base_layer.weight", Pair(0)}};
+  EXPECT_THAT(LoadWeights(path, {}, model).missing, ElementsAre("q.lora_B.default.weight"));
+  EXPECT_EQ(ValueOf(model, 0), 1);
 }
 
 TEST_F(WeightFile, WhoseHeaderNestsDeeplyIsRefusedButBracketsInANameAreText) {
