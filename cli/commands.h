@@ -10,7 +10,7 @@ namespace gradsum {
 Action DefineInitCommand(CLI::App& app);
 Action DefineTrainCommand(CLI::App& app, const TaskRegistry& tasks);
 Action DefineStatusCommand(CLI::App& app);
-Action DefineExportCommand(CLI::App& app);
+Action DefineExportCommand(CLI::App& app, const TaskRegistry& tasks);
 
 // These two run a job's task on one device, with no server.
 Action DefineVerifyCommand(CLI::App& app, const TaskRegistry& tasks);

@@ -11,6 +11,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include "cli/commands.h"
+#include "cli/export_with_task.h"
 #include "common/base/durable_file.h"
 #include "common/base/log.h"
 #include "common/base/periodic.h"
@@ -22,26 +23,15 @@
 #include "common/serialization/torch_writer.h"
 #include "common/tensor/guard.h"
 #include "server/run_folder/stored_weights.h"
+#include "worker/worker_command.h"
 
 namespace gradsum {
 namespace {
 
 namespace fs = std::filesystem;
 
-struct ExportOptions {
-  // A run folder, or a file of weights.
-  std::filesystem::path run;
-  std::filesystem::path file;
-  // If not empty, the file holds {key: state_dict}.
-  std::string key;
-  // Goes before every name.
-  std::string prefix;
-  // Replaces a file that exists.
-  bool force = false;
-};
-
 absl::Status CheckDestination(const ExportOptions& options, const fs::path& source) {
-  const fs::path& file = options.file;
+  const fs::path& file = options.destination;
   std::error_code ignored;
   if (fs::equivalent(file, source, ignored)) {
     return BadInput(file.string(), " is the file to export from. Choose another name");
@@ -57,8 +47,8 @@ absl::Status CheckDestination(const ExportOptions& options, const fs::path& sour
 
 absl::Status WriteAtomically(const StateDict& tensors, const ExportOptions& options,
                              const fs::path& source) {
-  const std::string failure = absl::StrCat("cannot write ", options.file.string());
-  const std::string temporary = absl::StrCat(options.file.string(), ".", getpid(), ".tmp");
+  const std::string failure = absl::StrCat("cannot write ", options.destination.string());
+  const std::string temporary = absl::StrCat(options.destination.string(), ".", getpid(), ".tmp");
   CatchStopSignals();
   std::ofstream out(temporary, std::ios::binary);
   if (!out) return BadInput(failure, ": ", std::generic_category().message(errno));
@@ -75,7 +65,7 @@ absl::Status WriteAtomically(const StateDict& tensors, const ExportOptions& opti
   GRADSUM_RETURN_IF_ERROR(Sync(temporary));
   // The file may have been created since the first check.
   GRADSUM_RETURN_IF_ERROR(CheckDestination(options, source));
-  if (std::rename(temporary.c_str(), options.file.c_str()) != 0) {
+  if (std::rename(temporary.c_str(), options.destination.c_str()) != 0) {
     return absl::ErrnoToStatus(errno, failure);
   }
   return absl::OkStatus();
@@ -90,26 +80,53 @@ absl::Status Export(const ExportOptions& options) {
   for (auto& [name, tensor] : tensors) name = options.prefix + WithoutCompiledPrefix(name);
   GRADSUM_RETURN_IF_ERROR(WriteAtomically(tensors, options, source));
   LogInfo(absl::StrCat("wrote ", Counted(std::ssize(tensors), "tensor"), " to ",
-                       options.file.string()));
+                       options.destination.string()));
   return absl::OkStatus();
 }
 
+absl::StatusOr<fs::path> BestCheckpointOf(const fs::path& run) {
+  std::error_code absent;
+  if (const fs::path best = run / "checkpoints/best"; fs::exists(best, absent)) return best;
+  return BadInput(run.string(), " has no best checkpoint. A run keeps one if its job has a rule ",
+                  "such as `checkpoint: {best: {min: loss}}`");
+}
+
+struct ExportFlags {
+  ExportOptions options;
+  bool best = false;
+  bool with_task = false;
+};
+
 }  // namespace
 
-Action DefineExportCommand(CLI::App& app) {
-  app.description("Writes a run's final weights as a file for torch.load.");
-  auto flags = std::make_shared<ExportOptions>();
+Action DefineExportCommand(CLI::App& app, const TaskRegistry& tasks) {
+  app.description("Writes a run's weights for torch.load, or in the task's own format.");
+  auto flags = std::make_shared<ExportFlags>();
+  ExportOptions& options = flags->options;
   const auto add_path = [&](const char* name, std::filesystem::path& path, const char* help) {
     const auto set = [&path](const std::string& text) { path = ExpandHome(text); };
     app.add_option_function<std::string>(name, set, help)->type_name("");
   };
-  add_path("DIR", flags->run, "The run's --out");
-  add_path("FILE", flags->file, "The file to write, such as model.pt");
-  app.add_option("--key", flags->key, "Put the state_dict under this key, such as state_dict");
-  app.add_option("--prefix", flags->prefix, "Put this before every name, such as module.");
-  app.add_flag("--force", flags->force, "Replace FILE if it exists");
-  return [flags] {
-    return flags->file.empty() ? BadInput("DIR and FILE are required; see --help") : Export(*flags);
+  add_path("DIR", options.run, "The run's --out");
+  add_path("FILE", options.destination, "The file to write, or the folder for --with-task");
+  app.add_flag("--best", flags->best, "Take the best checkpoint, and not the final weights");
+  CLI::Option* with_task =
+      app.add_flag("--with-task", flags->with_task, "Have the task's save write a folder");
+  app.add_option("--root", options.root, "Where the job file's folder is now")
+      ->type_name("DIR")
+      ->needs(with_task);
+  app.add_option("--key", options.key, "Put the state_dict under this key, such as state_dict")
+      ->excludes(with_task);
+  app.add_option("--prefix", options.prefix, "Put this before every name, such as module.")
+      ->excludes(with_task);
+  app.add_flag("--force", options.force, "Replace files that exist");
+  return [flags, tasks = WithBuiltInTasks(tasks)]() -> absl::Status {
+    ExportOptions chosen = flags->options;
+    if (chosen.destination.empty()) return BadInput("DIR and FILE are required; see --help");
+    if (flags->best) {
+      GRADSUM_ASSIGN_OR_RETURN(chosen.run, BestCheckpointOf(chosen.run));
+    }
+    return flags->with_task ? ExportWithTask(chosen, tasks) : Export(chosen);
   };
 }
 

@@ -23,7 +23,7 @@ int GradsumMain(int argc, char** argv, const TaskRegistry& tasks) {
     actions["status"] = DefineStatusCommand(*app.add_subcommand("status"));
     actions["verify"] = DefineVerifyCommand(*app.add_subcommand("verify"), tasks);
     actions["eval"] = DefineEvalCommand(*app.add_subcommand("eval"), tasks);
-    actions["export"] = DefineExportCommand(*app.add_subcommand("export"));
+    actions["export"] = DefineExportCommand(*app.add_subcommand("export"), tasks);
     return [&app, actions] {
       if (app.get_subcommands().empty()) {
         return BadInput("a command is required, as in: gradsum train JOB --out DIR; see --help");

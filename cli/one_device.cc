@@ -106,7 +106,7 @@ Action DefineVerifyCommand(CLI::App& app, const TaskRegistry& tasks) {
 Action DefineEvalCommand(CLI::App& app, const TaskRegistry& tasks) {
   app.description("Evaluates a file of weights, and prints the result as JSON.");
   auto weights = std::make_shared<std::string>();
-  app.add_option("--weights", *weights, "safetensors, or a state_dict from torch.save (required)")
+  app.add_option("--weights", *weights, "A file of weights, or a model's folder (required)")
       ->type_name("FILE");
   return [flags = AddOneDeviceFlags(app), weights, tasks = WithBuiltInTasks(tasks)] {
     if (weights->empty()) return BadInput("--weights FILE is required; see --help");

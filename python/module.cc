@@ -13,6 +13,7 @@
 #include "cli/gradsum_main.h"
 #include "common/base/child_process.h"
 #include "common/base/input_error.h"
+#include "common/protocol/tally.h"
 #include "python/python_workload.h"
 #include "worker/model/mean_losses.h"
 #include "worker/task/python_support.h"
@@ -97,6 +98,7 @@ void BindStepWatching(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   module.def("main", gradsum::Main,
              "Runs the gradsum command, with Python tasks, and returns its exit code.");
+  module.attr("COLLECTED_PREFIX") = gradsum::kCollectedPrefix;
   gradsum::BindRemoteTable(module);
   gradsum::BindStepWatching(module);
 }

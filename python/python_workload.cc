@@ -7,6 +7,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "common/config/consistency.h"
 #include "common/tensor/guard.h"
 #include "python/adapted.h"
 
@@ -21,7 +22,8 @@ const char* NameOf(Split split) { return split == Split::kTrain ? "train" : "eva
 
 py::tuple ToPython(const TrainingProgress& progress) {
   return py::make_tuple(progress.steps_done, progress.epochs_done, progress.steps_per_epoch,
-                        progress.total_steps, progress.record, progress.is_leader);
+                        progress.total_steps, progress.record, progress.is_leader,
+                        progress.evaluation_is_next, progress.training_is_done);
 }
 
 py::tuple ToPython(const SampleRequest& request) {
@@ -63,12 +65,16 @@ Gathered ToGathered(const py::handle& values, int64_t samples) {
   return gathered;
 }
 
+py::list AsBytes(const std::vector<std::string>& strings) {
+  py::list list;
+  for (const std::string& each : strings) list.append(py::bytes(each));
+  return list;
+}
+
 py::dict ToPython(const Gathered& gathered) {
   py::dict values;
   for (const auto& [name, value] : gathered.values) {
-    py::list entries;
-    for (const std::string& entry : value.entries) entries.append(py::bytes(entry));
-    values[py::str(name)] = py::make_tuple(value.tensors, value.is_list, entries);
+    values[py::str(name)] = py::make_tuple(value.tensors, value.is_list, AsBytes(value.entries));
   }
   return values;
 }
@@ -194,6 +200,10 @@ class PythonUpdate final : public Adapted<TaskUpdate> {
   }
   double LearningRate() override { return Call<double>("learning_rate"); }
 
+  void Receive(const std::vector<std::string>& collected,
+               const std::map<std::string, double>& numbers) override {
+    InPython([&] { adapter_->attr("receive")(AsBytes(collected), numbers); });
+  }
   void BeforeUpdate() override { Call<void>("before_update"); }
   void StepOptimizers() override { Call<void>("step_optimizers"); }
   void AfterUpdate() override { Call<void>("after_update"); }
@@ -201,6 +211,9 @@ class PythonUpdate final : public Adapted<TaskUpdate> {
     Call<void>("after_evaluation", record);
   }
   bool TakeStopRequest() override { return Call<bool>("take_stop_request"); }
+  std::map<std::string, double> TakeLogged() override {
+    return Call<std::map<std::string, double>>("take_logged");
+  }
 
   std::pair<std::vector<at::Tensor>, double> CommonState() override {
     return Call<std::pair<std::vector<at::Tensor>, double>>("common_state");
@@ -268,7 +281,7 @@ class PythonWorkload final : public Adapted<Workload> {
       const py::tuple parts = adapter_->attr("step")(Open(batch), preserve);
       return StepResult{ToTerms(parts[0]), ToTerms(parts[1]),
                         parts[2].cast<std::vector<std::string>>(),
-                        ToGathered(parts[3], batch.samples)};
+                        ToGathered(parts[3], batch.samples), parts[4].cast<std::string>()};
     });
   }
   bool HasBatchLoss() override { return Call<bool>("has_batch_loss"); }
@@ -303,6 +316,12 @@ class PythonWorkload final : public Adapted<Workload> {
       return adapter_->attr("evaluate")(list).cast<std::map<std::string, double>>();
     });
   }
+  std::string CollectedByEvaluate() override { return Call<std::string>("collected_by_evaluate"); }
+  bool CollectsEvaluationBatches() override { return Call<bool>("collects_evaluation_batches"); }
+
+  void Save(const std::filesystem::path& folder, bool has_state) override {
+    InPython([&] { adapter_->attr("save")(py::bytes(folder.string()), has_state); });
+  }
 
  private:
   PythonData data_;
@@ -318,10 +337,11 @@ std::unique_ptr<Workload> MakePythonWorkload(const v1::Job& job, const c10::Devi
   return InPython([&] {
     return std::make_unique<PythonWorkload>(
         py::module_::import("gradsum._workload")
-            .attr("Workload")(
-                job.task(), py::bytes(job.folder()), job.args_json(), origins, job.seed(),
-                device.str(), loaders,
-                py::make_tuple(job.batch_size(), job.drop_last(), job.stream_shards())));
+            .attr("Workload")(job.task(), py::bytes(job.folder()), job.args_json(), origins,
+                              job.seed(), device.str(), loaders,
+                              py::make_tuple(job.batch_size(), job.drop_last(), job.stream_shards(),
+                                             job.evaluation().batch_size(), job.group_size()),
+                              AllowsUpdateOnDevices(job)));
   });
 }
 

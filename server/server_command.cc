@@ -14,6 +14,7 @@
 #include "common/base/stop_signal.h"
 #include "common/config/home.h"
 #include "common/config/job_file.h"
+#include "common/flags/root_flag.h"
 #include "common/flags/security_flags.h"
 #include "common/layout/layout.h"
 #include "common/protocol/agreement.h"
@@ -122,6 +123,8 @@ void JobFlags::AddTo(CLI::App& app) {
       ->type_name("KEY")
       ->delimiter(',')
       ->allow_extra_args(false);
+  app.add_option("--root", root, "Where the job's relative paths start. Default: at the job file")
+      ->type_name("DIR");
   app.add_flag("--no-lock", no_lock, "Use an --out on a file system that can't lock it");
   app.add_option("--trace", trace, "Write a timeline that Perfetto opens")->type_name("FILE");
   app.add_option("--metrics-listen", metrics_listen, "Serve /metrics for Prometheus here")
@@ -140,6 +143,7 @@ absl::StatusOr<ServerOptions> JobFlags::ToOptions(const Credentials::Options& se
   ServerOptions options{
       .out = ExpandHome(*out), .locks_out = !no_lock, .listen = {.host = "127.0.0.1"}};
   GRADSUM_ASSIGN_OR_RETURN(options.job, LoadJob(*job, overrides));
+  GRADSUM_ASSIGN_OR_RETURN(*options.job.mutable_folder(), RootFolder(root, options.job.folder()));
   GRADSUM_ASSIGN_OR_RETURN(options.network.credentials, Credentials::Load(security));
   for (const std::string& key : allowed_changes) GRADSUM_RETURN_IF_ERROR(CheckChangeKey(key));
   options.coordinator.identity = {

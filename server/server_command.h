@@ -21,6 +21,7 @@ struct JobFlags {
   std::optional<std::string> job;
   std::vector<std::string> overrides;
   std::optional<std::string> out;
+  std::optional<std::string> root;
   std::vector<std::string> allowed_changes;
   bool no_lock = false;
   std::optional<std::string> trace;

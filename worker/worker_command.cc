@@ -12,7 +12,7 @@
 #include "common/base/status.h"
 #include "common/base/stop_signal.h"
 #include "common/base/usable_cpus.h"
-#include "common/config/home.h"
+#include "common/flags/root_flag.h"
 #include "common/flags/security_flags.h"
 #include "common/rpc/channel.h"
 #include "worker/classify/classify.h"
@@ -96,14 +96,7 @@ absl::Status Run(const WorkerFlags& flags, const TaskRegistry& tasks, bool is_su
   };
   // A mistake in the list shouldn't have to wait for the server.
   if (flags.devices.gpus) GRADSUM_RETURN_IF_ERROR(choose_devices().status());
-  if (flags.root) {
-    std::error_code ignored;
-    const auto root = std::filesystem::canonical(ExpandHome(*flags.root), ignored);
-    options.hello.set_root(root.string());
-    if (!std::filesystem::is_directory(root, ignored)) {
-      return BadInput("--root ", *flags.root, " is not a folder");
-    }
-  }
+  GRADSUM_ASSIGN_OR_RETURN(*options.hello.mutable_root(), RootFolder(flags.root, ""));
 
   GRADSUM_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(flags.security));
   options.connect_timeout = ConnectTimeout(flags.connect_timeout);

@@ -12,7 +12,7 @@
 namespace gradsum {
 
 // Raised whenever processes of two builds could misunderstand each other.
-inline constexpr int kProtocolVersion = 9;
+inline constexpr int kProtocolVersion = 10;
 
 inline v1::Outcome ToOutcome(const absl::Status& status) {
   v1::Outcome outcome;

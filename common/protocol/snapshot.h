@@ -17,6 +17,10 @@ inline constexpr int kSnapshotWindow = 4;
 // Followed by a number: the name of one of the tensors of SnapshotHeader.task_state.
 inline constexpr char kTaskTensorPrefix[] = "gradsum.state.";
 
+inline std::string NameOfTaskTensor(size_t index) {
+  return kTaskTensorPrefix + std::to_string(index);
+}
+
 // A snapshot that is read from its front to its end.
 class SnapshotSource {
  public:

@@ -137,6 +137,7 @@ absl::Status AddReport(v1::Report& sum, const v1::Report& share) {
   GRADSUM_RETURN_IF_ERROR(CheckSameBatchLosses(sum, share));
   sum.set_samples(sum.samples() + share.samples());
   AddChanges(*sum.mutable_changes(), share.changes());
+  sum.mutable_collected()->MergeFrom(share.collected());
   for (const auto& [key, divisor] : share.divisors()) (*sum.mutable_divisors())[key] += divisor;
   sum.mutable_used()->resize(std::max(sum.used().size(), share.used().size()));
   for (size_t i = 0; i < share.used().size(); ++i) (*sum.mutable_used())[i] |= share.used()[i];

@@ -9,6 +9,10 @@
 
 namespace gradsum {
 
+// A single number that the task collects for its hooks is added up and checked as a metric whose
+// name has this prefix, but is in no record.
+inline constexpr char kCollectedPrefix[] = "collected: ";
+
 // What a term's total is multiplied by when the whole batch's count is `count`.
 double TermScale(const v1::Term& term, double count);
 

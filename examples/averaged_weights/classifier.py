@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,3 +62,6 @@ class Classifier(gradsum.Task):
 
     def after_evaluation(self, model: Averaged, results: dict[str, Any]) -> None:
         self.plateau.step(results["loss"])
+
+    def save(self, model: Averaged, folder: Path) -> None:
+        torch.save(model.average.state_dict(), folder / "average.pt")

@@ -46,12 +46,12 @@ class Detector(gradsum.Task):
 
         centre_loss = F.binary_cross_entropy_with_logits(centre_logits, centres, reduction="sum")
         box_errors = (found[image, row, column] - boxes).abs()
-        kind_loss = F.cross_entropy(kind_logits[image, row, column], kinds, reduction="sum")
+        at_centres = kind_logits[image, row, column]
         return gradsum.Output(
             losses={
                 "centre": gradsum.Mean(centre_loss, centres.sum(), floor=1),
                 "box": gradsum.Mean(box_errors.sum(), box_errors.numel(), weight=0.5),
-                "kind": gradsum.Mean(kind_loss, (kinds != UNLABELLED).sum()),
+                "kind": F.cross_entropy(at_centres, kinds, ignore_index=UNLABELLED),
             },
             metrics={"boxes": gradsum.Sum(len(boxes))},
             predictions=None if model.training else detect(centre_logits, found, batch["boxes"]),

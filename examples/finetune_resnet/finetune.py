@@ -1,5 +1,6 @@
 """Fine-tunes a pretrained timm ResNet on Fashion-MNIST, or on train/ and val/ image folders."""
 
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from fashion_mnist import FashionMnist
 from torch import nn
 from torch.utils.data import Subset
+from torchmetrics.classification import MulticlassF1Score
 from torchvision import datasets
 from torchvision.transforms import v2
 
@@ -23,6 +25,7 @@ class Finetune(gradsum.Task):
 
     def model(self) -> nn.Module:
         classes = len(self.dataset("train").classes)
+        self.f1 = MulticlassF1Score(classes)
         model: nn.Module = timm.create_model(self.pretrained, pretrained=True, num_classes=classes)
         # The stem stays as it was trained. The other BatchNorm layers see the whole batch.
         for name in ("conv1", "bn1"):
@@ -58,8 +61,12 @@ class Finetune(gradsum.Task):
     def step(self, model: nn.Module, batch: list[torch.Tensor]) -> gradsum.Output:
         images, labels = batch
         logits = model(images)
-        losses = F.cross_entropy(logits, labels, label_smoothing=0.1, reduction="none")
+        self.f1.update(logits, labels)
         return gradsum.Output(
-            losses={"class": gradsum.Mean(losses.sum(), len(labels))},
-            metrics={"accuracy": gradsum.Mean((logits.argmax(1) == labels).sum(), len(labels))},
+            losses={"class": F.cross_entropy(logits, labels, label_smoothing=0.1)},
+            metrics={"accuracy": (logits.argmax(1) == labels).float(), "f1": self.f1},
         )
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        """For timm.create_model(f"local-dir:{folder}", pretrained=True)."""
+        timm.models.save_for_hf(model, folder, safe_serialization=True)

@@ -37,9 +37,7 @@ class Recommender(gradsum.Task):
     def step(self, model: nn.Module, batch: list[torch.Tensor]) -> gradsum.Output:
         user_ids, item_ids, clicked = batch
         logits = model(user_ids, item_ids)
-        loss = F.binary_cross_entropy_with_logits(logits, clicked.float(), reduction="sum")
-        correct = ((logits > 0) == clicked).sum()
         return gradsum.Output(
-            losses={"click": gradsum.Mean(loss, len(clicked))},
-            metrics={"accuracy": gradsum.Mean(correct, len(clicked))},
+            losses={"click": F.binary_cross_entropy_with_logits(logits, clicked.float())},
+            metrics={"accuracy": ((logits > 0) == clicked).float()},
         )

@@ -2,6 +2,8 @@ from typing import Any
 
 import torch
 
+COLLECTED_PREFIX: str
+
 def main(arguments: list[str], command: list[str], /) -> int:
     """Run a gradsum command line. `command` starts another copy of this program."""
 

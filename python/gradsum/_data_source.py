@@ -13,7 +13,7 @@ from gradsum._dataset_guard import DatasetGuard
 from gradsum._errors import InputError
 from gradsum._loaders import Loaders
 from gradsum._pipe import encode
-from gradsum._progress import current, progress_set_to
+from gradsum._progress import as_of_first_step, progress_set_to
 from gradsum._sample_fields import sample_fields
 from gradsum._sample_order import draw_order, order_size
 from gradsum._samples import Batch, Request, Samples
@@ -83,7 +83,7 @@ class DataSource:
 
     def read_sample(self, split: str, index: int, seed: int) -> list[tuple[str, torch.Tensor]]:
         # Workers compare these samples, so each reads them as for the first step.
-        first_step = (0, 0, current.fields[2], current.fields[3], "", False)
+        first_step = as_of_first_step()
         return sample_fields(self._samples.fetch((split, [index], [seed], first_step))[0])
 
     def prefetch(

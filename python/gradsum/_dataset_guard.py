@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gradsum._errors import InputError
 from gradsum._pipe import encode
-from gradsum._progress import current
+from gradsum._progress import as_of_first_step, current
 from gradsum._samples import Samples
 from gradsum._seeds import hash64
 
@@ -56,7 +56,7 @@ class DatasetGuard:
         """Of a few training samples, as for the first step. None if they can't be read."""
         size = self._samples.describe("train")[0]
         indices = [i * size // _SAMPLES for i in range(_SAMPLES)]
-        first_step = (0, 0, current.fields[2], current.fields[3], "", False)
+        first_step = as_of_first_step()
         with contextlib.suppress(Exception):  # training reports what fails
             return hash64(
                 bytes(encode(self._samples.fetch(("train", indices, indices, first_step))))

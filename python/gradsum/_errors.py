@@ -15,6 +15,10 @@ class InputError(Exception):
     """A mistake in the job or its data. The user sees the message alone, and the job exits 2."""
 
 
+class TrainingError(Exception):
+    """A job that gradsum.train started has failed, or was stopped from outside."""
+
+
 class DescribedError(Exception):
     """An error that another process has already put into words."""
 

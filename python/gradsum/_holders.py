@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 
 from gradsum._contents import entries_of
+from gradsum._metric_states import is_metric
 
 # How many references in a row to follow from the model or the task.
 _DEEPEST = 2
@@ -49,7 +50,10 @@ def _of_module(root: nn.Module, prefix: str, is_in_model: bool, seen: set[int]) 
         if "_orig_mod" in module._modules:
             continue
         path = path.replace("_orig_mod.", "")
-        yield Holder(path, module, vars(module), MODULES_OWN, is_in_model)
+        # The Collector looks after a metric object's state.
+        yield Holder(
+            path, module, {} if is_metric(module) else vars(module), MODULES_OWN, is_in_model
+        )
         for tensors in (module._buffers, module._parameters):
             if isinstance(tensors, dict):  # TorchScript has its own kind
                 yield Holder(path, module, tensors, frozenset(), is_in_model)
@@ -86,6 +90,9 @@ def has_attributes(kind: type) -> bool:
 def is_users_class(kind: type) -> bool:
     if kind.__module__.startswith("gradsum."):
         return False
+    # A class that gradsum.train has brought from a script or a notebook.
+    if kind.__module__ == "__main__":
+        return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return file is not None and not (
         "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))

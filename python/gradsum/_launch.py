@@ -9,12 +9,16 @@ from typing import NoReturn
 from gradsum._torch_match import require_matching_torch
 
 
-def _become(*subcommand: str) -> NoReturn:
+def library_path() -> str:
+    """The GPU backend links the CUDA runtime and NCCL that torch's wheel depends on."""
     torch = require_matching_torch()
-    # The GPU backend links the CUDA runtime and NCCL that torch's wheel depends on.
     folders = [torch / "lib", *sorted(torch.parent.glob("nvidia/*/lib"))]
     search_path = [*map(str, folders), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(search_path)
+    return os.pathsep.join(search_path)
+
+
+def _become(*subcommand: str) -> NoReturn:
+    os.environ["LD_LIBRARY_PATH"] = library_path()
     os.environ.setdefault("GRADSUM_PYTHON", sys.executable)
     # Python ignores this signal, and exec would pass that on.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +74,15 @@ class Output:
 
     `gather` is for Task.batch_loss. Each value is a tensor with one row for each sample, or a list
     with one entry for each, which is made as a prediction is.
+
+    `collect` is for gradsum.collected(). Tensors and lists are concatenated over the batch, an
+    integer is added up, a float is taken as a metric is, and dicts and tuples may hold all these.
+
+    A metric may also be a torchmetrics object, or the tensor that a call of one has returned.
     """
 
     losses: Mapping[str, Mean | Sum | Tensor | float] = field(default_factory=dict)
-    metrics: Mapping[str, Mean | Sum | Tensor | float] = field(default_factory=dict)
+    metrics: Mapping[str, Mean | Sum | Tensor | float | nn.Module] = field(default_factory=dict)
     predictions: Sequence[Any] | Tensor | None = None
     gather: Mapping[str, Tensor | Sequence[Any]] = field(default_factory=dict)
+    collect: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""gradsum.progress() and gradsum.stop(). A process has one task, so their state is global."""
+"""The functions that a task calls. A process has one task, so their state is global."""
 
 import contextlib
 import functools
@@ -6,13 +6,13 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsFloat
 
 from gradsum._errors import InputError
 
 # The fields of worker/task/progress.h, in order.
-ProgressFields = tuple[int, int, int | None, int | None, str, bool]
-AT_START: ProgressFields = (0, 0, None, None, "", False)
+ProgressFields = tuple[int, int, int | None, int | None, str, bool, bool, bool]
+AT_START: ProgressFields = (0, 0, None, None, "", False, False, False)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,14 @@ class Progress:
     _record: str = field(repr=False)
     is_leader: bool
     """True on one device, and never in a call that only tries the task out."""
+    evaluation_is_next: bool = False
+    """In after_update: an evaluation follows this step."""
+    training_is_done: bool = False
+    """In after_update and after_evaluation: no step follows."""
+    samples: int | None = None
+    """In step: the number of samples in this call."""
+    eval_batch: int | None = None
+    """In step, in evaluation: the batch's number, from 0."""
 
     @functools.cached_property
     def record(self) -> dict[str, Any] | None:
@@ -39,6 +47,10 @@ class _Current:
     probing: bool = False
     in_hook: bool = False
     wants_stop: bool = False
+    # The last two fields of Progress.
+    call: tuple[int | None, int | None] = (None, None)
+    collected: list[dict[str, Any]] | None = None
+    logged: dict[str, float] = field(default_factory=dict)
 
 
 current = _Current()
@@ -47,7 +59,7 @@ current = _Current()
 def progress() -> Progress:
     """Say how far training has come. In a dataset, describe the step that the sample is for."""
     fields = current.fields
-    return Progress(*fields[:5], fields[5] and not current.probing)
+    return Progress(*fields[:5], fields[5] and not current.probing, *fields[6:], *current.call)
 
 
 def stop() -> None:
@@ -58,6 +70,44 @@ def stop() -> None:
             "call it in before_update, after_update or after_evaluation"
         )
     current.wants_stop = True
+
+
+def log(name: str, value: SupportsFloat) -> None:
+    """Add a metric to the record of the step or the evaluation. Only a hook may call this."""
+    # Imported late, so that Ctrl-C is set up before torch's slow import.
+    from gradsum._terms import named_numbers
+
+    if not current.in_hook:
+        raise InputError(
+            "gradsum.log() was called outside a hook; call it in before_update, after_update or "
+            "after_evaluation. The step and evaluate return their metrics"
+        )
+    current.logged |= named_numbers({name: value}, "gradsum.log")
+
+
+def collected() -> list[dict[str, Any]]:
+    """What the step gave as Output(collect=...), as one dict for each whole batch.
+
+    In before_update and after_update that is one batch, and in evaluate all of the set's batches.
+    """
+    if current.collected is None:
+        raise InputError(
+            "gradsum.collected() works only in before_update, after_update and evaluate"
+        )
+    return current.collected
+
+
+@contextlib.contextmanager
+def offering(batches: list[dict[str, Any]] | None) -> Iterator[None]:
+    current.collected = batches
+    try:
+        yield
+    finally:
+        current.collected = None
+
+
+def as_of_first_step() -> ProgressFields:
+    return (0, 0, *current.fields[2:4], *AT_START[4:])
 
 
 def parse_record(line: str) -> dict[str, Any]:

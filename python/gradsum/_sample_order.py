@@ -20,7 +20,7 @@ _MOST_WITHOUT_LENGTH = 1 << 24
 def draw_order(task: Task, dataset: Any, steps: int, epoch: int, seed: int) -> torch.Tensor:
     """The indices of the epoch that follows `epoch` others, and `steps` steps."""
     what = f"the task's sample_order for epoch {epoch + 1}"
-    with progress_set_to((steps, epoch, None, None, "", False)):
+    with progress_set_to((steps, epoch, None, None, "", False, False, False)):
         seed_cpu(seed)
         indices = _as_array(task.sample_order(dataset, epoch), what)
     if len(indices) == 0:
@@ -36,7 +36,7 @@ def draw_order(task: Task, dataset: Any, steps: int, epoch: int, seed: int) -> t
 
 def order_size(task: Task, dataset: Any, steps: int, epoch: int, seed: int) -> int:
     """The length of `draw_order`, from the sampler's own word where it has one."""
-    with progress_set_to((steps, epoch, None, None, "", False)):
+    with progress_set_to((steps, epoch, None, None, "", False, False, False)):
         seed_cpu(seed)
         order = task.sample_order(dataset, epoch)
         return operator.length_hint(order) or len(_as_array(order, "sample_order"))

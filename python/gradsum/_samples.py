@@ -34,6 +34,7 @@ class Batch(NamedTuple):
     progress: ProgressFields = AT_START
     # The StreamNotes, where a training stream was read.
     stream: object = None
+    first_index: int = 0
 
     @property
     def size(self) -> int:
@@ -80,7 +81,8 @@ class Samples:
         split, indices, seeds, progress = request
         seed = seeds[0] ^ _COLLATE_SALT if seed is None else seed
         with progress_set_to(progress):
-            return self._make_batch(split, indices, samples, seed)._replace(progress=progress)
+            batch = self._make_batch(split, indices, samples, seed)
+        return batch._replace(progress=progress, first_index=indices[0])
 
     def _fetch(self, split: str, indices: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         dataset, samples = self.streams.get(split, self._datasets[split]), []

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gradsum._errors import raise_with_context
-from gradsum._progress import progress_set_to
+from gradsum._progress import AT_START, progress_set_to
 from gradsum._seeds import hash64, seed_cpu
 
 # Bounds the memory that reading past samples takes.
@@ -140,8 +140,8 @@ class Cursor:
     def _read(self, count: int) -> None:
         end, pace = self.offset + count, self.pace
         steps = pace.steps_before(self.offset)
-        fields = steps, self.epochs_done, pace.steps_per_epoch, pace.total_steps, "", False
-        with progress_set_to(fields):
+        totals = pace.steps_per_epoch, pace.total_steps
+        with progress_set_to((steps, self.epochs_done, *totals, *AT_START[4:])):
             if self._iterator is None:
                 self._iterator = iter(self.stream)
             self._kept += itertools.islice(self._iterator, count)

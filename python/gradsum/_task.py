@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
+from gradsum._errors import InputError
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
@@ -38,6 +40,9 @@ class Task(ABC):
     @abstractmethod
     def model(self) -> nn.Module:
         """Build the model. Submodules that are put in eval mode here stay so in training."""
+
+    def after_model(self, model: Any) -> None:  # noqa: B027 (optional)
+        """Finish what `model` has returned, before gradsum looks at it. For base classes."""
 
     @abstractmethod
     def dataset(self, split: str) -> Any:
@@ -96,3 +101,10 @@ class Task(ABC):
 
     def after_evaluation(self, model: Any, results: dict[str, Any]) -> None:  # noqa: B027
         """React to an evaluation's record, as in metrics.jsonl. Every device runs this."""
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Write the trained model in your own format, for `gradsum export --with-task`."""
+        raise InputError(
+            f"{type(self).__name__} has no save(model, folder). Define it, or export to a file, "
+            "without --with-task"
+        )

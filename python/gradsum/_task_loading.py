@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from gradsum import _stored_class as stored_class
 from gradsum._errors import InputError, suggest
 from gradsum._first_use import first_goes_alone
 from gradsum._seeds import seed_cpu
@@ -19,12 +20,14 @@ from gradsum._task_members import find_ignored_member
 
 
 class Batching(NamedTuple):
-    """The job's settings that decide how a stream is read."""
+    """The job's settings that decide how the samples are cut into batches."""
 
     batch_size: int = 1
     drop_last: bool = False
-    # 0 if the job has no stream_shards.
+    # These three are 0 if the job doesn't set them.
     shards: int = 0
+    eval_batch_size: int = 0
+    group_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,10 @@ def load_task(
     # A script that parses its arguments on import must not get gradsum's.
     sys.argv = [source]
     seed_cpu(spec.seed)
-    module = _run_file(spec, source) if source.endswith(".py") else _import_module(spec, source)
+    if source.endswith(stored_class.SUFFIX):
+        module = stored_class.load(_task_file(spec, source), class_name)
+    else:
+        module = _run_file(spec, source) if source.endswith(".py") else _import_module(spec, source)
     on_import(module)
     task_class = _find_class(spec, module, source, class_name)
     file = Path(getattr(module, "__file__", None) or __file__)
@@ -70,12 +76,17 @@ def construct(task_class: type[Task], spec: TaskSpec) -> Task:
     return task
 
 
-def _run_file(spec: TaskSpec, source: str) -> ModuleType:
+def _task_file(spec: TaskSpec, source: str) -> Path:
     path = (spec.folder / Path(source).expanduser()).resolve()
     if not path.is_file():
         neighbours = sorted(file.name for file in path.parent.glob("*.py"))
         hint = f"; {suggest(path.name, neighbours)}" if neighbours else ""
         raise spec.refusal("task", f"there is no task file {path}{hint}")
+    return path
+
+
+def _run_file(spec: TaskSpec, source: str) -> ModuleType:
+    path = _task_file(spec, source)
     sys.path.insert(0, str(path.parent))
     name = path.stem.replace(".", "_")
     if name in sys.modules:

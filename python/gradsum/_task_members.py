@@ -3,7 +3,10 @@
 import difflib
 import inspect
 import re
+from collections.abc import Iterator
+from types import CodeType
 
+from gradsum._class_digest import names_in
 from gradsum._task import Task
 
 _DATASET = "gradsum calls dataset(split), and makes the batches itself"
@@ -34,7 +37,7 @@ _INSTEAD = {
 _OPTIONAL = (
     *("collate", "counts", "evaluate", "lr_factor", "ragged", "reference_loss", "checkpointed"),
     *("configure_optimizers", "before_update", "after_update", "after_evaluation"),
-    *("batch_loss", "sample_order"),
+    *("batch_loss", "sample_order", "after_model", "save"),
 )
 
 
@@ -69,6 +72,11 @@ def overrides(task: Task, name: str) -> bool:
 def is_called(name: str, task_class: type[Task]) -> bool:
     """Whether the task's own source may refer to the method."""
     for each in (c for c in task_class.__mro__ if c not in Task.__mro__):
+        # A class from a notebook has no file.
+        if each.__module__ == "__main__":
+            if any(name in names_in(code) for code in _code_of(each)):
+                return True
+            continue
         try:
             source = inspect.getsource(inspect.getmodule(each) or each)
         except (OSError, TypeError):
@@ -76,3 +84,10 @@ def is_called(name: str, task_class: type[Task]) -> bool:
         if re.search(rf"""[."']{name}\b""", source):
             return True
     return False
+
+
+def _code_of(kind: type) -> Iterator[CodeType]:
+    for member in vars(kind).values():
+        function = inspect.unwrap(getattr(member, "fget", member))
+        if inspect.isfunction(function):
+            yield function.__code__

@@ -12,12 +12,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from gradsum._attributes import Attributes
+from gradsum._collector import Collector
 from gradsum._dataset_guard import DatasetGuard
 from gradsum._errors import InputError
 from gradsum._holders import find_holders
 from gradsum._model import Model
 from gradsum._optimizers import Optimizers, is_scheduler
-from gradsum._progress import current, parse_record
+from gradsum._progress import current, offering, parse_record
 from gradsum._state_checks import has_state_dict
 from gradsum._task import Task
 from gradsum._task_members import is_called, overrides
@@ -34,7 +35,10 @@ class Update:
         datasets: list[Any],
         attributes: Attributes,
         guard: DatasetGuard,
+        collector: Collector,
     ) -> None:
+        self._collector = collector
+        self._collected: list[dict[str, Any]] | None = None
         self._task, self._model, self._guard = task, model, guard
         self._datasets, self._attributes = datasets, attributes
         self._members = [name for name in _METHODS if overrides(task, name)]
@@ -46,11 +50,14 @@ class Update:
         """Return the fields of TaskUpdate::Traits."""
         if self._task.checkpointed:
             self._members.append("checkpointed")
+        if self._collector.needs_hooks():
+            self._members.append("a torchmetrics object")
         if not self._members:
             return False, False, ""
         holders = find_holders(self._model.module, self._task, self._datasets)
         # The values are kept until the end, so that no new object takes an old one's id.
         older = {id(v): v for h in holders for v in (h.owner, *h.attributes.values())}
+        self._collector.close()
         with self._calling("configure_optimizers"):
             returned = self._task.configure_optimizers(self._model.module)
         self._settle("configure_optimizers")
@@ -74,6 +81,10 @@ class Update:
     def learning_rate(self) -> float:
         return self._optimizers.learning_rate()
 
+    def receive(self, collected: list[bytes], numbers: dict[str, float]) -> None:
+        with _noting("while the step's metric objects were updated"):
+            self._collected = self._collector.receive(collected, numbers)
+
     def before_update(self) -> None:
         self._run_hook("before_update")
 
@@ -85,12 +96,17 @@ class Update:
         self._guard.check_samples("after_update")
 
     def after_evaluation(self, record: str) -> None:
+        self._collected = None
         self._run_hook("after_evaluation", parse_record(record))
         self._guard.check_samples("after_evaluation")
 
     def take_stop_request(self) -> bool:
         wanted, current.wants_stop = current.wants_stop, False
         return wanted
+
+    def take_logged(self) -> dict[str, float]:
+        logged, current.logged, self._collected = current.logged, {}, None
+        return logged
 
     def common_state(self) -> tuple[list[torch.Tensor], float]:
         if self._state is None:
@@ -120,7 +136,7 @@ class Update:
             return
         current.in_hook = True
         try:
-            with self._calling(name), self._guard.watching(name):
+            with self._calling(name), self._guard.watching(name), offering(self._collected):
                 getattr(self._task, name)(self._model.module, *arguments)
         finally:
             current.in_hook = False
@@ -146,6 +162,7 @@ class Update:
         unwatched = [*self._datasets, *self._optimizers.all, *optimizers, *schedulers]
         holders = find_holders(self._model.module, self._task, unwatched)
         self._attributes.watch(holders, state.names)
+        self._collector.find_metric_objects(holders)
 
     def _check_lr_factor(self) -> None:
         is_unused = overrides(self._task, "lr_factor") and not self._model.find_tables()

@@ -57,7 +57,7 @@ def build_wheel(
 def dynamic_metadata(_settings: object, _project: object) -> dict[str, list[str]]:
     """scikit-build-core's hook for the dependencies, among them the torch that is built against."""
     release = metadata.version("torch").partition("+")[0]
-    return {"dependencies": [f"torch=={release}", "numpy"]}
+    return {"dependencies": [f"torch=={release}", "cloudpickle>=3", "numpy", "safetensors", "tqdm"]}
 
 
 def dynamic_wheel(_settings: object) -> dict[str, bool]:

@@ -48,7 +48,9 @@ void StateHolders::Commit(v1::Commit commit, std::optional<Record> record) {
   if (is_one_device) commit.set_compares(false);
   ++number_;
   *commit.mutable_state() = State();
-  *commit.mutable_after() = run_.Progress();
+  v1::TrainingProgress& after = *commit.mutable_after() = run_.Progress();
+  after.set_evaluation_is_next(run_.evaluation_due);
+  after.set_training_is_done(run_.stopped || run_.plan.EndsAt(run_.steps));
   if (record) {
     const absl::Time now = run_.options.wall_clock();
     if (record->evaluation) record->time = now;
@@ -91,6 +93,7 @@ bool StateHolders::Conclude() {
     for (const v1::Committed& answer : commit.answers) {
       commit.record->seconds.compute +=
           answer.seconds() / static_cast<double>(commit.answers.size());
+      for (const auto& [name, value] : answer.logged()) commit.record->metrics[name] = value;
     }
     run_.out.Add(std::move(*commit.record));
   }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/protocol/tally.h"
 #include "server/coordinator/snapshot_transfer.h"
 #include "server/coordinator/state_holders.h"
 #include "server/coordinator/state_keeper.h"
@@ -12,6 +13,14 @@ namespace {
 // A comparison waits for a GPU, so after the first steps it is rare.
 bool ComparesAfter(int64_t steps) {
   return std::has_single_bit(static_cast<uint64_t>(steps)) || steps % 64 == 0;
+}
+
+void AddCollected(const v1::Report& total, v1::Commit& commit) {
+  *commit.mutable_collected() = total.collected();
+  for (const v1::Term& term : total.metrics()) {
+    if (!term.name().starts_with(kCollectedPrefix)) continue;
+    (*commit.mutable_collected_numbers())[term.name()] = TermValue(term, total);
+  }
 }
 
 // How long unlike devices may drift, if no checkpoint comes first.
@@ -67,6 +76,7 @@ class WorkerKeeper final : public StateKeeper {
       before.set_steps_done(run_.steps - 1);
       before.set_epochs_done(run_.plan.EpochsDone(run_.steps - 1));
       *commit.mutable_changes() = total.changes();
+      AddCollected(total, commit);
       commit.set_samples(total.samples());
       commit.set_attempt(attempt.id());
       commit.set_grad_norm(attempt.GradientNorm());
@@ -84,6 +94,7 @@ class WorkerKeeper final : public StateKeeper {
     v1::Commit commit;
     commit.set_kind(v1::Commit::KIND_EVALUATION);
     *commit.mutable_changes() = scored.changes();
+    *commit.mutable_collected() = scored.collected();
     commit.set_compares(true);
     has_handed_over_ = false;
     holders_.Commit(std::move(commit), std::move(record));

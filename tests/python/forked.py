@@ -83,7 +83,8 @@ class Job(processes.Job):
     def start(self, program, *arguments):
         words = arguments if program == "gradsum" else (program, *arguments)
         # GRADSUM_BIN names programs that this Python may not match.
-        if words[0] in FORKED_COMMANDS and "GRADSUM_BIN" not in os.environ:
+        needs_python = words[0] in FORKED_COMMANDS or "--with-task" in words
+        if needs_python and "GRADSUM_BIN" not in os.environ:
             return ForkedProcess(self.folder, *words)
         return super().start(program, *arguments)
 

@@ -74,7 +74,7 @@ def test_a_malformed_term_is_refused(terms, expected):
 def test_a_bare_tensor_is_the_loss(make_workload):
     workload = make_workload()
     losses, *rest = workload.step(workload.data.take(request_for(1, 2)), False)
-    assert (list(losses), *rest) == (["loss"], {}, [], {})
+    assert (list(losses), *rest) == (["loss"], {}, [], {}, b"")
     workload.backward(losses["loss"].total)
     assert workload.state()[0][1].grad.tolist() == [[3, 3, 3]]
 

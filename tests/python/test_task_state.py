@@ -336,7 +336,7 @@ def test_data_sees_the_step_that_it_is_for(make_workload, loaders):
         def counts(self, batch): return {"loss": gradsum.progress().steps_done}
     """
     data = make_workload(body, loaders=loaders).data
-    batch = data.take(request_for(1, progress=(7, 0, 10, 20, "", False)))
+    batch = data.take(request_for(1, progress=(7, 0, 10, 20, "", False, False, False)))
     assert (batch.collated, data.counts(batch)) == ([7, 7], {"loss": 7})
     assert gradsum.progress().steps_done == 0
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <nlohmann/json.hpp>
+
 #include "common/protocol/snapshot.h"
 
 namespace gradsum {
@@ -17,6 +19,14 @@ void ForgetOldest(google::protobuf::RepeatedPtrField<std::string>& records) {
   const auto most = static_cast<int>(
       std::clamp<size_t>(kMostRecordBytes / (records.rbegin()->size() + 1), 2, kMostRecords));
   if (records.size() > 2 * most) records.DeleteSubrange(0, records.size() - most);
+}
+
+// The line as the coordinator will write it, if it lives to hear what the hooks have logged.
+std::string WithLogged(const std::string& line, const v1::Committed& committed) {
+  auto record = nlohmann::ordered_json::parse(line, nullptr, /*allow_exceptions=*/false);
+  if (!record.is_object()) return line;
+  for (const auto& [name, value] : committed.logged()) record["metric/" + name] = value;
+  return record.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true) + '\n';
 }
 
 std::pair<int64_t, bool> PlaceOf(const v1::HeldState& state) {
@@ -41,9 +51,13 @@ void StateHolder::FinishCommit(const v1::Commit& commit) {
     all.set_stops(all.stops() || own.stops());
     all.set_seconds(all.seconds() + own.seconds() / devices_);
     all.mutable_fingerprints()->MergeFrom(own.fingerprints());
+    all.mutable_logged()->insert(own.logged().begin(), own.logged().end());
     for (const int tensor : own.written()) description_.set_untrained_hashes(tensor, 0);
   }
   v1::HeldState state = commit.state();
+  if (!all.logged().empty()) {
+    for (std::string& line : *state.mutable_records()) line = WithLogged(line, all);
+  }
   if (all.stops()) {
     // As the coordinator will, if it lives to hear of this.
     state.mutable_position()->set_stopped(true);

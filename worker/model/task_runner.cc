@@ -91,9 +91,14 @@ TaskUpdate::Traits TaskRunner::ConfigureUpdate() {
 }
 
 void TaskRunner::SetProgress(const v1::TrainingProgress& progress) {
-  progress_ = {
-      progress.steps_done(),           progress.epochs_done(), IfKnown(progress.steps_per_epoch()),
-      IfKnown(progress.total_steps()), progress.record(),      progress.is_leader()};
+  progress_ = {.steps_done = progress.steps_done(),
+               .epochs_done = progress.epochs_done(),
+               .steps_per_epoch = IfKnown(progress.steps_per_epoch()),
+               .total_steps = IfKnown(progress.total_steps()),
+               .record = progress.record(),
+               .is_leader = progress.is_leader(),
+               .evaluation_is_next = progress.evaluation_is_next(),
+               .training_is_done = progress.training_is_done()};
   workload_.SetProgress(progress_);
 }
 

@@ -162,6 +162,7 @@ v1::Report ReadReport(const StepResult& output) { return StartReport(output)(); 
 
 PendingReport StartReport(const StepResult& output) {
   v1::Report report;
+  if (!output.collected.empty()) report.add_collected(output.collected);
   NumberReader reader;
   std::vector<std::string> keys;
   for (const MeanLoss& mean : output.means) {

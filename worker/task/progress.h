@@ -18,6 +18,9 @@ struct TrainingProgress {
   std::string record;
   // True on one device, and never in a call that only tries the task out.
   bool is_leader = false;
+  // These two are set only in the hooks that follow an update or an evaluation.
+  bool evaluation_is_next = false;
+  bool training_is_done = false;
 
   bool operator==(const TrainingProgress&) const = default;
 };

@@ -77,6 +77,8 @@ struct StepResult {
   // In evaluation: none, or one for each sample, as bytes that only Workload::Evaluate can read.
   std::vector<std::string> predictions;
   Gathered gathered;
+  // In training: bytes for TaskUpdate::Receive, or none.
+  std::string collected;
 
   // The rest is what the step was seen to do.
   std::vector<MeanLoss> means;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -36,6 +37,9 @@ class TaskUpdate {
   // The learning rate of the first optimizer's first group.
   virtual double LearningRate() = 0;
 
+  // Comes before a commit's hooks, with the fields of v1::Commit that have these names.
+  virtual void Receive(const std::vector<std::string>& /*collected*/,
+                       const std::map<std::string, double>& /*collected_numbers*/) {}
   virtual void BeforeUpdate() = 0;
   // Steps each of the task's optimizers on the parameters' `grad`.
   virtual void StepOptimizers() = 0;
@@ -45,6 +49,8 @@ class TaskUpdate {
   virtual void AfterEvaluation(const std::string& record) = 0;
   // Whether a hook has called gradsum.stop() since this was last called.
   virtual bool TakeStopRequest() = 0;
+  // The metrics that have been logged since this was last called.
+  virtual std::map<std::string, double> TakeLogged() { return {}; }
 
   // What every device must agree on outside the model's state_dict: the tensors of the task's named
   // state, and a hash of its modules' modes.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
@@ -12,6 +13,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "common/base/input_error.h"
 #include "gradsum/v1/step.pb.h"
 #include "worker/task/data.h"
 #include "worker/task/progress.h"
@@ -192,6 +194,16 @@ class Workload {
   virtual bool Evaluates() { return false; }
   // The metrics of the whole evaluation set's predictions, in its order.
   virtual std::map<std::string, double> Evaluate(const std::vector<std::string>& predictions) = 0;
+  // Bytes for TaskUpdate::Receive, with what the last Evaluate left for the other devices, or none.
+  virtual std::string CollectedByEvaluate() { return ""; }
+  // Whether a call in evaluation has collected values that depend on where its batch ends.
+  virtual bool CollectsEvaluationBatches() { return false; }
+
+  // Writes the model into an empty folder, in the task's own format. `has_state` says whether the
+  // task's state was restored as well as the model's.
+  virtual void Save(const std::filesystem::path& /*folder*/, bool /*has_state*/) {
+    throw InputError("only a Python task has a save method; export to a file without --with-task");
+  }
 };
 
 }  // namespace gradsum

@@ -86,6 +86,9 @@ class DeviceUpdater final : public Updater {
                                          {commit.after().steps_done(), commit.kind()}));
       for (const int tensor : runner_.state().Keep([&] { RunHooks(commit); })) note_written(tensor);
       committed.set_stops(task_.TakeStopRequest());
+      for (const auto& [name, value] : task_.TakeLogged()) {
+        (*committed.mutable_logged())[name] = value;
+      }
       // Optimizers make their state at the first step. Better fail now than at a checkpoint.
       if (kinds_seen_.insert(commit.kind()).second) task_.Save();
     }
@@ -104,6 +107,8 @@ class DeviceUpdater final : public Updater {
   }
 
   void RunHooks(const v1::Commit& commit) {
+    task_.Receive({commit.collected().begin(), commit.collected().end()},
+                  {commit.collected_numbers().begin(), commit.collected_numbers().end()});
     if (commit.kind() == v1::Commit::KIND_STEP) Update(commit);
     runner_.SetProgress(ForThisDevice(commit.after()));
     if (commit.kind() == v1::Commit::KIND_STEP) {

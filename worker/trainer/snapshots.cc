@@ -13,8 +13,6 @@
 namespace gradsum {
 namespace {
 
-std::string NameOfTaskTensor(size_t index) { return absl::StrCat(kTaskTensorPrefix, index); }
-
 [[noreturn]] void RefuseSnapshot(const std::string& problem) {
   throw std::out_of_range("the snapshot doesn't fit this model: " + problem);
 }

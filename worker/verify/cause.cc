@@ -7,6 +7,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "common/base/text.h"
+#include "common/protocol/tally.h"
 #include "worker/verify/weighted_mean.h"
 
 namespace gradsum {
@@ -33,12 +34,22 @@ Cause HiddenDivisor(const TermName& name) {
           "If it adds up several means, return each as a term of its own in Output(losses=...)."));
 }
 
+Cause CannotBeCollected() {
+  return Advice(
+      "the devices' values don't add up to the whole batch's. A float must be a mean over the "
+      "samples or one of torch's mean losses, an integer must be a sum, and a tensor or a list "
+      "must have its samples along the first dimension.",
+      "give each sample's values to a torchmetrics object, and log that. Or collect what the value "
+      "is made of, and compute it in a hook. In a LightningModule, return those from training_step "
+      "in a dict, and log the value in on_train_batch_end. Log a sum with reduce_fx=\"sum\".");
+}
+
 Cause Coupling(const TermName& name) {
   if (name.is_metric) {
     return Advice(
         "the metric is no mean over samples, as a root, a maximum or a ratio of counts is not.",
         "return one value for each sample, or a gradsum.Mean(total, count). For any other figure, "
-        "return Output(predictions=...) and compute it in evaluate.",
+        "use a torchmetrics object, or return Output(predictions=...) and compute it in evaluate.",
         /*suits_groups=*/true);
   }
   return Advice(
@@ -256,6 +267,7 @@ bool PartsHaveOneValue(const Measurement& whole, const Measurement& split, const
 }  // namespace
 
 Cause ExplainTerm(Probe& probe, const Parts& parts, const TermName& name) {
+  if (name.name.starts_with(kCollectedPrefix)) return CannotBeCollected();
   const SampleRequest batch = Join(parts);
   Draws draws(probe.runner().workload());
   const Measurement whole = probe.Terms({batch}, {.draws = &draws});

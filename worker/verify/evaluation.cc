@@ -168,6 +168,9 @@ v1::Report ScorePredictions(TaskRunner& runner, std::vector<std::string> predict
     metric.set_total(value);
     metric.set_is_sum(true);
   }
+  if (std::string collected = runner.workload().CollectedByEvaluate(); !collected.empty()) {
+    report.add_collected(std::move(collected));
+  }
   for (const AttributeChange& change : runner.state().End()) {
     if (change.obstacle != AttributeChange::Obstacle::kNone) {
       // Such as a list of past results, or a file.

@@ -119,7 +119,8 @@ void TaskStudy::TryEvaluation() {
   Probe probe(runner_, Workload::Mode::kTrain);
   Measurement measured = probe.Terms({samples}, {.call = {.is_part = true}});
   gathers_ = runner_.gathers();
-  evaluates_whole_batches_ = !measured.calls.empty() && !measured.calls[0].norm_layers.empty();
+  evaluates_whole_batches_ = runner_.workload().CollectsEvaluationBatches() ||
+                             (!measured.calls.empty() && !measured.calls[0].norm_layers.empty());
   Answer(probe, {samples, 0, SeenIn(measured)});
 }
 
@@ -174,9 +175,9 @@ void TaskStudy::Answer(Probe& probe, const Question& question) {
     if (samples.split == Split::kEval && role.kind == Kind::kState && role.depends_on_samples &&
         (role.feeds_back || runner_.workload().Evaluates())) {
       throw InputError("evaluation collects results in the attribute \"" + name +
-                       "\", but each device sees only some of the samples.\nFix: return what it "
-                       "collects as Output(predictions=...), and compute the metric from those in "
-                       "evaluate");
+                       "\", but each device sees only some of the samples.\nFix: use a "
+                       "torchmetrics object, such as SumMetric. Or return what it collects as "
+                       "Output(predictions=...), and compute the metric from those in evaluate");
     }
   }
 }
