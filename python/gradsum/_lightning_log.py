@@ -1,7 +1,6 @@
 """A LightningModule's `self.log`: what is recorded for a step, and what for an epoch."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 from numbers import Real
 from typing import Any, NamedTuple
@@ -38,7 +37,9 @@ class LogCalls:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._entries: list[Entry] = []
-        self._batch_sizes: defaultdict[str, set[float]] = defaultdict(set)
+        # For each name: the first batch_size, whether a later one differed, and whether each was
+        # its call's number of samples.
+        self._batch_sizes: dict[str, tuple[float, bool, bool]] = {}
 
     def log(
         self,
@@ -88,12 +89,11 @@ class LogCalls:
         """One entry for each sample. It may be a constant, or a count of this call's own."""
         if entry.batch_size is None or not entry.on_epoch:
             return None
-        seen = self._batch_sizes[entry.name]
-        if len(seen) < 2:
-            seen.add(float(entry.batch_size))
-        samples = gradsum.progress().samples or 1
-        is_count = len(seen) > 1 or entry.batch_size == samples
-        return [(float(entry.batch_size), is_count), *[None] * (samples - 1)]
+        size, samples = float(entry.batch_size), gradsum.progress().samples or 1
+        first, varies, is_samples = self._batch_sizes.get(entry.name, (size, False, True))
+        varies, is_samples = varies or size != first, is_samples and size == samples
+        self._batch_sizes[entry.name] = first, varies, is_samples
+        return [(size, varies or is_samples), *[None] * (samples - 1)]
 
     def _path_of(self, metric: object, name: str) -> str:
         for path, each in self._module.module.named_modules():

@@ -55,8 +55,10 @@ def test_a_lightning_module_equals_lightnings_trainer(tmp_path, module):
     test_lightning.assert_equals_lightning(job)
 
 
-def test_a_transformers_model_equals_its_trainer(tmp_path):
+def test_a_transformers_model_equals_its_trainer(tmp_path, monkeypatch):
     pytest.importorskip("peft")
+    # The Trainer calls this even on the CPU, and a simulated GPU has no such cache.
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     job = Job(tmp_path, "adapted.py:Classifier", **test_transformers.SETTINGS)
     job.train(PAIR)
     test_transformers.assert_classifier_equals_the_trainer(job)

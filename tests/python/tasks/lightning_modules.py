@@ -55,7 +55,7 @@ class WithMetricObjects(lightning.LightningModule):
         self.log("is_last", self.is_last(logits[:, 2], y == 2))
         self.log("lr", self.optimizers().param_groups[0]["lr"])
         self.log("seen", float(len(y)), on_step=False, on_epoch=True, reduce_fx="sum")
-        self.log("fixed", logits.mean(), on_step=False, on_epoch=True, batch_size=7)
+        self.log("fixed", logits.mean(), on_step=False, on_epoch=True, batch_size=4)
         self.log("counted", logits.mean(), on_step=False, on_epoch=True, batch_size=len(y))
         return loss
 
@@ -129,7 +129,7 @@ class WithHooks(pytorch_lightning.LightningModule):
     def on_train_epoch_end(self):
         labels = torch.cat([each["y"] for each in self.outputs])
         self.log("accuracy", sum(each["right"] for each in self.outputs) / len(labels))
-        self.log("order", (labels * torch.arange(len(labels))).sum().float())
+        self.log("order", (labels * torch.arange(len(labels), device=self.device)).sum().float())
         self.log("of_batches", torch.stack([each["loss"] for each in self.outputs]).mean())
         self.log("after_validation", self.trainer.callback_metrics["median"])
         self.outputs.clear()
