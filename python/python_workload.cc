@@ -337,11 +337,12 @@ std::unique_ptr<Workload> MakePythonWorkload(const v1::Job& job, const c10::Devi
   return InPython([&] {
     return std::make_unique<PythonWorkload>(
         py::module_::import("gradsum._workload")
-            .attr("Workload")(job.task(), py::bytes(job.folder()), job.args_json(), origins,
-                              job.seed(), device.str(), loaders,
-                              py::make_tuple(job.batch_size(), job.drop_last(), job.stream_shards(),
-                                             job.evaluation().batch_size(), job.group_size()),
-                              AllowsUpdateOnDevices(job)));
+            .attr("Workload")(
+                job.task(), py::bytes(job.folder()), job.args_json(), origins, job.seed(),
+                device.str(), loaders,
+                py::make_tuple(job.batch_size(), job.drop_last(), job.stream_shards(),
+                               job.evaluation().batch_size(), job.group_size(), job.epochs()),
+                AllowsUpdateOnDevices(job)));
   });
 }
 

@@ -8,6 +8,7 @@ import argparse
 import enum
 import functools
 import hashlib
+import numbers
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from typing import Any
 # A longer container is taken for data.
 _MOST_ENTRIES = 1000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, os.PathLike, enum.Enum)
+_PARTS_OF_A_MODULE = ("_modules", "_parameters", "_buffers")
 # These change when the class is used, or when other lines of its file move.
 _BOOKKEEPING = {"_abc_impl", "__slotnames__", "__firstlineno__", "__dict__", "__weakref__"}
 
@@ -85,10 +87,19 @@ def _parts_of(value: Any) -> list[Any]:
             return sorted(ascii(entry) for entry in value if isinstance(entry, _ATOMS))
         return [*value.items()] if isinstance(value, Mapping) else [*value]
     if hasattr(type(value), "shape") and hasattr(type(value), "dtype"):
-        return [str(value.dtype), tuple(value.shape) or value.item()]
-    if has_no_file(type(value)) or isinstance(value, argparse.Namespace | SimpleNamespace):
-        return [type(value), getattr(value, "__dict__", None)]
-    return []
+        is_number = isinstance(value, numbers.Number)
+        return [str(value.dtype), str(value) if is_number else tuple(value.shape)]
+    attributes = getattr(value, "__dict__", {})
+    if has_no_file(type(value)):
+        return [type(value), *(item for item in attributes.items() if item[0] != "training")]
+    return [item for item in attributes.items() if _is_setting(value, *item)]
+
+
+def _is_setting(owner: object, name: str, value: object) -> bool:
+    """Of a library's object, such as a layer or a transform. Its dicts are mostly caches."""
+    if isinstance(owner, argparse.Namespace | SimpleNamespace) or name in _PARTS_OF_A_MODULE:
+        return True
+    return not (name.startswith("_") or name == "training" or isinstance(value, dict))
 
 
 def _contents_of(cell: Any) -> Any:

@@ -76,7 +76,7 @@ class Collector:
 
     def run_step(self, step: Callable[[], Output], samples: int, trains: bool) -> Collected:
         part = min(max(samples, 1) / self._batch_size, 1) if trains else None
-        recorder = CallRecorder(self.objects.recorded, part)
+        recorder = CallRecorder(self.objects.all, part)
         with recorder.recording():
             output = step()
         if not output.collect and not self.objects.all and not _has_metric_object(output):
@@ -100,11 +100,11 @@ class Collector:
         return Collected(replace(output, metrics=metrics), packet, numbers)
 
     def calls_ignored(self) -> contextlib.AbstractContextManager[None]:
-        return CallRecorder(self.objects.recorded, 1).recording()
+        return CallRecorder(self.objects.all, 1).recording()
 
     @contextlib.contextmanager
     def calls_refused(self, method: str) -> Iterator[None]:
-        recorder = CallRecorder(self.objects.recorded, 1)
+        recorder = CallRecorder(self.objects.all, 1)
         with recorder.recording():
             yield
         if recorder:

@@ -1,20 +1,19 @@
 """Lightning's loop for `fit`, cut into the pieces that a task's methods run."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypedDict
-from unittest import mock
 
 import torch
 
 import gradsum
-from gradsum import _lightning_lists as lists
+from gradsum._lightning_attributes import StepAttributes
 from gradsum._lightning_log import Entry, EpochValues, LogCalls, entries_in
 from gradsum._lightning_module import MissingBatch, Module
 from gradsum._lightning_optimizers import OwnOptimizerStep, configure, step_schedulers
 from gradsum._lightning_trainer import Trainer
-
-_ATTRIBUTE = "self."
+from gradsum._metric_states import is_metric
 
 
 class Position(TypedDict):
@@ -49,10 +48,12 @@ class Fit:
         self.task, self.module = task, module
         self.is_validating = False
         self._calls = LogCalls(module)
+        self._attributes = StepAttributes(module.module)
         self._trainer = Trainer(self)
         self._left_in_eval: list[Any] = []
         # Within one step's hooks.
         self._batch_idx: int | None = None
+        self._names_in_record: set[str] = set()
         # While validation ends.
         self._validation: EpochValues | None = None
 
@@ -98,14 +99,14 @@ class Fit:
         EpochValues(self.module, self.position["totals"]).add(self._calls.take(), 1)
         if not optimizers or not self.module.defines("optimizer_step"):
             return optimizers or None
-        return OwnOptimizerStep(optimizers[0], self._optimizer_step)
+        return OwnOptimizerStep(optimizers[0], self._optimizer_step, self._loss)
 
     def training_step(self, batch: Any) -> gradsum.Output:
         with self._calls.in_step() as collect:
             # A finished run has been given more epochs.
             if not self.position["epoch_has_started"]:
                 self.module.call("on_train_epoch_start")
-            with _additions_in(collect, self.module):
+            with self._attributes.taken(collect, validates=False):
                 batch = self.module.prepare_batch(batch)
                 if self.module.call("on_train_batch_start", batch, self.batch_idx) == -1:
                     raise gradsum.InputError(
@@ -113,6 +114,8 @@ class Fit:
                         "give the task a sample_order with fewer samples"
                     )
                 output = self.module.call_step("training_step", batch, self.batch_idx)
+        if isinstance(output, gradsum.Output):
+            return dataclasses.replace(output, collect={**output.collect, **collect})
         if isinstance(output, Mapping) and "loss" not in output:
             raise gradsum.InputError('training_step returned a dict with no "loss"')
         outputs = dict(output) if isinstance(output, Mapping) else {"loss": output}
@@ -123,10 +126,11 @@ class Fit:
 
     def before_optimizer_step(self) -> None:
         self.position["epoch_has_started"] = True
-        self._batch_idx = None
-        self._batch_idx = self.batch_idx
+        # It is kept, since the count of steps goes up before the last of this step's hooks.
+        self._batch_idx = gradsum.progress().steps_done - self.position["steps_before_epoch"]
+        self._names_in_record = set()
         (collected,) = gradsum.collected()
-        _apply_additions(collected, self.module)
+        self._attributes.apply(collected)
         self._record(entries_in(collected))
         optimizer = next(iter(self._trainer.optimizers), None)
         self.module.call("on_before_zero_grad", optimizer)
@@ -165,7 +169,7 @@ class Fit:
             # What a call changes doesn't last, so each batch needs these hooks.
             with self._calls.in_step():
                 self._start_validation(resets_metrics=batch_idx == 0)
-            with self._calls.in_step() as collect, _additions_in(collect, self.module):
+            with self._calls.in_step() as collect, self._attributes.taken(collect, validates=True):
                 batch = self.module.prepare_batch(batch)
                 self.module.call("on_validation_batch_start", batch, batch_idx)
                 output = self.module.call_step("validation_step", batch, batch_idx)
@@ -179,7 +183,7 @@ class Fit:
             self._start_validation(resets_metrics=False)
             values.add(self._calls.take(), 1)
             for collected in gradsum.collected():
-                _apply_additions(collected, self.module)
+                self._attributes.apply(collected)
                 # An evaluation has one record, so every value is taken over the epoch.
                 entries = [entry._replace(on_epoch=True) for entry in entries_in(collected)]
                 values.add(entries, collected["samples"])
@@ -188,9 +192,9 @@ class Fit:
         return _with_both_names(results)
 
     def after_validation(self, results: Mapping[str, Any]) -> None:
-        for key, value in results.items():
-            if key.startswith("metric/"):
-                self.position["latest"][key.removeprefix("metric/")] = value
+        metrics = {k.removeprefix("metric/"): v for k, v in results.items() if "metric/" in k}
+        self.position["latest"] |= metrics
+        self._names_in_record = set(metrics)
         if self.position["steps_finished"] < gradsum.progress().steps_done:
             # No hook has run for a step that was skipped.
             self._step_schedulers()
@@ -228,6 +232,7 @@ class Fit:
         values = totals.add(entries, _last_record()["samples"])
         for name, value in values.items():
             gradsum.log(name, value)
+        self._names_in_record |= values.keys()
         forked = {entry.name for entry in entries if entry.on_epoch} & values.keys()
         self.position["latest"] |= values | {f"{name}_step": values[name] for name in forked}
 
@@ -269,7 +274,8 @@ class Fit:
         results = self._end_epoch("on_train_epoch_end", values)
         self.position["latest"] |= _with_both_names(results)
         for name, (value, has_steps) in results.items():
-            gradsum.log(f"{name}_epoch" if has_steps else name, value)
+            own = f"{name}_epoch" if has_steps else name
+            gradsum.log(f"{name}_train_epoch" if own in self._names_in_record else own, value)
 
     def _end_epoch(self, hook: str, values: EpochValues) -> dict[str, tuple[float, bool]]:
         # First, since the hook may reset a metric object.
@@ -294,8 +300,8 @@ class Fit:
         )
         with contextlib.ExitStack() as stack:
             for each in self.module.module.modules() if hooks and not resets_metrics else ():
-                if hasattr(each, "metric_state"):
-                    stack.enter_context(mock.patch.object(each, "reset", lambda: None))
+                if is_metric(each):
+                    stack.enter_context(_without_reset(each))
             for hook in hooks:
                 self.module.call(hook)
 
@@ -308,6 +314,18 @@ class Fit:
             self.is_validating, self._validation = False, None
 
 
+@contextlib.contextmanager
+def _without_reset(metric: Any) -> Iterator[None]:
+    attributes = vars(metric)
+    own, attributes["reset"] = attributes.get("reset"), lambda: None
+    try:
+        yield
+    finally:
+        attributes["reset"] = own
+        if own is None:
+            del attributes["reset"]
+
+
 def _last_record() -> dict[str, Any]:
     return gradsum.progress().record or {}
 
@@ -316,16 +334,3 @@ def _with_both_names(values: Mapping[str, tuple[float, bool]]) -> dict[str, floa
     """Lightning adds "_epoch" to a name that also has values for each step."""
     forked = {f"{name}_epoch": value for name, (value, has_steps) in values.items() if has_steps}
     return {name: value for name, (value, _) in values.items()} | forked
-
-
-@contextlib.contextmanager
-def _additions_in(collect: dict[str, Any], module: Module) -> Iterator[None]:
-    with lists.additions_taken(module.module) as taken:
-        yield
-    collect.update({_ATTRIBUTE + name: additions for name, additions in taken.items()})
-
-
-def _apply_additions(collected: Mapping[str, Any], module: Module) -> None:
-    for key, additions in collected.items():
-        if key.startswith(_ATTRIBUTE) and key != "self.log":
-            lists.add(module.module, key.removeprefix(_ATTRIBUTE), additions)

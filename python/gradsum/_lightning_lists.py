@@ -54,14 +54,10 @@ def additions_taken(module: object) -> Iterator[dict[str, Any]]:
                 taken[name] = additions
 
 
-def add(module: object, name: str, additions: dict[Any, Any]) -> None:
-    _add(getattr(module, name), additions)
-
-
-def _add(target: Any, additions: dict[Any, Any]) -> None:
+def add(target: Any, additions: dict[Any, Any]) -> None:
     for key, value in additions.items():
         if isinstance(target, dict):
-            _add(target.setdefault(key, []), value)
+            add(target.setdefault(key, []), value)
         else:
             getattr(target, key.partition(" ")[0])(value)
 

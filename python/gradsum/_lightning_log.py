@@ -1,6 +1,7 @@
 """A LightningModule's `self.log`: what is recorded for a step, and what for an epoch."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 
 import gradsum
 from gradsum._lightning_module import Module
+from gradsum._metric_states import is_metric
 
 _HOOKS_OF_A_TRAINING_BATCH = {
     *("training_step", "on_train_batch_start", "on_train_batch_end", "optimizer_step"),
@@ -31,15 +33,27 @@ class Entry(NamedTuple):
     batch_size: Any = None
 
 
+class _BatchSizes:
+    """Tells a batch_size that counts something in each call from one that is a constant."""
+
+    def __init__(self) -> None:
+        self._first: float | None = None
+        self._varies, self._is_samples = False, True
+
+    def is_count(self, size: float, samples: int) -> bool:
+        self._first = size if self._first is None else self._first
+        self._varies |= size != self._first
+        self._is_samples &= size == samples
+        return self._varies or self._is_samples
+
+
 class LogCalls:
     """Takes the place of `log` on the module."""
 
     def __init__(self, module: Module) -> None:
         self._module = module
         self._entries: list[Entry] = []
-        # For each name: the first batch_size, whether a later one differed, and whether each was
-        # its call's number of samples.
-        self._batch_sizes: dict[str, tuple[float, bool, bool]] = {}
+        self._batch_sizes: defaultdict[str, _BatchSizes] = defaultdict(_BatchSizes)
 
     def log(
         self,
@@ -60,9 +74,8 @@ class LogCalls:
             raise gradsum.InputError(f'self.log("{name}") needs mean, sum, max or min as reduce_fx')
         on_step = by_step if on_step is None else on_step
         on_epoch = not by_step if on_epoch is None else on_epoch
-        is_metric = isinstance(value, torch.nn.Module)
-        metric = self._path_of(value, name) if is_metric else ""
-        number = None if is_metric else _single_number(value, name)
+        metric = self._path_of(value, name) if isinstance(value, torch.nn.Module) else ""
+        number = None if metric else _single_number(value, name)
         self._entries.append(Entry(name, on_step, on_epoch, reduction, metric, number, batch_size))
 
     def take(self) -> list[Entry]:
@@ -86,18 +99,17 @@ class LogCalls:
             self._entries = earlier
 
     def _batch_size_of(self, entry: Entry) -> list[Any] | None:
-        """One entry for each sample. It may be a constant, or a count of this call's own."""
+        """The batch_size, and whether it is a count. A list must have an entry for each sample."""
         if entry.batch_size is None or not entry.on_epoch:
             return None
         size, samples = float(entry.batch_size), gradsum.progress().samples or 1
-        first, varies, is_samples = self._batch_sizes.get(entry.name, (size, False, True))
-        varies, is_samples = varies or size != first, is_samples and size == samples
-        self._batch_sizes[entry.name] = first, varies, is_samples
-        return [(size, varies or is_samples), *[None] * (samples - 1)]
+        return [(size, self._batch_sizes[entry.name].is_count(size, samples))] + [None] * (
+            samples - 1
+        )
 
     def _path_of(self, metric: object, name: str) -> str:
         for path, each in self._module.module.named_modules():
-            if each is metric and hasattr(each, "metric_state"):
+            if each is metric and is_metric(each):
                 return str(path)
         raise gradsum.InputError(
             f'self.log("{name}") needs a number, or one torchmetrics object that is an attribute '
@@ -192,8 +204,6 @@ def _as_float(value: Any, name: str) -> float:
 
 
 def _joinable(entry: Entry) -> Any:
-    """A sum over an epoch is taken for a sum over the samples too, unless it is a loss."""
-    is_number = isinstance(entry.value, float | torch.Tensor)
-    is_loss = getattr(entry.value, "requires_grad", False)
-    is_sum = entry.reduction == "sum" and is_number and not is_loss
+    """A sum over an epoch is taken for a sum over the samples too."""
+    is_sum = entry.reduction == "sum" and isinstance(entry.value, float | torch.Tensor)
     return gradsum.Sum(entry.value) if is_sum else entry.value

@@ -1,6 +1,7 @@
 """A LightningModule's optimizer and schedulers, stepped when Lightning's Trainer steps them."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,23 +53,26 @@ def step_schedulers(
 class OwnOptimizerStep:
     """An optimizer whose step is the module's optimizer_step."""
 
-    def __init__(self, optimizer: Any, step: Callable[[Any, Callable[[], Any]], None]) -> None:
-        """`step` gets the optimizer and a closure."""
+    def __init__(
+        self, optimizer: Any, step: Callable[[Any, Any], None], loss: Callable[[], Any]
+    ) -> None:
+        """`step` gets the optimizer and a closure, which returns what `loss` gives."""
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise _needs_new_gradients(type(optimizer).__name__)
-        self.optimizer, self._step = optimizer, step
+        self.optimizer, self._step, self._loss = optimizer, step, loss
 
     @property
     def param_groups(self) -> Any:
         return self.optimizer.param_groups
 
     def step(self) -> None:
-        calls = iter([None])
+        calls = itertools.count()
 
-        def closure() -> None:
-            if next(calls, "again"):
+        def closure() -> Any:
+            if next(calls) > 0:
                 raise _needs_new_gradients("optimizer_step")
+            return self._loss()
 
         self._step(self.optimizer, closure)
 

@@ -1,6 +1,5 @@
 """What a LightningModule sees as `self.trainer`: a Trainer with one device."""
 
-import math
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -46,10 +45,13 @@ class Trainer:
         return gradsum.progress().steps_done
 
     @property
-    def max_steps(self) -> int:
+    def estimated_stepping_batches(self) -> int:
         return _known(gradsum.progress().total_steps, "the number of steps")
 
-    estimated_stepping_batches = max_steps
+    @property
+    def max_steps(self) -> int:
+        """As in Lightning, the limit that the job doesn't set is -1."""
+        return -1 if gradsum.progress().total_epochs else self.estimated_stepping_batches
 
     @property
     def num_training_batches(self) -> int:
@@ -57,7 +59,7 @@ class Trainer:
 
     @property
     def max_epochs(self) -> int:
-        return math.ceil(self.max_steps / self.num_training_batches)
+        return gradsum.progress().total_epochs or -1
 
     @property
     def is_last_batch(self) -> bool:

@@ -19,6 +19,7 @@ from gradsum._metric_states import (
     add_state,
     adds_up,
     changes_undone,
+    is_torchmetrics_own,
     size_in_bytes,
     sum_of_sums,
 )
@@ -29,6 +30,8 @@ from gradsum._pieces import Joiner, Piece, PieceMaker, ShapeMismatchError, moved
 SentCall = tuple[str, str, Piece | None, State | None]
 
 _METHODS = ("update", "forward", "compute", "reset")
+# These only pass an update on, so the inner metric may send its state in place of the arguments.
+_PASS_UPDATES_ON = ("ClasswiseWrapper", "CompositionalMetric", "MultitaskWrapper")
 # Up to this size for a batch, arguments are sent. They are exact even where a metric looks at all
 # of its input, as in deciding whether it is logits.
 _MOST_ARGUMENT_BYTES = 4 << 20
@@ -99,8 +102,8 @@ class CallRecorder:
         for label, call in self._calls.items():
             metric, arguments = self._metrics[call.name], None
             if call.state is None:
-                arguments = maker.make(call.arguments, label, checks_length=False)
-            elif not type(metric).__module__.startswith("torchmetrics."):
+                arguments = maker.make_arguments(*call.arguments, label)
+            elif not is_torchmetrics_own(metric):
                 maker.lengths[COLLECTED_PREFIX + label] = Sum(sum_of_sums(metric, call.state))
             is_update = call.method == "forward" and self._part is None
             sent[label] = call.name, "update" if is_update else call.method, arguments, call.state
@@ -124,9 +127,9 @@ class CallRecorder:
     def _intercept(
         self, name: str, method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_inside:
-            return original(*args, **kwargs)
         metric = self._metrics[name]
+        if self._is_inside or (method == "update" and type(metric).__name__ in _PASS_UPDATES_ON):
+            return original(*args, **kwargs)
         call = _Call(name, method, moved((args, kwargs), metric.device))
         self._is_inside = True
         try:
@@ -136,15 +139,15 @@ class CallRecorder:
                 self._update(metric, call, original)
         finally:
             self._is_inside = False
-        earlier = sum(each.name == name for each in self._calls.values())
-        self._calls[f"{name}, call {earlier + 1}"] = call
+        earlier = sum((each.name, each.method) == (name, method) for each in self._calls.values())
+        self._calls[f"{name}.{method}" + (f" (call {earlier + 1})" if earlier else "")] = call
         return call.result
 
     def _update(self, metric: Any, call: _Call, original: Callable[..., Any]) -> None:
-        if self._part is None:
+        most = int(_MOST_ARGUMENT_BYTES * (self._part or 1))
+        if self._part is None and is_torchmetrics_own(metric):
+            # The update has seen a whole batch, so whichever is smaller will do.
             most = size_in_bytes(metric._defaults)
-        else:
-            most = int(_MOST_ARGUMENT_BYTES * self._part)
         sends_state = size_in_bytes(call.arguments) > most and adds_up(metric)
         if sends_state or call.method == "forward":
             args, kwargs = call.arguments
@@ -173,11 +176,6 @@ def repeat_calls(
     for label in dict.fromkeys(label for share in shares for label in share):
         calls = [share[label] for share in shares if label in share]
         name, method, *_ = calls[0]
-        if any(call[1] != method for call in calls):
-            raise InputError(
-                f'the step uses "{name}" in another way on each part of a batch; '
-                "make the same calls of it whatever the samples are"
-            )
         metric = metrics[name]
         updates = _joined_arguments([call[2] for call in calls if call[2]], label, joiner)
         states = [call[3] for call in calls if call[3] is not None]

@@ -19,9 +19,6 @@ from gradsum._metric_states import (
 )
 from gradsum._plain_bytes import encode
 
-# These only pass their calls on, so the inner metric may send its state in place of the arguments.
-_PASS_CALLS_ON = ("ClasswiseWrapper", "CompositionalMetric", "MultitaskWrapper")
-
 
 class MetricObjects:
     def __init__(self, holders: Iterable[Holder]) -> None:
@@ -34,11 +31,6 @@ class MetricObjects:
             elif is_collection(holder.owner):
                 # Its metrics would share states, in groups that depend on a device's first samples.
                 vars(holder.owner).update(_enable_compute_groups=False, _groups_checked=False)
-        self.recorded = {
-            name: metric
-            for name, metric in self.all.items()
-            if type(metric).__name__ not in _PASS_CALLS_ON
-        }
         self._hook = register_module_module_registration_hook(self._refuse_late_metric)
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from gradsum._pieces import moved
 State = dict[str, Any]
 
 _CACHES = ("_computed", "_forward_cache")
+_BOOKKEEPING = (*vars(torch.nn.Module()), "_defaults", "_persistent", "_reductions", *_CACHES)
 # By the name of a state's dist_reduce_fx. Each gets the state, an update's state and the default.
 _REDUCTIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "dim_zero_sum": lambda state, more, default: state + (more - default.to(more.device)),
@@ -32,13 +33,20 @@ def is_collection(value: object) -> bool:
     return library is not None and isinstance(value, library.MetricCollection)
 
 
+def is_torchmetrics_own(metric: object) -> bool:
+    return type(metric).__module__.startswith("torchmetrics.")
+
+
 def adds_up(metric: Any) -> bool:
     """Whether the states of separate updates can be added, in place of sending their arguments."""
     # An aggregator's update may be given a mean, which only the whole batch decides.
     is_aggregator = isinstance(metric, sys.modules["torchmetrics.aggregation"].BaseAggregator)
     if is_aggregator or metric.full_state_update or len(_with_inner(metric)) > 1:
         return False
-    return all(
+    # A user's own metric may keep data that it has not registered as a state.
+    if not is_torchmetrics_own(metric) and _unregistered_containers(metric):
+        return False
+    return bool(metric._defaults) and all(
         (name := _reduction_of(metric, key)) in _REDUCTIONS
         and (name == "dim_zero_cat") == isinstance(default, list)
         for key, default in metric._defaults.items()
@@ -81,8 +89,10 @@ def changes_undone(metric: Any, *, afresh: bool) -> Iterator[None]:
     """Inside, the metric has a copy of its state, or the state that a reset gives."""
     saved = [(each, dict(vars(each))) for each in _with_inner(metric)]
     for each, attributes in saved:
-        for key, default in each._defaults.items():
-            value = default if afresh else attributes[key]
+        vars(each).update({key: attributes[key].copy() for key in _unregistered_containers(each)})
+        # ClasswiseWrapper has the `_defaults` of its inner metric, but not the states.
+        for key in each._defaults.keys() & attributes.keys():
+            value = each._defaults[key] if afresh else attributes[key]
             copy = list(value) if isinstance(value, list) else value.to(each.device, copy=True)
             setattr(each, key, copy)
         if afresh:
@@ -93,6 +103,14 @@ def changes_undone(metric: Any, *, afresh: bool) -> Iterator[None]:
         # A new attribute stays, since some metrics note their input's type for compute.
         for each, attributes in saved:
             vars(each).update(attributes)
+
+
+def _unregistered_containers(metric: Any) -> list[str]:
+    return [
+        key
+        for key, value in vars(metric).items()
+        if isinstance(value, list | dict | set) and key not in (*metric._defaults, *_BOOKKEEPING)
+    ]
 
 
 def _with_inner(metric: Any) -> list[Any]:

@@ -92,7 +92,8 @@ class Optimizers:
             raise InputError(
                 "the task's step advances a scheduler or sets a learning rate, but a device may "
                 "call step several times for one update, or not at all.\n"
-                "Fix: do that in after_update, or in before_update"
+                "Fix: do that in after_update or before_update. In a LightningModule, do it in "
+                "optimizer_step"
             )
 
     def _groups(self) -> list[dict[str, Any]]:

@@ -4,6 +4,8 @@ A call turns each value into a piece, which is plain data. In training, single n
 metrics instead, since only the whole batch's divisors make a mean loss exact.
 """
 
+import functools
+from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -42,7 +44,7 @@ class PieceMaker:
             return "dict", made
         if isinstance(value, tuple):
             made = {i: self.make(v, f"{name}[{i}]", checks_length) for i, v in enumerate(value)}
-            return "tuple", made
+            return "tuple", made, getattr(value, "_fields", None)
         if self._is_whole and isinstance(value, Mean | Sum):
             value = _value_of(value)
         on_device = any(isinstance(v, torch.Tensor) and not v.is_cpu for v in tree_leaves(value))
@@ -53,6 +55,14 @@ class PieceMaker:
                 self.lengths[f"{COLLECTED_PREFIX}len({name})"] = Sum(len(value))
             return "rows", list(value) if isinstance(value, list) else value, on_device
         return self._number(value, COLLECTED_PREFIX + name, on_device)
+
+    def make_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: str) -> Piece:
+        """Their lengths need not add up, since a metric may ignore padding."""
+        by_place = {
+            i: self.make(v, f"argument {i + 1} of {call}", False) for i, v in enumerate(args)
+        }
+        by_name = {key: self.make(v, f"{key} of {call}", False) for key, v in kwargs.items()}
+        return "tuple", {0: ("tuple", by_place, None), 1: ("dict", by_name)}, None
 
     def _number(self, value: Any, name: str, on_device: bool) -> Piece:
         if isinstance(value, torch.Tensor):
@@ -83,7 +93,10 @@ class Joiner:
                 key: self.join([part[key] for part in parts if key in part], f"{name}[{key!r}]")
                 for key in dict.fromkeys(key for part in parts for key in part)
             }
-            return joined if kind == "dict" else tuple(joined.values())
+            if kind == "dict":
+                return joined
+            fields = pieces[0][2]
+            return _named_tuple(fields)(*joined.values()) if fields else tuple(joined.values())
         if kind == "rows":
             value = _concatenated(parts, name)
         elif any(part != first for part in parts[1:]):
@@ -105,6 +118,11 @@ class Joiner:
 
 def moved(value: Any, device: torch.device) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+
+
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Collected", fields)
 
 
 def _value_of(term: Mean | Sum) -> float:

@@ -30,6 +30,8 @@ class Progress:
     """In after_update: an evaluation follows this step."""
     training_is_done: bool = False
     """In after_update and after_evaluation: no step follows."""
+    total_epochs: int | None = None
+    """None if the job gives its length in steps."""
     samples: int | None = None
     """In step: the number of samples in this call."""
     eval_batch: int | None = None
@@ -47,6 +49,7 @@ class _Current:
     probing: bool = False
     in_hook: bool = False
     wants_stop: bool = False
+    total_epochs: int | None = None
     # The last two fields of Progress.
     call: tuple[int | None, int | None] = (None, None)
     collected: list[dict[str, Any]] | None = None
@@ -59,7 +62,8 @@ current = _Current()
 def progress() -> Progress:
     """Say how far training has come. In a dataset, describe the step that the sample is for."""
     fields = current.fields
-    return Progress(*fields[:5], fields[5] and not current.probing, *fields[6:], *current.call)
+    is_leader = fields[5] and not current.probing
+    return Progress(*fields[:5], is_leader, *fields[6:], current.total_epochs, *current.call)
 
 
 def stop() -> None:

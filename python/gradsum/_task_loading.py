@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from gradsum import _stored_class as stored_class
 from gradsum._errors import InputError, suggest
 from gradsum._first_use import first_goes_alone
+from gradsum._progress import current
 from gradsum._seeds import seed_cpu
 from gradsum._task import Task
 from gradsum._task_members import find_ignored_member
@@ -24,10 +25,11 @@ class Batching(NamedTuple):
 
     batch_size: int = 1
     drop_last: bool = False
-    # These three are 0 if the job doesn't set them.
+    # These are 0 if the job doesn't set them.
     shards: int = 0
     eval_batch_size: int = 0
     group_size: int = 0
+    epochs: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ def load_task(
         raise spec.refusal("task", f'task "{spec.task}" must be FILE.py:Class or module:Class')
     # A script that parses its arguments on import must not get gradsum's.
     sys.argv = [source]
+    current.total_epochs = spec.batching.epochs or None
     seed_cpu(spec.seed)
     if source.endswith(stored_class.SUFFIX):
         module = stored_class.load(_task_file(spec, source), class_name)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 
 from gradsum import _stored_class as stored_class
 from gradsum._command import run_command
-from gradsum._errors import InputError, type_name
+from gradsum._errors import InputError, TrainingError, type_name
 from gradsum._progress_bar import ProgressBar
 from gradsum._record_reader import RecordReader
 from gradsum._task import Task
@@ -116,16 +117,29 @@ def _named_for_job(task: object, run: Path, root: Path) -> Iterator[str]:
             f"gradsum.train needs a subclass of gradsum.Task or a job file, not {what}"
         )
     file = stored_class.path_for(task, run.resolve())
-    is_new = not file.exists()
-    stored_class.store(task, file)
-    try:
+    with _kept_unless_accepted(file):
+        stored_class.store(task, file)
         # Relative if possible, so that a project may move with its runs.
         yield f"{file.relative_to(root) if file.is_relative_to(root) else file}:{task.__name__}"
-    except InputError:
-        written = run / "job.yaml"
-        if is_new and not (written.is_file() and file.name.encode() in written.read_bytes()):
+
+
+@contextlib.contextmanager
+def _kept_unless_accepted(file: Path) -> Iterator[None]:
+    """A call that is refused must leave the run's class as it was, with the data that it holds."""
+    earlier = file.with_suffix(f".{os.getpid()}.earlier")
+    if existed := file.exists():
+        shutil.copyfile(file, earlier)
+    try:
+        yield
+    except (InputError, TrainingError):
+        written = file.with_name("job.yaml")
+        if existed:
+            earlier.replace(file)
+        elif not (written.is_file() and file.name.encode() in written.read_bytes()):
             file.unlink(missing_ok=True)
         raise
+    finally:
+        earlier.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

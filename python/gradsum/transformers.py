@@ -44,10 +44,9 @@ class Task(gradsum.Task):
     def collate(self, samples: list[Any]) -> Any:
         """Use the collator, or else pad on the right and add an attention mask."""
         samples = [sample for sample in samples if sample is not None]
-        # Trainer's name for it works too.
-        collator = self.collator or getattr(self, "data_collator", None)
+        collator = self._collator()
         # A collator of the user's own may make the inputs from any field.
-        if collator is None or type(collator).__module__.startswith("transformers."):
+        if collator is None or getattr(collator, "__module__", "").startswith("transformers."):
             samples = [self._only_inputs(sample) for sample in samples]
         return (collator or self._pad)(samples)
 
@@ -68,6 +67,11 @@ class Task(gradsum.Task):
 
     def predictions(self, output: Any, batch: Mapping[str, Any]) -> Any:
         """What `evaluate` gets for each sample. Override this to keep less than the logits."""
+        if "logits" not in output or "labels" not in batch:
+            raise gradsum.InputError(
+                "the model has no logits and labels to give to evaluate.\nFix: define "
+                "predictions(output, batch), which returns what evaluate needs of each sample"
+            )
         return list(zip(output["logits"], batch["labels"], strict=True))
 
     def save(self, model: Any, folder: Path) -> None:
@@ -75,6 +79,15 @@ class Task(gradsum.Task):
         model.save_pretrained(folder)
         for processor in self._processors() or _processors_of(model.config.name_or_path):
             processor.save_pretrained(folder)
+
+    def _collator(self) -> Any:
+        # The second is the Trainer's name for it.
+        collator = self.collator or getattr(self, "data_collator", None)
+        # Python binds a function that the class holds, as if it were a method.
+        if inspect.ismethod(collator) and collator.__self__ is self:
+            is_method = "self" in inspect.signature(collator.__func__).parameters
+            return collator if is_method else collator.__func__
+        return collator
 
     def _processors(self) -> list[Any]:
         kinds = (

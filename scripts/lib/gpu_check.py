@@ -55,6 +55,7 @@ PARTS = {
             "test_exactness.py",
             "test_own_optimizers.py",
             "test_losses_and_data.py",
+            "test_libraries.py",
         ],
     ),
     "memory": Part(

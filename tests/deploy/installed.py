@@ -7,6 +7,25 @@ from processes import wait_until
 from programs import CHECKOUT, daemon, run
 
 BUILD_SECONDS = 3600
+USE_THE_EXAMPLES = """
+import sys
+
+import gradsum, nbclient, nbformat, torch, transformers
+
+assert gradsum.__file__.startswith(sys.prefix)
+waves = gradsum.train("copied/examples/lightning_module/job.yaml", out="waves", cpus=3)
+assert waves.records[-1]["metric/explained"] > 0.9
+
+lora = gradsum.train("copied/examples/lora/job.yaml", out="lora", cpus=1, steps=2, batch_size=3)
+loaded = transformers.AutoModelForCausalLM.from_pretrained(lora.export("adapter"), dtype="float32")
+name = "model.layers.0.self_attn.q_proj.lora_B.default.weight"
+assert loaded.state_dict()[name].any()
+assert torch.equal(loaded.state_dict()[name], lora.weights[f"base_model.model.{name}"])
+
+notebook = nbformat.read("copied/examples/notebook.ipynb", as_version=4)
+nbclient.NotebookClient(notebook, timeout=600).execute()
+assert float(notebook.cells[-1].outputs[-1].data["text/plain"]) > 0.9
+"""
 
 
 def copy_source(folder):
@@ -55,6 +74,14 @@ def train_as_processes(commands, folder, job, *, prefix=()):
 def assert_trains_a_native_task(commands, folder, **options):
     job = [shutil.copy(CHECKOUT / "examples/fashion_mnist.yaml", folder), "epochs=1"]
     assert train_as_processes(commands, folder, job, **options) > 0.8
+
+
+def assert_runs_the_examples_with_other_libraries(commands, folder):
+    examples = shutil.copytree(CHECKOUT / "examples", folder / "copied/examples")
+    shutil.copy(CHECKOUT / "LICENSE", examples.parent)
+    pip(commands, "install", "-r", examples / "requirements.txt", "nbclient", "ipykernel")
+    (folder / "use.py").write_text(USE_THE_EXAMPLES)
+    run(commands / "python", "use.py", cwd=folder, timeout=BUILD_SECONDS)
 
 
 def assert_trains_both_kinds_of_task(commands, folder, **options):

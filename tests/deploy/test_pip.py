@@ -6,7 +6,13 @@ import zipfile
 
 import pytest
 
-from installed import assert_trains_both_kinds_of_task, copy_source, final_accuracy, pip
+from installed import (
+    assert_runs_the_examples_with_other_libraries,
+    assert_trains_both_kinds_of_task,
+    copy_source,
+    final_accuracy,
+    pip,
+)
 from programs import run
 
 BESIDE_GRPCIO_AND_TENSORBOARD = """
@@ -87,6 +93,7 @@ def test_pip_installs_from_git(tmp_path):
     commands = new_environment(tmp_path)
     pip(commands, "install", f"git+file://{copy_source(tmp_path)}")
     assert_trains_both_kinds_of_task(commands, tmp_path)
+    assert_runs_the_examples_with_other_libraries(commands, tmp_path)
 
 
 def test_a_wheel_brings_its_libraries_and_asks_for_its_torch(tmp_path):
@@ -108,6 +115,7 @@ def test_a_wheel_brings_its_libraries_and_asks_for_its_torch(tmp_path):
     # No GPU is needed to see that GPU support and all that it links can be loaded.
     load = "import ctypes, gradsum, torch; ctypes.CDLL(gradsum.__path__[0] + sys.argv[1])"
     run(commands / "python", "-c", f"import sys; {load}", "/lib/libgradsum_cuda.so")
+    assert_runs_the_examples_with_other_libraries(commands, tmp_path)
 
 
 def test_it_builds_against_the_newest_torch(tmp_path):

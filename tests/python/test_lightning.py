@@ -62,6 +62,10 @@ def assert_equals_lightning(job):
     for record in job.records("train") + job.records("eval"):
         for key in filter(lambda key: key.startswith("metric/"), record):
             logged.setdefault(key.removeprefix("metric/"), []).append(record[key])
+    # Lightning logs a validation value and a training value of one name in turns.
+    for key in [key for key in logged if key.endswith("_train_epoch")]:
+        pairs = zip(logged[name := key.removesuffix("_train_epoch")], logged.pop(key), strict=True)
+        logged[name] = [value for pair in pairs for value in pair]
     assert logged == {key: pytest.approx(v, rel=1e-4, abs=1e-6) for key, v in expected.items()}
 
 
@@ -138,3 +142,21 @@ def test_what_cannot_be_honoured_is_named(make_workload, change, named):
         workload = make_workload(task="case.py:Wrapped", prelude=prelude)
         workload.update.configure()
         workload.step(workload.data.take(request_for(0, 1)), False)
+
+
+@pytest.mark.parametrize(
+    ("start", "change"),
+    [
+        ("0", "self.kept = max(self.kept, 1)"),
+        ("torch.zeros(2)", "self.kept[0] += 1"),
+        ("torch.zeros(0)", "self.kept = torch.cat([self.kept, batch[0]])"),
+        ("dict(total=0)", "self.kept['total'] += 1"),
+        ("Items(0)", "self.kept.get += 1"),
+    ],
+)
+def test_what_validation_adds_up_in_another_way_is_named(make_workload, start, change):
+    hooks = f"""def on_validation_epoch_start(self): self.kept = {start}
+    def validation_step(self, batch): {change}"""
+    workload = make_workload(task="case.py:Wrapped", prelude=MODULE.format(hooks))
+    with pytest.raises(InputError, match=r"validation_step changes self\.kept"):
+        workload.step(workload.data.take(request_for(0, 1, split="eval")), False)

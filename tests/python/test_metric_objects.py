@@ -23,6 +23,7 @@ def plain_values(logits, labels):
         "correlation": functional.pearson_corrcoef(logits[:, 0], labels.float()),
         "median": logits.amax(1).median(),
         "ones": (labels == 1).sum(),
+        "seen": torch.tensor(len(labels)),
     }
     return {f"metric/{name}": value.item() for name, value in values.items()}
 

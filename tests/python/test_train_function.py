@@ -121,13 +121,13 @@ def test_the_job_ends_with_its_caller(tmp_path):
     assert any(tmp_path.glob("run/checkpoints/step-*"))
 
 
-def make_task(fails_at=None):
+def make_task(fails_at=None, data=None):
     class Line(gradsum.Task):
         def model(self):
             return torch.nn.Linear(1, 1)
 
         def dataset(self, split):
-            return torch.ones(4, 1)
+            return torch.ones(4, 1) if data is None else data
 
         def step(self, model, batch):
             return model(batch) * (1 // (gradsum.progress().steps_done != fails_at))
@@ -151,6 +151,17 @@ def test_errors_are_exceptions(tmp_path):
     assert max(tmp_path.glob("run/checkpoints/step-*")).name > "step-00000002"
 
 
+@pytest.mark.long
+def test_a_refused_call_leaves_the_runs_class_as_it_was(tmp_path):
+    settings = {"out": tmp_path, "cpus": 1, "optimizer": "sgd", "steps": 1, "batch_size": 4}
+    gradsum.train(make_task(data=torch.ones(4, 1)), **settings)
+    (file,) = tmp_path.glob("task-*")
+    stored = file.read_bytes()
+    with pytest.raises(gradsum.InputError, match=r"allow_change=\['data'"):
+        gradsum.train(make_task(data=torch.zeros(4, 1)), **settings | {"steps": 2})
+    assert [path.read_bytes() for path in tmp_path.glob("task-*")] == [stored]
+
+
 def test_what_cannot_be_sent_is_refused_before_a_job_starts(tmp_path):
     with pytest.raises(gradsum.InputError, match="needs the class Line itself"):
         gradsum.train(make_task()(), out=tmp_path)
@@ -169,14 +180,16 @@ def test_a_class_has_the_same_digest_until_its_code_or_its_settings_change():
 
     cell = """
 settings, unused, data = {"lr": 0.1}, 1, torch.rand(3)
-def helper(): return settings["lr"] + data.sum()
+network = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.LeakyReLU(0.5))
+def helper(): return settings["lr"] + network(data).sum()
 class Task:
     def step(self): return 2 * helper()
 """
-    same = [cell.replace("}, 1,", "}, 2,"), "\n# A comment\n" + cell]
+    same = [cell.replace("}, 1,", "}, 2,"), "\n# A comment\n" + cell, cell + "network.eval()"]
     assert {digest(text, "another cell") for text in same} == {digest(cell)}
     edits = [("0.1", "0.2"), ("2 *", "3 *"), ("] +", "] -"), ("rand(3)", "rand(4)")]
-    assert len({digest(cell), *(digest(cell.replace(*edit)) for edit in edits)}) == 5
+    edits += [("2, 8", "2, 9"), ("LeakyReLU", "ELU"), ("0.5", "0.4")]
+    assert len({digest(cell), *(digest(cell.replace(*edit)) for edit in edits)}) == 8
 
 
 def test_records_come_once_each_although_a_resume_cuts_the_log_back(tmp_path):

@@ -110,3 +110,21 @@ class Unlabelled(Classifier):
     workload = make_workload(task="case.py:Unlabelled", prelude=prelude)
     with pytest.raises(InputError, match='give each sample "labels"'):
         workload.step(workload.data.take(request_for(0)), False)
+
+
+@pytest.mark.parametrize(
+    "collator",
+    ["collator = count", "data_collator = count", "def collator(self, s): return len(s)"],
+)
+def test_a_collator_may_be_a_function_or_a_method(make_workload, collator):
+    from small_task import request_for
+
+    prelude = f"""
+from adapted import Classifier
+def count(samples): return len(samples)
+class Counting(Classifier):
+    def __init__(self): pass
+    {collator}
+"""
+    workload = make_workload(task="case.py:Counting", prelude=prelude)
+    assert workload.data.take(request_for(0, 1)).collated == 2

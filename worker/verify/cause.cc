@@ -39,9 +39,11 @@ Cause CannotBeCollected() {
       "the devices' values don't add up to the whole batch's. A float must be a mean over the "
       "samples or one of torch's mean losses, an integer must be a sum, and a tensor or a list "
       "must have its samples along the first dimension.",
-      "give each sample's values to a torchmetrics object, and log that. Or collect what the value "
-      "is made of, and compute it in a hook. In a LightningModule, return those from training_step "
-      "in a dict, and log the value in on_train_batch_end. Log a sum with reduce_fx=\"sum\".");
+      "wrap a float that is a sum in gradsum.Sum, wrap another mean in gradsum.Mean.of, and make "
+      "a constant a float. Give a torchmetrics object each sample's values, not their sum or "
+      "maximum. For any other figure, use a torchmetrics object, or collect what the figure is "
+      "made of and compute it in a hook. In a LightningModule, return those values from "
+      "training_step in a dict, and log the figure in on_train_batch_end.");
 }
 
 Cause Coupling(const TermName& name) {

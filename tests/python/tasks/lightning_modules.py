@@ -1,6 +1,7 @@
 """LightningModules as people write them, and a task that knows nothing about them."""
 
 import copy
+from collections import namedtuple
 
 import lightning
 import pytorch_lightning
@@ -12,6 +13,8 @@ from torch.utils.data import TensorDataset
 from torchmetrics.classification import BinaryAccuracy, MulticlassAUROC, MulticlassF1Score
 
 import gradsum
+
+Shown = namedtuple("Shown", ["logits", "labels"])
 
 
 def samples(split):
@@ -39,6 +42,7 @@ class WithMetricObjects(lightning.LightningModule):
         )
         self.auroc = MulticlassAUROC(3)
         self.batch_f1 = MulticlassF1Score(3)
+        self.by_class = torchmetrics.ClasswiseWrapper(MulticlassF1Score(3, average=None))
         self.best = torchmetrics.MaxMetric()
 
     def training_step(self, batch, batch_idx):
@@ -48,6 +52,7 @@ class WithMetricObjects(lightning.LightningModule):
         loss = loss.nan_to_num() + 0.1 * F.mse_loss(logits, F.one_hot(y, 3).float())
         self.mean_loss(loss)
         self.f1(logits, y)
+        self.log_dict(self.by_class(logits, y))
         self.log("loss", loss, on_epoch=True)
         self.log("mean_loss", self.mean_loss, on_step=False, on_epoch=True)
         self.log("f1", self.f1, on_step=True, on_epoch=True)
@@ -96,7 +101,8 @@ class WithHooks(pytorch_lightning.LightningModule):
         self.average = copy.deepcopy(self.net).requires_grad_(False)
 
     def on_train_epoch_start(self):
-        self.scale = 1 + self.current_epoch / self.trainer.max_epochs
+        self.scale = 2 + self.trainer.max_steps + self.current_epoch / self.trainer.max_epochs
+        self.right, self.steps = 0, 0
         self.net[0].requires_grad_(self.current_epoch != 1)
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
@@ -107,6 +113,9 @@ class WithHooks(pytorch_lightning.LightningModule):
         loss = self.scale * F.cross_entropy(logits, batch["y"])
         right = logits.argmax(1) == batch["y"]
         self.outputs.append({"loss": loss.detach(), "right": right.sum(), "y": batch["y"]})
+        self.right += right.sum().item()
+        self.steps += 1
+        self.log("both", loss, on_step=False, on_epoch=True)
         return {"loss": loss, "logits": logits.detach()}
 
     def on_before_optimizer_step(self, optimizer):
@@ -116,7 +125,7 @@ class WithHooks(pytorch_lightning.LightningModule):
         self.clip_gradients(optimizer, gradient_clip_val=0.2, gradient_clip_algorithm="value")
 
     def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
-        optimizer.step(closure=optimizer_closure)
+        self.log("from_closure", optimizer.step(closure=optimizer_closure))
         optimizer.param_groups[0]["momentum"] = min(0.9, 0.1 * (self.global_step + batch_idx))
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
@@ -132,19 +141,26 @@ class WithHooks(pytorch_lightning.LightningModule):
         self.log("order", (labels * torch.arange(len(labels), device=self.device)).sum().float())
         self.log("of_batches", torch.stack([each["loss"] for each in self.outputs]).mean())
         self.log("after_validation", self.trainer.callback_metrics["median"])
+        self.log("mean_right", self.right / self.steps)
         self.outputs.clear()
 
     def on_validation_epoch_start(self):
-        self.guesses = []
+        self.guesses, self.total, self.batches = [], 0.0, 0
 
     def validation_step(self, batch, batch_idx):
         logits = self.average(self.norm(batch["x"]))
+        self.total += logits.sum()
+        self.batches += 1
+        if batch_idx == 1:
+            self.shown = Shown(logits[:2], batch["y"][:2])
+        self.log("both", logits.mean())
         self.guesses.extend(logits.argmax(1).tolist())
         self.parts["val"].append(F.cross_entropy(logits, batch["y"]))
 
     def on_validation_epoch_end(self):
         self.log("median", torch.stack(self.parts["val"]).median())
         self.log("guesses", float(sum(i * guess for i, guess in enumerate(self.guesses))))
+        self.log("mean_total", self.total / self.batches + self.shown.logits.sum())
         self.parts["val"].clear()
         self.trainer.should_stop = self.current_epoch == 3
 

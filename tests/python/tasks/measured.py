@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchmetrics import MaxMetric, PearsonCorrCoef
+from torchmetrics import MaxMetric, Metric, PearsonCorrCoef
 from torchmetrics.classification import MulticlassF1Score, MulticlassJaccardIndex
 
 import gradsum
@@ -21,10 +21,29 @@ def as_masks(logits, labels):
     return logits[..., None].expand(-1, -1, 40_000), labels[:, None].expand(-1, 40_000)
 
 
+class Seen(Metric):
+    """It doesn't register its state."""
+
+    def __init__(self):
+        super().__init__()
+        self.labels = []
+
+    def update(self, labels):
+        self.labels += labels.tolist()
+
+    def compute(self):
+        return torch.tensor(len(self.labels))
+
+    def reset(self):
+        super().reset()
+        self.labels = []
+
+
 class Measured(gradsum.Task):
     def __init__(self):
         self.f1, self.iou = MulticlassF1Score(3), MulticlassJaccardIndex(3)
         self.correlation, self.best = PearsonCorrCoef(), MaxMetric()
+        self.seen = Seen()
 
     def model(self):
         torch.manual_seed(5)
@@ -37,9 +56,10 @@ class Measured(gradsum.Task):
         logits, labels = model(batch[0]), batch[1]
         self.iou.update(*as_masks(logits, labels))
         self.correlation.update(logits[:, 0], labels.float())
+        self.seen.update(labels)
         return gradsum.Output(
             losses={"loss": F.cross_entropy(logits, labels)},
-            metrics={"f1": self.f1(logits, labels), "iou": self.iou},
+            metrics={"f1": self.f1(logits, labels), "iou": self.iou, "seen": self.seen},
             collect={"largest": logits.amax(1), "ones": (labels == 1).sum()},
         )
 
