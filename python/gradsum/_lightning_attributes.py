@@ -44,7 +44,7 @@ class _Uses:
         while pending:
             seen.add(name := pending.pop())
             for kind in filter(_is_users, type(module).__mro__):
-                member = vars(kind).get(name)
+                member: Any = vars(kind).get(name)
                 if inspect.isfunction(function := inspect.unwrap(getattr(member, "fget", member))):
                     self._count(function.__code__)
             pending |= self.reads.keys() - seen
@@ -111,7 +111,8 @@ class StepAttributes:
                 raise InputError(
                     f"validation_step changes self.{name} for a hook to read, but each device sees "
                     "only some of the batches.\nFix: append each batch's value to a list, or keep "
-                    "it in a torchmetrics object. A number or a tensor may be changed only as a whole, with +="
+                    "it in a torchmetrics object. A number or a tensor may be changed only as a "
+                    "whole, with +="
                 )
 
     def apply(self, collected: dict[str, Any]) -> None:

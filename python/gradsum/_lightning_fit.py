@@ -1,19 +1,18 @@
 """Lightning's loop for `fit`, cut into the pieces that a task's methods run."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 import torch
 
 import gradsum
 from gradsum._lightning_attributes import StepAttributes
-from gradsum._lightning_log import Entry, EpochValues, LogCalls, entries_in
+from gradsum._lightning_log import Entry, EpochValues, LogCalls, entries_in, with_both_names
 from gradsum._lightning_module import MissingBatch, Module
 from gradsum._lightning_optimizers import OwnOptimizerStep, configure, step_schedulers
 from gradsum._lightning_trainer import Trainer
-from gradsum._metric_states import is_metric
+from gradsum._lightning_validation import Validation
 
 
 class Position(TypedDict):
@@ -46,16 +45,14 @@ def starting_position() -> Position:
 class Fit:
     def __init__(self, task: Any, module: Module) -> None:
         self.task, self.module = task, module
-        self.is_validating = False
         self._calls = LogCalls(module)
         self._attributes = StepAttributes(module.module)
+        self.validation = Validation(module, self._calls, self._attributes)
         self._trainer = Trainer(self)
         self._left_in_eval: list[Any] = []
         # Within one step's hooks.
         self._batch_idx: int | None = None
         self._names_in_record: set[str] = set()
-        # While validation ends.
-        self._validation: EpochValues | None = None
 
     @property
     def position(self) -> Position:
@@ -70,8 +67,7 @@ class Fit:
         return gradsum.progress().steps_done - self.position["steps_before_epoch"]
 
     def latest_values(self) -> dict[str, float]:
-        validated = self._validation.values() if self._validation else {}
-        return self.position["latest"] | _with_both_names(validated)
+        return self.position["latest"] | self.validation.values_so_far()
 
     def set_up(self) -> None:
         self.module.check()
@@ -159,38 +155,6 @@ class Fit:
             self._finish_step()
         self._batch_idx = None
 
-    def validation_step(self, batch: Any, batch_idx: int) -> gradsum.Output:
-        if not self.module.defines("validation_step"):
-            raise gradsum.InputError(
-                "the LightningModule has no validation_step, so the task's "
-                'dataset("eval") must return None'
-            )
-        with self._validating():
-            # What a call changes doesn't last, so each batch needs these hooks.
-            with self._calls.in_step():
-                self._start_validation(resets_metrics=batch_idx == 0)
-            with self._calls.in_step() as collect, self._attributes.taken(collect, validates=True):
-                batch = self.module.prepare_batch(batch)
-                self.module.call("on_validation_batch_start", batch, batch_idx)
-                output = self.module.call_step("validation_step", batch, batch_idx)
-                self.module.call("on_validation_batch_end", output, batch, batch_idx)
-        return gradsum.Output(collect={**collect, "samples": gradsum.progress().samples})
-
-    def end_validation(self) -> dict[str, float]:
-        """Return the metrics. The metric objects have been updated by now."""
-        with self._validating():
-            values = self._validation = EpochValues(self.module, {})
-            self._start_validation(resets_metrics=False)
-            values.add(self._calls.take(), 1)
-            for collected in gradsum.collected():
-                self._attributes.apply(collected)
-                # An evaluation has one record, so every value is taken over the epoch.
-                entries = [entry._replace(on_epoch=True) for entry in entries_in(collected)]
-                values.add(entries, collected["samples"])
-            results = self._end_epoch("on_validation_epoch_end", values)
-            self.module.call("on_validation_end")
-        return _with_both_names(results)
-
     def after_validation(self, results: Mapping[str, Any]) -> None:
         metrics = {k.removeprefix("metric/"): v for k, v in results.items() if "metric/" in k}
         self.position["latest"] |= metrics
@@ -270,21 +234,12 @@ class Fit:
 
     def _end_training_epoch(self) -> None:
         values = EpochValues(self.module, self.position["totals"])
-        self.position["latest"] |= _with_both_names(values.values())
-        results = self._end_epoch("on_train_epoch_end", values)
-        self.position["latest"] |= _with_both_names(results)
+        self.position["latest"] |= with_both_names(values.values())
+        results = values.end("on_train_epoch_end", self._calls)
+        self.position["latest"] |= with_both_names(results)
         for name, (value, has_steps) in results.items():
             own = f"{name}_epoch" if has_steps else name
             gradsum.log(f"{name}_train_epoch" if own in self._names_in_record else own, value)
-
-    def _end_epoch(self, hook: str, values: EpochValues) -> dict[str, tuple[float, bool]]:
-        # First, since the hook may reset a metric object.
-        before = values.values()
-        self.module.call(hook)
-        values.add(entries := self._calls.take(), 1)
-        results = before | values.values({entry.name for entry in entries})
-        values.reset()
-        return results
 
     def _end_training(self) -> None:
         if self._trainer.should_stop:
@@ -294,43 +249,6 @@ class Fit:
         self.module.call("on_fit_end")
         self.module.call("teardown", "fit")
 
-    def _start_validation(self, resets_metrics: bool) -> None:
-        hooks = list(
-            filter(self.module.defines, ("on_validation_start", "on_validation_epoch_start"))
-        )
-        with contextlib.ExitStack() as stack:
-            for each in self.module.module.modules() if hooks and not resets_metrics else ():
-                if is_metric(each):
-                    stack.enter_context(_without_reset(each))
-            for hook in hooks:
-                self.module.call(hook)
-
-    @contextlib.contextmanager
-    def _validating(self) -> Iterator[None]:
-        self.is_validating = True
-        try:
-            yield
-        finally:
-            self.is_validating, self._validation = False, None
-
-
-@contextlib.contextmanager
-def _without_reset(metric: Any) -> Iterator[None]:
-    attributes = vars(metric)
-    own, attributes["reset"] = attributes.get("reset"), lambda: None
-    try:
-        yield
-    finally:
-        attributes["reset"] = own
-        if own is None:
-            del attributes["reset"]
-
 
 def _last_record() -> dict[str, Any]:
     return gradsum.progress().record or {}
-
-
-def _with_both_names(values: Mapping[str, tuple[float, bool]]) -> dict[str, float]:
-    """Lightning adds "_epoch" to a name that also has values for each step."""
-    forked = {f"{name}_epoch": value for name, (value, has_steps) in values.items() if has_steps}
-    return {name: value for name, (value, _) in values.items()} | forked

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -134,7 +134,7 @@ class EpochValues:
     """Adds up an epoch's entries, in a dict of plain data that can go into checkpoints."""
 
     def __init__(self, module: Module, totals: dict[str, dict[str, Any]]) -> None:
-        self._module, self._totals = module.module, totals
+        self._hooks, self._module, self._totals = module, module.module, totals
 
     def add(self, entries: list[Entry], samples: int) -> dict[str, float]:
         """Return the values that are to be recorded for this step."""
@@ -157,11 +157,18 @@ class EpochValues:
             values[name] = value, total["on_step"]
         return values
 
-    def reset(self) -> None:
+    def end(self, hook: str, calls: LogCalls) -> dict[str, tuple[float, bool]]:
+        """Run the hook for the epoch's end, and return `values` with what it has logged."""
+        # First, since the hook may reset a metric object.
+        before = self.values()
+        self._hooks.call(hook)
+        self.add(entries := calls.take(), 1)
+        results = before | self.values({entry.name for entry in entries})
         for total in self._totals.values():
             if total["metric"]:
                 self._module.get_submodule(total["metric"]).reset()
         self._totals.clear()
+        return results
 
     def _add(self, entry: Entry, weight: float) -> None:
         is_first = entry.name not in self._totals
@@ -182,6 +189,12 @@ class EpochValues:
         return (
             self._module.get_submodule(entry.metric)._forward_cache if entry.metric else entry.value
         )
+
+
+def with_both_names(values: Mapping[str, tuple[float, bool]]) -> dict[str, float]:
+    """Lightning adds "_epoch" to a name that also has values for each step."""
+    forked = {f"{name}_epoch": value for name, (value, has_steps) in values.items() if has_steps}
+    return {name: value for name, (value, _) in values.items()} | forked
 
 
 def _single_number(value: Any, name: str) -> Any:

@@ -67,7 +67,7 @@ class Trainer:
 
     @property
     def validating(self) -> bool:
-        return self._fit.is_validating
+        return self._fit.validation.is_running
 
     evaluating = validating
 

@@ -7,8 +7,7 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 from torch.jit._fuser import optimized_execution
 
-from gradsum._attributes import Attributes, Change
+from gradsum._attributes import Attributes
 from gradsum._batch import describe_shapes, to_device
 from gradsum._batch_norm import BatchNormSync
 from gradsum._call_site import call_path, call_site
@@ -29,6 +28,7 @@ from gradsum._global_counters import counters_restored
 from gradsum._holders import find_holders
 from gradsum._loaders import Loaders
 from gradsum._model import Entry, Model
+from gradsum._model_attributes import ModelAttributes
 from gradsum._output import Output
 from gradsum._predictions import encode_predictions
 from gradsum._progress import AT_START, ProgressFields, current
@@ -40,35 +40,6 @@ from gradsum._task_loading import Batching, TaskSpec, load_task
 from gradsum._task_members import overrides
 from gradsum._terms import Term, as_output, expand_terms
 from gradsum._update import Update
-
-
-@dataclass
-class ModelAttributes:
-    """Keeps the model in step with what is done to its attributes."""
-
-    _attributes: Attributes
-    _model: Model
-
-    def mark(self) -> None:
-        self._attributes.mark()
-
-    def changes(self) -> list[Change]:
-        if self._attributes.any_replaced_in_model():
-            self._model.settle_buffers()
-        self._model.settle_extra_state()
-        return self._attributes.changes()
-
-    def undo(self, carried: Collection[str]) -> None:
-        self._attributes.undo(carried)
-
-    def set(self, name: str, value: bytes | None) -> None:
-        self._attributes.set(name, value)
-        owner = self._attributes.owner_of(name)
-        if name.rpartition(".")[2] == "training" and isinstance(owner, torch.nn.Module):
-            self._model.keep_mode(owner)
-
-    def ignore(self, name: str) -> None:
-        self._attributes.ignore(name)
 
 
 class Workload:

@@ -48,7 +48,7 @@ class Task(gradsum.Task):
         batch_number = gradsum.progress().eval_batch
         if batch_number is None:
             return self._fit.training_step(batch)
-        return self._fit.validation_step(batch, batch_number)
+        return self._fit.validation.step(batch, batch_number)
 
     def before_update(self, model: Any) -> None:
         self._fit.before_optimizer_step()
@@ -57,7 +57,7 @@ class Task(gradsum.Task):
         self._fit.after_optimizer_step()
 
     def evaluate(self, predictions: list[Any]) -> Mapping[str, float]:
-        return self._fit.end_validation()
+        return self._fit.validation.end()
 
     def after_evaluation(self, model: Any, results: dict[str, Any]) -> None:
         self._fit.after_validation(results)

@@ -22,7 +22,7 @@ def fit_with_lightning(name):
     """Returns the module, and the logged values by name."""
     import lightning_modules
 
-    package = importlib.import_module(PACKAGES[name])
+    package = importlib.import_module(PACKAGES.get(name, "lightning.pytorch"))
     logged = {}
 
     class Logger(package.loggers.logger.Logger):
@@ -82,6 +82,13 @@ def test_three_devices_equal_lightnings_trainer_in_weights_and_logged_values(tra
 
 def test_a_resume_in_mid_epoch_keeps_the_schedules_and_the_epochs_values(trained, tmp_path):
     job = trained.copy_as_of(7, tmp_path)
+    job.train("--cpus 1 --max-samples 5")
+    assert_equals_lightning(job)
+
+
+def test_a_finished_run_with_no_validation_takes_more_epochs(tmp_path):
+    job = make_job(tmp_path, "WithoutValidation")
+    job.train("--cpus 1 epochs=2")
     job.train("--cpus 1 --max-samples 5")
     assert_equals_lightning(job)
 

@@ -174,6 +174,24 @@ class WithHooks(pytorch_lightning.LightningModule):
         ]
 
 
+class WithoutValidation(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def on_train_epoch_start(self):
+        self.smoothing = 0.1 * self.current_epoch
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self.net(batch[0]), batch[1], label_smoothing=self.smoothing)
+        self.log("loss", loss, on_epoch=True)
+        return None if batch_idx == 1 else loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.3, momentum=0.5)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
+
+
 class Unchanged(gradsum.lightning.Task):
     def __init__(self, module):
         self.module = module
@@ -182,4 +200,5 @@ class Unchanged(gradsum.lightning.Task):
         return globals()[self.module]()
 
     def dataset(self, split):
-        return samples(split)
+        has_split = split == "train" or self.module != "WithoutValidation"
+        return samples(split) if has_split else None
