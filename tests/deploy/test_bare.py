@@ -22,6 +22,7 @@ exec chroot "$root" env --ignore-environment --chdir=/src/gradsum "$@"
 """
 # For a host that reaches its packages through a proxy or a mirror.
 HOSTS_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/pip.conf")
+KEYRINGS = Path(os.environ.get("GRADSUM_KEYRINGS", "/usr/share/keyrings"))
 HOSTS_CERTIFICATES = Path("/usr/local/share/ca-certificates")
 
 
@@ -35,12 +36,15 @@ def root():
 
 # Debian 12's debootstrap knows Ubuntu's releases only by their common script.
 @pytest.mark.parametrize(
-    ("release", "script", "components"),
-    [("bookworm", "sid", "main"), ("noble", "gutsy", "main,universe")],
+    ("system", "release", "script", "components"),
+    [("debian", "bookworm", "sid", "main"), ("ubuntu", "noble", "gutsy", "main,universe")],
     ids=["debian", "ubuntu"],
 )
-def test_the_demo_and_the_tests_pass(root, tmp_path, release, script, components):
-    flags = ["--variant=minbase", f"--components={components}"]
+def test_the_demo_and_the_tests_pass(root, tmp_path, system, release, script, components):
+    keyring = KEYRINGS / f"{system}-archive-keyring.gpg"
+    if not keyring.exists():
+        pytest.skip(f"there is no {keyring}; set GRADSUM_KEYRINGS to a folder that has that file")
+    flags = ["--variant=minbase", f"--components={components}", f"--keyring={keyring}"]
     run("debootstrap", *flags, release, root, "", script, timeout=BUILD_SECONDS)
     for file in filter(os.path.exists, HOSTS_FILES):
         shutil.copy(file, root / "etc")
