@@ -123,10 +123,14 @@ TEST_F(ImageFormatsTest, RefusesADamagedTiffStrip) {
 TEST_F(ImageFormatsTest, RefusesTooManyPixelsFromTheHeader) {
   using std::string_literals::operator""s;
   const std::string side = "\xff\x3f";  // 16383
+  // The image must still be one strip, or some releases of libtiff refuse the header itself.
+  std::string tiff = Bytes("exact/RGB.tif").replace(18, 2, side).replace(30, 2, side);
+  const std::string rows_per_strip = "\x16\x01\x04\0\x01\0\0\0"s;
+  tiff.replace(tiff.find(rows_per_strip) + rows_per_strip.size(), 2, side);
   for (const std::string& bytes : {
            Bytes("exact/RGB.bmp").replace(18, 2, side).replace(22, 2, side),
            Bytes("exact/transparent.gif").replace(6, 4, side + side),
-           Bytes("exact/RGB.tif").replace(18, 2, side).replace(30, 2, side),
+           tiff,
            Bytes("exact/lossy_RGB.webp").replace(26, 4, side + side),
            "P6\n16383 16383\n255\n0"s,
        }) {
