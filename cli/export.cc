@@ -86,7 +86,7 @@ absl::Status Export(const ExportOptions& options) {
 
 absl::StatusOr<fs::path> BestCheckpointOf(const fs::path& run) {
   std::error_code absent;
-  if (const fs::path best = run / "checkpoints/best"; fs::exists(best, absent)) return best;
+  if (fs::path best = run / "checkpoints/best"; fs::exists(best, absent)) return best;
   return BadInput(run.string(), " has no best checkpoint. A run keeps one if its job has a rule ",
                   "such as `checkpoint: {best: {min: loss}}`");
 }

@@ -18,8 +18,11 @@ from processes import DEADLINE_SECONDS, living_processes, wait_until
 NOTEBOOK = Path(__file__).parents[2] / "examples/notebook.ipynb"
 # It has no guard for __main__, and its samples and its counter are objects of its own classes.
 SCRIPT = """
-import dataclasses, json, os, sys, time
+import dataclasses, json, signal, sys, time
 import torch, gradsum
+
+# A test run in the background inherits an ignored Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOPE = {slope}
 
@@ -144,7 +147,8 @@ def test_errors_are_exceptions(tmp_path):
         gradsum.train(make_task(fails_at=2), batch_size=4, **settings)
 
     def tracker(record):
-        raise ConnectionError("the tracker is down")
+        if record["step"] > 2:
+            raise ConnectionError("the tracker is down")
 
     with pytest.raises(ConnectionError):
         gradsum.train(make_task(), batch_size=4, on_record=tracker, allow_change="task", **settings)
