@@ -60,6 +60,7 @@ def test_save_gets_the_weights_and_the_tasks_state_of_that_step(job, tmp_path, f
     assert torch.load(tmp_path / "model.pt")["weight"].item() == pytest.approx(start - steps)
 
 
+@pytest.mark.long
 def test_files_are_replaced_only_with_force_and_only_by_a_save_that_succeeds(job, tmp_path):
     (tmp_path / "inner").mkdir()
     for name in ("notes.txt", "inner/state.json"):

@@ -33,6 +33,7 @@ def start_worker(stack, job, address, *flags, **environment):
         return stack.enter_context(job.start("worker", "--server", address, *flags))
 
 
+@pytest.mark.long
 def test_a_worker_that_hangs_is_dropped_and_the_other_goes_on(tmp_path, stack):
     job = Job(tmp_path, "operations.py:Hangs", **SETTINGS, step_timeout_minutes=0.1, verify=False)
     server, address = stack.enter_context(job.serve("--min-workers", 2))
