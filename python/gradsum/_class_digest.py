@@ -8,6 +8,7 @@ import argparse
 import enum
 import functools
 import hashlib
+import inspect
 import numbers
 import os
 import sys
@@ -39,6 +40,12 @@ def names_in(code: CodeType) -> set[str]:
         elif isinstance(constant, str):
             names.add(constant)
     return names
+
+
+def code_of(member: Any) -> CodeType | None:
+    """The code of a class's method or property, beneath any decorators."""
+    function = inspect.unwrap(getattr(member, "fget", member))
+    return function.__code__ if inspect.isfunction(function) else None
 
 
 def has_no_file(value: Any) -> bool:

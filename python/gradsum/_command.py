@@ -1,7 +1,6 @@
 """Runs the gradsum command for a Python program, which gets its output and its errors."""
 
 import codecs
-import ctypes
 import os
 import re
 import selectors
@@ -15,8 +14,8 @@ from pathlib import Path
 
 from gradsum._errors import InputError, TrainingError
 from gradsum._launch import library_path
+from gradsum._parent_death import signal_when_parent_dies
 
-_PR_SET_PDEATHSIG = 1
 _BAD_INPUT = 2
 _SECONDS_BETWEEN_LOOKS = 0.1
 # A large model's checkpoint may take this long. A second Ctrl-C ends the wait.
@@ -49,7 +48,6 @@ def run_command(
 
 class _Command:
     def __init__(self, arguments: Sequence[str], on_line: OnLine) -> None:
-        prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gradsum", *arguments],
             env=_environment(),
@@ -59,7 +57,7 @@ class _Command:
             # A terminal's Ctrl-C would otherwise reach the job twice, which ends it unsaved.
             start_new_session=True,
             # A notebook's kernel may be killed, and must not leave the job behind.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)),
+            preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),
         )
         self._on_line = on_line
         self._last_lines: list[str] = []

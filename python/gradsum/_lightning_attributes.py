@@ -6,7 +6,6 @@ code: an attribute that the step only adds to can't affect the step.
 
 import contextlib
 import dis
-import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import islice
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 
 from gradsum import _lightning_lists as lists
+from gradsum._class_digest import code_of
 from gradsum._errors import InputError
 from gradsum._holders import has_attributes
 from gradsum._metric_states import is_collection, is_metric
@@ -44,9 +44,8 @@ class _Uses:
         while pending:
             seen.add(name := pending.pop())
             for kind in filter(_is_users, type(module).__mro__):
-                member: Any = vars(kind).get(name)
-                if inspect.isfunction(function := inspect.unwrap(getattr(member, "fget", member))):
-                    self._count(function.__code__)
+                if code := code_of(vars(kind).get(name)):
+                    self._count(code)
             pending |= self.reads.keys() - seen
 
     def counters(self) -> set[str]:

@@ -5,7 +5,6 @@ reads past samples of a stream, it sends None now and then.
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import signal
@@ -13,8 +12,7 @@ import socket
 import sys
 
 from gradsum._errors import DescribedError, HostError, InputError, describe, may_be_the_hosts_fault
-
-_PR_SET_PDEATHSIG = 1
+from gradsum._parent_death import signal_when_parent_dies
 
 
 def _portable(error: BaseException) -> Exception:
@@ -62,7 +60,7 @@ def _serve(pipe: socket.socket) -> None:
 
 def main() -> None:
     descriptor, parent = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    signal_when_parent_dies(signal.SIGKILL)
     if os.getppid() != parent:
         return
     if sys.stderr is not None:

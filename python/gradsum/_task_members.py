@@ -3,10 +3,8 @@
 import difflib
 import inspect
 import re
-from collections.abc import Iterator
-from types import CodeType
 
-from gradsum._class_digest import names_in
+from gradsum._class_digest import code_of, names_in
 from gradsum._task import Task
 
 _DATASET = "gradsum calls dataset(split), and makes the batches itself"
@@ -74,7 +72,7 @@ def is_called(name: str, task_class: type[Task]) -> bool:
     for each in (c for c in task_class.__mro__ if c not in Task.__mro__):
         # A class from a notebook has no file.
         if each.__module__ == "__main__":
-            if any(name in names_in(code) for code in _code_of(each)):
+            if any(name in names_in(code) for code in map(code_of, vars(each).values()) if code):
                 return True
             continue
         try:
@@ -84,10 +82,3 @@ def is_called(name: str, task_class: type[Task]) -> bool:
         if re.search(rf"""[."']{name}\b""", source):
             return True
     return False
-
-
-def _code_of(kind: type) -> Iterator[CodeType]:
-    for member in vars(kind).values():
-        function = inspect.unwrap(getattr(member, "fget", member))
-        if inspect.isfunction(function):
-            yield function.__code__

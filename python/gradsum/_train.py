@@ -79,7 +79,7 @@ def train(
 
     with contextlib.ExitStack() as stack:
         stack.callback(bar.close)
-        if not isinstance(task, type) and _is_job_file(task):
+        if isinstance(task, str | os.PathLike) and os.fspath(task).endswith(_JOB_FILE_SUFFIXES):
             job = [str(_absolute(task)), *(f"{k}={_as_json(k, v)}" for k, v in settings.items())]
         else:
             root = _absolute(flags.get("root") or ".").resolve()
@@ -94,10 +94,6 @@ def train(
 def _absolute(path: str | os.PathLike[str]) -> Path:
     """The command can't take such a path for a flag."""
     return Path(path).expanduser().absolute()
-
-
-def _is_job_file(task: object) -> bool:
-    return isinstance(task, str | os.PathLike) and os.fspath(task).endswith(_JOB_FILE_SUFFIXES)
 
 
 @contextlib.contextmanager
